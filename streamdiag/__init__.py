@@ -1,0 +1,55 @@
+"""Live MCMC diagnostics that stop your samplers when the draws are good enough."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from streamdiag.client.chain import Chain
+    from streamdiag.client.run import Run, open, start
+    from streamdiag.errors import InputError, MonitorError, StreamdiagError, UndeliveredError
+    from streamdiag.summarising import Summary, summary
+    from streamdiag.tracking.replay import replay
+    from streamdiag.wire.rule import Rule
+    from streamdiag.wire.verdict import Blocker, Verdict
+
+__all__ = [
+    "Blocker",
+    "Chain",
+    "InputError",
+    "MonitorError",
+    "Rule",
+    "Run",
+    "StreamdiagError",
+    "Summary",
+    "UndeliveredError",
+    "Verdict",
+    "open",
+    "replay",
+    "start",
+    "summary",
+]
+
+# Loaded on first use, so that a process which only pushes draws never imports numba or scipy.
+_EXPORTS = {
+    "client.chain": ("Chain",),
+    "client.run": ("Run", "open", "start"),
+    "errors": ("InputError", "MonitorError", "StreamdiagError", "UndeliveredError"),
+    "summarising": ("Summary", "summary"),
+    "tracking.replay": ("replay",),
+    "wire.rule": ("Rule",),
+    "wire.verdict": ("Blocker", "Verdict"),
+}
+_SUBMODULES = ("adapters", "lineup")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"{__name__}.{name}")
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES]

@@ -1,0 +1,85 @@
+"""Helpers that tests share."""
+
+import contextlib
+import importlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "streamdiag"]
+
+
+def missing(what):
+    """Skip on a user's machine; fail in CI, which installs everything."""
+    if os.environ.get("STREAMDIAG_TEST_EVERYTHING"):
+        pytest.fail(f"{what} is not installed")
+    pytest.skip(f"{what} is not installed", allow_module_level=True)
+
+
+def need_module(name):
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        return missing(name)
+
+
+def need_program(name):
+    return shutil.which(name) or missing(name)
+
+
+def rscript(code, *packages):
+    """Run R code with these packages attached, and return what it printed."""
+    program = need_program("Rscript")
+    attach = "".join(f"if (!suppressMessages(require({p}))) quit(status = 77)\n" for p in packages)
+    done = subprocess.run([program, "-"], input=attach + code, capture_output=True, text=True)
+    if done.returncode == 77:
+        missing(f"one of the R packages {packages}")
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def shared(relative):
+    path = ROOT.parent / "shared" / relative
+    if not path.exists():
+        pytest.skip(f"../shared/{relative} is absent")
+    return path
+
+
+def cli(*arguments, timeout=120, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def ar(phi=0.5, chains=4, draws=2000, parameters=2, seed=0):
+    """Stationary AR(1) chains with standard normal marginals."""
+    noise = np.random.default_rng(seed).standard_normal((chains, draws, parameters))
+    noise[:, 1:] *= np.sqrt(1 - phi**2)
+    return lfilter([1.0], [1.0, -phi], noise, axis=1) if draws else noise
+
+
+def eventually(condition, timeout=30):
+    """Poll until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def monitor_pid(home):
+    return json.loads((home / "monitor.json").read_text())["pid"]
+
+
+def stop_monitor(home):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        os.kill(monitor_pid(home), signal.SIGTERM)
