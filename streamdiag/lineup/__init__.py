@@ -1,0 +1,18 @@
+"""Visual inference: can a judge find the real trace among well-mixed ones?"""
+
+from streamdiag.lineup.ability import Abilities, fit_abilities
+from streamdiag.lineup.evaluations import read_evaluations
+from streamdiag.lineup.nulls import Lineup, make
+from streamdiag.lineup.scoring import Score, p_value, power, score
+
+__all__ = [
+    "Abilities",
+    "Lineup",
+    "Score",
+    "fit_abilities",
+    "make",
+    "p_value",
+    "power",
+    "read_evaluations",
+    "score",
+]
