@@ -1,0 +1,62 @@
+"""What every benchmark shares: a result row, timing, test draws and a monitor of its own."""
+
+import contextlib
+import json
+import os
+import signal
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy.signal import lfilter
+
+
+class Row(NamedTuple):
+    """One measurement. The texts carry their units, such as "31 ns a value" or ">= 20x"."""
+
+    work: str
+    ours: str
+    peer: str
+    result: str
+    target: str
+    met: bool
+
+
+def seconds(function, repeats=3):
+    """The median wall time of `function()`."""
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def ar(phi, shape, seed=0):
+    """Stationary AR(1) draws of shape (chains, draws, parameters)."""
+    noise = np.random.default_rng(seed).standard_normal(shape)
+    noise[:, 1:] *= np.sqrt(1 - phi**2)
+    return np.ascontiguousarray(lfilter([1.0], [1.0, -phi], noise, axis=1))
+
+
+def monitor_pid(home):
+    return json.loads((home / "monitor.json").read_text())["pid"]
+
+
+@contextlib.contextmanager
+def temporary_home():
+    """Point STREAMDIAG_HOME at an empty folder, and end the monitor that starts there."""
+    before = dict(os.environ)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        os.environ["STREAMDIAG_HOME"] = folder
+        os.environ.pop("STREAMDIAG_MONITOR", None)
+        try:
+            yield Path(folder)
+        finally:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                os.kill(monitor_pid(Path(folder)), signal.SIGTERM)
+            os.environ.clear()
+            os.environ.update(before)

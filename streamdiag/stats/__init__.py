@@ -1,0 +1,1 @@
+"""Maths on arrays: no names and no I/O. An undefined figure is NaN."""

@@ -1,0 +1,129 @@
+"""Cross-chain effective sample size by Geyer's initial monotone sequence (Vehtari et al., 2021)."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from streamdiag.draws import Array
+from streamdiag.stats.autocorrelation import autocovariance
+from streamdiag.stats.kernel import kernel, summing_kernel
+
+_UNFINISHED = -1.0  # Geyer's sum needs more lags than it was given
+_DIRECT_LAGS = 128  # past this the FFT is cheaper than lagged products
+_SLOW_AT_LAG_7 = 0.7  # a chain this slow would run past those lags anyway
+
+
+class Mixing(NamedTuple):
+    ess: Array  # (series,)
+    means: Array  # (chains, series)
+    variances: Array  # (chains, series)
+
+
+def mixing(chains: Array, *, moments_only: bool = False) -> Mixing:
+    """ESS and each chain's moments, for (series, chains, draws). Split the chains beforehand."""
+    count, width, length = chains.shape
+    ess = np.full(count, np.nan)
+    means, variances = np.full((2, count, width), np.nan)
+    if length >= 2:
+        chains = np.require(chains, requirements="CW")
+        lags = 0 if moments_only or length < 3 else min(length, _DIRECT_LAGS)
+        scratch = np.empty((width, length)), np.empty(lags + 8)
+        _direct(chains, lags, *scratch, ess, means, variances)
+    for lags in (max(length // 8, _DIRECT_LAGS), length):
+        if not len(slow := np.flatnonzero(ess == _UNFINISHED)):
+            break
+        chosen = chains if len(slow) == count else chains[slow]
+        pooled = autocovariance(chosen, min(lags, length - 1), pool_axis=1)
+        for series, covariance in zip(slow, pooled, strict=True):
+            ess[series] = _geyer(covariance, len(covariance), means[series], length)
+    return Mixing(ess, means.T, variances.T)
+
+
+@kernel
+def _geyer(covariance: Array, known: int, means: Array, length: int) -> float:
+    """ESS from the first `known` lags of the chains' average autocovariance."""
+    chains = len(means)
+    shift = squares = 0.0
+    for chain in range(chains):
+        shift += means[chain] - means[0]
+        squares += (means[chain] - means[0]) ** 2
+    between = (squares - shift * shift / chains) / (chains - 1) if chains > 1 else 0.0
+    within = covariance[0] * length / (length - 1)
+    pooled = covariance[0] + between
+    if not 0 < pooled < math.inf:
+        return math.nan
+    lag, total, ceiling = 0, 0.0, math.inf
+    even = 1.0
+    pair = even + 1 - (within - covariance[1]) / pooled
+    while lag < length - 5 and pair > 0:
+        ceiling = pair if pair < ceiling else ceiling
+        total += ceiling
+        lag += 2
+        if lag + 1 >= known:
+            return _UNFINISHED
+        even = 1 - (within - covariance[lag]) / pooled
+        pair = even + 1 - (within - covariance[lag + 1]) / pooled
+    time = 2 * total - 1 + (even if even > 0 or pair >= 0 else 0.0)
+    floor = 1 / math.log10(chains * length)
+    return chains * length / (time if time > floor else floor)
+
+
+@summing_kernel
+def _dot(left: Array, right: Array) -> float:
+    total = 0.0
+    for index in range(len(right)):
+        total += left[index] * right[index]
+    return total
+
+
+@summing_kernel
+def _total(values: Array) -> float:
+    total = 0.0
+    for index in range(len(values)):
+        total += values[index]
+    return total
+
+
+@kernel
+def _direct(
+    chains: Array,
+    lags: int,
+    centred: Array,
+    covariance: Array,
+    ess: Array,
+    means: Array,
+    variances: Array,
+) -> None:
+    """Add lags a few at a time until Geyer's sum ends, which is soon for chains that mix."""
+    count, width, length = chains.shape
+    for series in range(count):
+        covariance[0] = 0.0
+        for chain in range(width):
+            source, row = chains[series, chain], centred[chain]
+            first = source[0]
+            for index in range(length):
+                row[index] = source[index] - first
+            shift = _total(row) / length
+            for index in range(length):
+                row[index] -= shift
+            squares = _dot(row, row)
+            means[series, chain] = first + shift
+            variances[series, chain] = squares / (length - 1)
+            covariance[0] += squares / (width * length)
+        known = 1
+        while known < lags:
+            reach = known + 4 - known % 4
+            for lag in range(known, reach):
+                covariance[lag] = 0.0
+            for chain in range(width):
+                row = centred[chain]
+                for lag in range(known, reach):
+                    covariance[lag] += _dot(row, row[lag:]) / (width * length)
+            known = reach
+            ess[series] = _geyer(covariance, known, means[series], length)
+            if ess[series] != _UNFINISHED:
+                break
+            slow = known == 8 and covariance[7] > _SLOW_AT_LAG_7 * covariance[0]
+            if slow and length > lags:
+                break

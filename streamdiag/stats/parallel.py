@@ -1,0 +1,27 @@
+"""Column chunks, spread over the cores."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# Each thread holds several copies of a column, and memory bandwidth runs out anyway.
+THREADS = min(CORES, 8)
+CHUNK_VALUES = 1 << 17  # a chunk and its working copies stay in cache
+
+
+def column_chunks(columns: int, values_each: int, target: int = CHUNK_VALUES) -> list[slice]:
+    width = max(1, target // max(1, values_each))
+    return [slice(first, min(first + width, columns)) for first in range(0, columns, width)]
+
+
+def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """A pool a call: one run's work never queues behind another's, and a fork inherits none."""
+    if len(items) < 2 or THREADS < 2:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(function, items))

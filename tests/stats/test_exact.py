@@ -1,0 +1,136 @@
+import io
+
+import arviz as az
+import numpy as np
+import pytest
+from support import ar, rscript
+
+from streamdiag.stats.autocorrelation import autocorrelation
+from streamdiag.stats.exact import diagnose
+from streamdiag.stats.psrf import psrf
+
+DIAGNOSTICS = ("rhat", "ess_bulk", "ess_tail", "mcse_mean")
+
+
+def awkward_columns(chains, draws, seed):
+    def one(phi):
+        return ar(phi, chains, draws, 1, seed=seed + round(100 * abs(phi)))[..., 0]
+
+    apart = one(0.3) + 5 * np.arange(chains)[:, None]
+    clusters = np.sign(one(0.1)) + 1e-13 * one(0.2)
+    repeats = np.repeat(one(0.6), 3, axis=1)[:, :draws]
+    smooth = [one(0.0), one(0.5), one(0.95), one(0.995), one(-0.4), np.exp(3 * one(0.7))]
+    return np.stack([*smooth, np.round(one(0.8)), apart, clusters, repeats], axis=-1)
+
+
+def in_r(values, tmp_path, expression, package):
+    values.transpose(2, 0, 1).tofile(tmp_path / "draws")
+    chains, draws, columns = values.shape
+    printed = rscript(
+        f"all <- array(readBin('{tmp_path}/draws', 'double', {values.size}), "
+        f"c({draws}, {chains}, {columns}))\n"
+        f"for (j in 1:{columns}) {{ x <- matrix(all[, , j], {draws})\n"
+        f"cat(sprintf('%.17g', suppressWarnings({expression})), '\\n') }}",
+        package,
+    )
+    return np.loadtxt(io.StringIO(printed.replace("NA", "nan")), ndmin=2).T
+
+
+@pytest.mark.parametrize(("chains", "draws"), [(4, 1000), (1, 777), (3, 4001), (16, 60)])
+def test_figures_equal_posterior(chains, draws, tmp_path):
+    values = awkward_columns(chains, draws, seed=draws)
+    expected = in_r(
+        values,
+        tmp_path,
+        "c(rhat(x), ess_bulk(x), ess_tail(x), mcse_mean(x), mean(x), sd(x),"
+        " quantile(x, c(.025, .5, .975)))",
+        "posterior",
+    )
+    got = diagnose(values)
+    keys = (*DIAGNOSTICS, "mean", "sd", "q2.5", "q50", "q97.5")
+    for key, reference in zip(keys, expected, strict=True):
+        np.testing.assert_allclose(got[key], reference, rtol=1e-8, atol=1e-15, err_msg=key)
+
+
+def test_psrf_equals_coda(tmp_path):
+    values = awkward_columns(3, 500, seed=1)
+    chains = "mcmc.list(lapply(1:3, function(i) mcmc(x[, i])))"
+    expected = in_r(values, tmp_path, f"gelman.diag({chains}, autoburnin = FALSE)$psrf", "coda")
+    got = psrf(values.mean(axis=1), values.var(axis=1, ddof=1), 500)
+    np.testing.assert_allclose(got, expected, rtol=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_shapes_equal_arviz(seed):
+    rng = np.random.default_rng(seed)
+    chains, draws = rng.integers(2, 7), 2 * rng.integers(4, 400)
+    values = ar(rng.uniform(-0.95, 0.999), chains, draws, 1, seed)
+    got, column = diagnose(values), values[..., 0]
+    assert got["rhat"][0] == pytest.approx(az.rhat(column), rel=1e-8)
+    assert got["ess_bulk"][0] == pytest.approx(az.ess(column, method="bulk"), rel=1e-8)
+    assert got["ess_mean"][0] == pytest.approx(az.ess(column, method="mean"), rel=1e-8)
+
+
+def test_nested_rhat_is_at_least_posteriors():
+    values = ar(0.5, 8, 400, 1) + np.repeat([0, 0.5], 4)[:, None, None]
+    means, variances = values.mean(axis=1).reshape(2, 4), values.var(axis=1, ddof=1)
+    within = variances.mean() + means.var(axis=1, ddof=1).mean()
+    plain = np.sqrt(1 + means.mean(axis=1).var(ddof=1) / within)
+    assert plain - 1e-12 <= diagnose(values, [0] * 4 + [1] * 4)["rhat"][0] < plain + 0.01
+
+
+@pytest.mark.parametrize("draws", range(13))
+@pytest.mark.parametrize("chains", [1, 4])
+def test_short_chains_give_a_figure_or_nan(chains, draws):
+    got = diagnose(ar(0.5, chains, draws))
+    assert np.isfinite(got["mean"]).all() == (draws > 0)
+    assert np.isfinite(got["ess_bulk"]).all() == (draws >= 6)
+
+
+def test_degenerate_columns_have_no_diagnostics_and_harm_no_other():
+    values = ar(parameters=6)
+    values[..., 1] = 0.1
+    values[..., 2] = 1 + np.finfo(float).eps * np.round(values[..., 2])
+    values[2, 7, 3], values[0, 0, 4] = np.nan, np.inf
+    values[..., 5] = 0
+    values[1, 5:8, 5] = 1
+    got = diagnose(values)
+    assert got["fixed"].tolist() == [0, 1, 1, 0, 0, 0]
+    assert got["rare"].tolist() == [0, 0, 0, 0, 0, 1]
+    assert (got["mean"][1], got["sd"][1]) == (0.1, 0)
+    for key in DIAGNOSTICS:
+        assert np.isnan(got[key][1:5]).all()
+        assert got[key][0] == diagnose(values[..., :1])[key][0]
+
+
+def test_tied_ranks_are_averaged():
+    got = diagnose((np.random.default_rng(0).random((8, 96, 50)) < 0.1).astype(float))
+    assert np.median(got["rhat"]) == pytest.approx(1, abs=0.005)
+    assert np.median(got["ess_bulk"]) == pytest.approx(768, rel=0.1)
+    assert np.isnan(got["ess_tail"]).all()
+    assert np.isfinite(got["ess_either_tail"]).all()
+
+
+def test_antithetic_ess_is_capped():
+    assert diagnose(ar(-0.9))["ess_bulk"] == pytest.approx(8000 * np.log10(8000))
+
+
+def test_separated_chains_have_a_single_figure_ess():
+    assert (diagnose(ar() + 5 * np.arange(4)[:, None, None])["ess_bulk"] < 10).all()
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-100, 0), (1e100, 0), (1, 1e9)])
+def test_units_do_not_matter(scale, offset):
+    plain, moved = diagnose(ar()), diagnose(ar() * scale + offset)
+    for key in ("rhat", "ess_bulk", "ess_tail", "ess_mean"):
+        np.testing.assert_allclose(moved[key], plain[key], rtol=1e-5)
+
+
+def test_autocorrelation_equals_lagged_products():
+    series = ar(0.8, 1, 300, 1)[0, :, 0]
+    centred = series - series.mean()
+    direct = np.correlate(centred, centred, "full")[299:] / (centred @ centred)
+    got = autocorrelation(series, 310)
+    np.testing.assert_allclose(got[:300], direct, atol=1e-12)
+    assert np.isnan(got[300:]).all()
+    assert np.isnan(autocorrelation(np.full(9, 0.1), 3)).all()
