@@ -1,0 +1,1 @@
+"""Other programs' files, as draws. One incremental reader serves finished and growing files."""

@@ -1,0 +1,67 @@
+"""What commands call a SOURCE: a run's name, or a sampler's files."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from streamdiag.draws import Draws
+from streamdiag.errors import InputError
+from streamdiag.readers.files import read_files
+from streamdiag.text import listing
+
+
+def load(
+    sources: Sequence[str], *, format: str | None = None, monitor: str | Path | None = None
+) -> Draws:
+    """A file wins over a run of the same name."""
+    if not sources:
+        raise InputError("No source was given. Name a run, or a sampler's files.")
+    paths = [Path(source) for source in sources]
+    if names_a_run(sources) and format is None:
+        return _load_run(sources[0], monitor)
+    if absent := [path for path in paths if not path.exists()]:
+        raise InputError(f"There is no file {listing(absent)}. Check the path.")
+    with reading(sum(path.stat().st_size for path in paths)) as advance:
+        return read_files(paths, format, advance)
+
+
+def names_a_run(sources: Sequence[str]) -> bool:
+    path = Path(sources[0])
+    return len(sources) == 1 and "/" not in sources[0] and (path.is_dir() or not path.exists())
+
+
+def _load_run(name: str, monitor: str | Path | None) -> Draws:
+    from streamdiag.client.run import open as open_run
+
+    try:
+        return open_run(name, monitor=monitor).load()
+    except InputError as error:
+        raise InputError(f"There is no file {name!r} here. {error}") from None
+
+
+@contextlib.contextmanager
+def reading(total: int) -> Iterator[Callable[[int], None]]:
+    """Count bytes on a progress bar, which a terminal shows once the read has proved long."""
+    if not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    task = bar.add_task("Reading", total=total or None)
+    due = time.monotonic() + 0.5
+
+    def advance(count: int) -> None:
+        bar.advance(task, count)
+        if time.monotonic() > due:
+            bar.start()
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()
