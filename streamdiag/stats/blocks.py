@@ -1,0 +1,91 @@
+"""Summaries of consecutive blocks of draws, from which every running figure comes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from streamdiag.draws import Array, Mask
+from streamdiag.stats.degenerate import is_fixed
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Arrays are (blocks, chains, columns). A block with a non-finite draw holds NaN."""
+
+    counts: Array  # (blocks,)
+    means: Array
+    squares: Array  # centred: raw sums cancel when the mean is large
+    low: Array
+    high: Array
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __getitem__(self, kept: slice) -> "Blocks":
+        parts = (self.counts, self.means, self.squares, self.low, self.high)
+        return Blocks(*(part[kept] for part in parts))
+
+    @cached_property
+    def draws(self) -> int:
+        return int(self.counts.sum())
+
+    @cached_property
+    def _origin(self) -> Array:
+        return np.asarray(self.means[-1, 0])
+
+    @cached_property
+    def _chain_shifts(self) -> Array:
+        shifted = self.means - self._origin
+        return np.asarray(np.einsum("b,bcp->cp", self.counts, shifted) / self.draws)
+
+    @cached_property
+    def chain_means(self) -> Array:
+        return self._origin + self._chain_shifts
+
+    @cached_property
+    def mean(self) -> Array:
+        return np.asarray(self._origin + self._chain_shifts.mean(axis=0))
+
+    @cached_property
+    def chain_variances(self) -> Array:
+        gaps = self.means - self.chain_means
+        between = np.einsum("b,bcp,bcp->cp", self.counts, gaps, gaps)
+        return np.asarray((self.squares.sum(axis=0) + between) / (self.draws - 1))
+
+    @cached_property
+    def variance(self) -> Array:
+        chains = self.means.shape[1]
+        within = self.chain_variances.sum(axis=0) * (self.draws - 1)
+        between = self._chain_shifts.var(axis=0) * chains * self.draws
+        return np.asarray((within + between) / (chains * self.draws - 1))
+
+    @cached_property
+    def chain_range(self) -> tuple[Array, Array]:
+        return self.low.min(axis=0), self.high.max(axis=0)
+
+    @cached_property
+    def fixed(self) -> Mask:
+        low, high = self.chain_range
+        return is_fixed(low.min(axis=0), high.max(axis=0))
+
+    @cached_property
+    def levels(self) -> Array:
+        """Each block's mean, about the pooled mean."""
+        return self.means - self.mean
+
+    @cached_property
+    def spreads(self) -> Array:
+        """Each block's root mean square distance from the pooled mean."""
+        spreads = self.squares / self.counts[:, None, None]
+        spreads += self.levels**2
+        return np.sqrt(spreads, out=spreads)
+
+
+def by_group(series: Array, groups: Sequence[int] | None) -> Array:
+    """Average (blocks, chains, columns) within groups, which leaves independent series."""
+    if groups is None:
+        return series
+    members = np.argsort(groups, kind="stable").reshape(len(set(groups)), -1)
+    return np.asarray(series[:, members].mean(axis=2))

@@ -1,0 +1,116 @@
+"""Faults that no threshold measures: stuck and duplicate chains, bad values, divergences."""
+
+import hashlib
+
+import numpy as np
+
+from streamdiag.draws import Array, Indices
+from streamdiag.stats.accumulator import SLOTS, Accumulator
+from streamdiag.stats.degenerate import is_fixed
+from streamdiag.stats.energy import LOWEST_EBFMI, ebfmi
+from streamdiag.stats.parallel import column_chunks
+from streamdiag.text import plural, printable
+from streamdiag.tracking.measures import MOST_BLOCKERS
+from streamdiag.wire.spec import RunSpec
+from streamdiag.wire.verdict import Blocker
+
+_FIRST_LOOK = 16  # columns; nearly always enough to clear every chain
+
+
+def chain_faults(accumulator: Accumulator, spec: RunSpec) -> list[Blocker]:
+    """Chains that stood still for the last half of the run, or copied another for a quarter."""
+    watched, blocks = spec.watched, accumulator.block_count
+    stuck = np.ones(spec.chains, np.bool_)
+    prints = [hashlib.blake2b() for _ in range(spec.chains)]
+    rest = watched[_FIRST_LOOK:]
+    chunks = [rest[chunk] for chunk in column_chunks(len(rest), SLOTS * spec.chains)]
+    still = stuck.copy()
+    for columns in (watched[:_FIRST_LOOK], *chunks):
+        late = accumulator.blocks(columns)[blocks // 2 :]
+        latest = late[len(late) // 2 :]
+        usable = accumulator.nans[:, columns] < accumulator.count
+        stuck &= (is_fixed(*late.chain_range) | ~usable).all(axis=1)
+        still &= (is_fixed(*latest.chain_range) | np.isnan(latest.chain_range[0])).all(axis=1)
+        # Squares are left out: a chain's mean and range in each block are print enough.
+        marks = np.concatenate([latest.means, latest.low, latest.high]).transpose(1, 0, 2)
+        for digest, mark in zip(prints, np.ascontiguousarray(marks), strict=True):
+            digest.update(mark)
+        if not stuck.any() and len({digest.digest() for digest in prints}) == spec.chains:
+            return []
+    found = [_stuck(chain, late.draws) for chain in np.flatnonzero(stuck).tolist()]
+    originals: dict[bytes, int] = {}
+    for chain in np.flatnonzero(~still).tolist():
+        if (original := originals.setdefault(prints[chain].digest(), chain)) != chain:
+            message = f"Chain {chain} is a duplicate of chain {original}. Give each its own seed."
+            found.append(Blocker(condition="duplicate", chain=chain, message=message))
+    return found
+
+
+def _stuck(chain: int, draws: int) -> Blocker:
+    message = (
+        f"Chain {chain} is stuck: no watched parameter has changed in {draws:,} draws. "
+        "Check its starting point and step size."
+    )
+    return Blocker(condition="stuck", chain=chain, message=message)
+
+
+def undefined_columns(accumulator: Accumulator, columns: Indices) -> Indices:
+    """Those that are NaN in every draw."""
+    everywhere = (accumulator.nans[:, columns] == accumulator.count).all(axis=0)
+    return columns[everywhere & (accumulator.count > 0)]
+
+
+def non_finite(accumulator: Accumulator, spec: RunSpec, burn_in: int) -> list[Blocker]:
+    last = accumulator.last_non_finite
+    columns = spec.watched[last.max(axis=0)[spec.watched] >= burn_in]
+    found = []
+    for column in np.setdiff1d(columns, undefined_columns(accumulator, columns))[:MOST_BLOCKERS]:
+        name, chain = spec.names[column], int(last[:, column].argmax())
+        message = (
+            f"{printable(name)} is NaN or infinite in chain {chain} at draw "
+            f"{last[chain, column]}. Mend the model, or leave it out with ignore={name!r}."
+        )
+        count = int(accumulator.non_finite[:, column].sum())
+        found.append(
+            Blocker(
+                condition="non_finite",
+                parameter=name,
+                chain=chain,
+                value=count,
+                target=0,
+                message=message,
+            )
+        )
+    return found
+
+
+def divergences(count: int, allowed: int = 0) -> Blocker:
+    message = (
+        f"{plural(count, 'divergence')} after warm-up"
+        f"{f', over the limit of {allowed:,}' if allowed else ''}: the draws may be biased. "
+        "Raise the target acceptance rate, or reparameterise the model."
+    )
+    return Blocker(
+        condition="divergences",
+        parameter="divergent__",
+        value=count,
+        target=allowed,
+        message=message,
+    )
+
+
+def low_energy(energy: Array) -> list[Blocker]:
+    """From the (chains, draws) energies that are kept."""
+    figures = ebfmi(energy)
+    return [
+        Blocker(
+            condition="ebfmi",
+            parameter="energy__",
+            chain=chain,
+            value=figures[chain],
+            target=LOWEST_EBFMI,
+            message=f"E-BFMI of chain {chain} is {figures[chain]:.2f}, under {LOWEST_EBFMI}: the "
+            "sampler may miss the tails. Reparameterise the model.",
+        )
+        for chain in np.flatnonzero(figures < LOWEST_EBFMI).tolist()[:MOST_BLOCKERS]
+    ]

@@ -1,0 +1,173 @@
+"""One look at the draws so far: the stop rule itself, as docs/stop-rule.md states it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from streamdiag.draws import Array, Indices
+from streamdiag.stats.accumulator import Accumulator
+from streamdiag.text import listing, printable
+from streamdiag.tracking import faults
+from streamdiag.tracking.exact_check import ExactCheck, ess_target, exact_ess_target
+from streamdiag.tracking.measures import MOST_BLOCKERS, Measure
+from streamdiag.tracking.source import Source
+from streamdiag.tracking.survey import (
+    FEWEST_BLOCKS,
+    Survey,
+    Table,
+    classical_figures,
+    mixing_figures,
+    trend_figures,
+)
+from streamdiag.wire.spec import RunSpec
+from streamdiag.wire.verdict import Blocker
+
+_LEVEL = 0.05  # of each trend test, shared between the parameters
+_SLACK = 2.0  # estimates within this factor of their targets earn an exact check
+
+
+@dataclass
+class Look:
+    """The outcome on draws [burn_in, draws)."""
+
+    burn_in: int
+    draws: int
+    passed: bool = False
+    blockers: list[Blocker] = field(default_factory=list)  # complete only in a thorough look
+    exact: list[Measure] = field(default_factory=list)
+    fixed: list[str] = field(default_factory=list)
+    rare: list[str] = field(default_factory=list)
+
+
+class Judge:
+    def __init__(self, spec: RunSpec, accumulator: Accumulator, source: Source) -> None:
+        self.survey = Survey(accumulator, spec.watched, spec.groups)
+        self._spec = spec
+        self._accumulator = accumulator
+        self._source = source
+        self._exact = ExactCheck(spec, source)
+
+    def look(self, dropped: int, *, thorough: bool = False) -> Look:
+        """Judge without `dropped` blocks, and keep those too if all the draws also pass."""
+        look = self._look(dropped, thorough)
+        if look.passed and dropped and (whole := self._look(0, thorough=False)).passed:
+            return whole
+        return look
+
+    def _look(self, dropped: int, thorough: bool) -> Look:
+        accumulator, spec = self._accumulator, self._spec
+        look = Look(dropped * accumulator.width, accumulator.count)
+        if accumulator.count < FEWEST_BLOCKS:
+            return look
+        table = self.survey.table(dropped, mixing_figures)
+        places, look.blockers = self.judged(table, look.burn_in)
+        hopeful = not any(len(m.misses()) for m in self.estimates(table, places, _SLACK))
+        if not thorough and (look.blockers or not hopeful):
+            return look
+        look.fixed = self._names(spec.watched[table["fixed"] > 0])
+        if not len(places):
+            return look
+
+        extra = [classical_figures] if spec.rule.psrf or spec.rule.geweke else []
+        table |= self.survey.table(dropped, trend_figures, *extra)
+        tests = self._blockers(self.tests(table, places))
+        if tests and not thorough:
+            return look
+
+        order = np.argsort(-shortfall(table, spec)[places], kind="stable")
+        look.exact, rare = self._exact.run(
+            spec.watched[places[order]], look.burn_in, look.draws, thorough * MOST_BLOCKERS
+        )
+        look.rare = self._names(rare)
+        exact = self._blockers(look.exact)
+        if not (exact or hopeful):
+            exact = self._blockers(self.estimates(table, places))
+        look.blockers += exact + tests
+        look.passed = not look.blockers
+        return look
+
+    def settled(self, dropped: int) -> bool:
+        """Whether no trend is left once `dropped` blocks go."""
+        table = self.survey.table(dropped, mixing_figures, trend_figures)
+        places, _ = self.judged(table, dropped * self._accumulator.width)
+        return not (table["trend"][places] < _LEVEL / max(1, len(places))).any()
+
+    def judged(self, table: Table, burn_in: int) -> tuple[Indices, list[Blocker]]:
+        """The places in `table` that have diagnostics, and the blockers among the others."""
+        spec = self._spec
+        fixed = table["fixed"] > 0
+        undefined = np.isin(spec.watched, faults.undefined_columns(self._accumulator, spec.watched))
+        bad = self._accumulator.last_non_finite.max(axis=0)[spec.watched] >= burn_in
+        places = np.flatnonzero(~(fixed | bad))
+        blockers = faults.non_finite(self._accumulator, spec, burn_in)
+        idle = self._names(spec.watched[fixed | undefined])
+        for name in sorted(set(spec.rule.only).intersection(idle)):
+            message = f"only= names {printable(name)}, which never varies. Check the model."
+            blockers.append(Blocker(condition="fixed", parameter=name, message=message))
+        if not (len(places) or blockers):
+            message = f"No watched parameter varies ({listing(idle)}). Check the sampler."
+            blockers.append(Blocker(condition="fixed", message=message))
+        return places, blockers
+
+    def estimates(self, table: Table, places: Indices, slack: float = 1.0) -> list[Measure]:
+        spec, columns = self._spec, self._spec.watched[places]
+        rhat = spec.rule.rhat + (slack - 1) * (spec.rule.rhat - 1)
+        ess = exact_ess_target(spec) / slack
+        if spec.independent < spec.chains:
+            # The exact ESS takes chains as independent; only this estimate sees that they are not.
+            ess = max(ess, ess_target(spec))
+        measures = [
+            Measure("rhat", columns, table["rhat"][places], rhat, estimate=True),
+            Measure("ess", columns, table["ess"][places], ess, estimate=True),
+        ]
+        if spec.rule.mcse:
+            share = table["ess"][places] ** -0.5
+            measures.append(Measure("mcse", columns, share, spec.rule.mcse * slack, estimate=True))
+        return measures
+
+    def tests(self, table: Table, places: Indices) -> list[Measure]:
+        """The conditions that block summaries settle for good."""
+        rule, columns = self._spec.rule, self._spec.watched[places]
+        level = _LEVEL / max(1, len(places))
+        measures = [Measure(key, columns, table[key][places], level) for key in ("trend", "slow")]
+        if rule.psrf:
+            measures.append(Measure("psrf", columns, table["psrf"][places], rule.psrf))
+        if rule.geweke:
+            scores = np.abs(table["geweke"][places])
+            measures.append(Measure("geweke", columns, scores, rule.geweke))
+        return measures
+
+    def cautions(self, burn_in: int, *, transient: bool) -> list[Blocker]:
+        """What the sampler itself reports against draws that pass.
+
+        A burn-in that is no clear transient may be a chain's visit to the very region where the
+        sampler fails, so the divergences in it still count.
+        """
+        found = []
+        if (flags := self.statistic("divergent__", burn_in * transient)) is not None and (
+            count := int((flags > 0).sum())
+        ):
+            found.append(faults.divergences(count))
+        if (energy := self.statistic("energy__", burn_in)) is not None:
+            found += faults.low_energy(energy)
+        return found
+
+    def statistic(self, name: str, start: int) -> Array | None:
+        """A sampler statistic's (chains, draws) from `start` on, if the run has it."""
+        if (column := self._spec.statistic(name)) is None:
+            return None
+        stop = self._accumulator.count
+        return self._source.columns(self._spec.chains, start, stop, np.array([column]))[..., 0]
+
+    def _blockers(self, measures: list[Measure]) -> list[Blocker]:
+        return [blocker for measure in measures for blocker in measure.blockers(self._spec.names)]
+
+    def _names(self, columns: Indices) -> list[str]:
+        return [self._spec.names[column] for column in columns]
+
+
+def shortfall(table: Table, spec: RunSpec) -> Array:
+    """How many times its present length each column seems to need."""
+    wanted = max(exact_ess_target(spec), (spec.rule.mcse or 1) ** -2)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.maximum(wanted / table["ess"], (table["rhat"] - 1) / (spec.rule.rhat - 1))

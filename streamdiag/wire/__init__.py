@@ -1,0 +1,1 @@
+"""What crosses a socket or is written down: messages, events, rules and keys."""
