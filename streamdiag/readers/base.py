@@ -1,6 +1,5 @@
 """What every incremental reader does: lines in, blocks of draws out."""
 
-import re
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -147,14 +146,3 @@ class TableReader(Reader):
         if renamed := [name for name, label in zip(names, labels, strict=True) if name != label]:
             self._notes.append(f"Columns that repeat a name are kept as {listing(renamed)}.")
         self.names = tuple(names)
-
-
-def looks_whole(rest: str, earlier: Sequence[str], layout: Layout) -> bool:
-    """Editors drop a file's last line end, but so does a writer that stopped in mid-row."""
-    cells = layout.dialect.split(rest)
-    if len(cells) < layout.width - (layout.labels is not None and not layout.labels[-1]):
-        return False
-    if re.search(r"[\d.][eE][+-]?$|^[+-]$|\x00", cells[-1]):
-        return False
-    lengths = [len(layout.dialect.split(line)[-1]) for line in earlier]
-    return len(cells[-1]) >= (min(lengths) if len(lengths) >= 20 else min([1, *lengths]))

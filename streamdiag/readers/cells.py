@@ -62,4 +62,4 @@ def is_blank(line: str) -> bool:
 
 def is_comment(line: str) -> bool:
     text = line.lstrip(' \t"\ufeff')
-    return text.startswith(("#", "[ID:")) and not _SPREADSHEET_ERROR.match(text)
+    return text.startswith(("#", "[ID:", "sep=")) and not _SPREADSHEET_ERROR.match(text)

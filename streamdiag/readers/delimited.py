@@ -8,10 +8,10 @@ import numpy as np
 
 from streamdiag.draws import Array
 from streamdiag.errors import InputError
-from streamdiag.readers.base import Block, TableReader, looks_whole
+from streamdiag.readers.base import Block, TableReader
 from streamdiag.readers.cells import is_blank, is_comment, is_missing
 from streamdiag.readers.iterations import Iterations
-from streamdiag.readers.layout import Layout, Line, damaged
+from streamdiag.readers.layout import Layout, Line, content, damaged, find_layout
 from streamdiag.readers.table import Table
 from streamdiag.text import listing
 
@@ -23,6 +23,8 @@ _ROW_NAME = re.compile(r"|X|index|row|id|Unnamed: 0|\.\.\.1", re.IGNORECASE)
 
 
 class CsvReader(TableReader):
+    _is_log = False
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._columns: list[int] = []
@@ -34,10 +36,15 @@ class CsvReader(TableReader):
     def finish(self, rest: str = "") -> list[Block]:
         if is_blank(rest) or is_comment(rest):
             return super().finish()
-        blocks = list(self._release())
-        if self._table is None or looks_whole(rest, self._recent, self._table.layout):
-            return [*blocks, *self.feed([rest]), *super().finish()]
-        return [*blocks, *super().finish(rest)]
+        if self._table:
+            layout, earlier = self._table.layout, list(self._recent)
+        elif found := find_layout(self.path, [*self._held, Line(self.lines_seen + 1, rest)]):
+            layout, earlier = found, [line.text for line in content(self._held)[-1:]]
+        else:
+            return super().finish()
+        if _looks_whole(rest, earlier, layout):
+            return [*self.feed([rest]), *super().finish()]
+        return super().finish(rest)
 
     def notes(self) -> list[str]:
         counted = (note for chain in self._iterations.values() for note in chain.notes())
@@ -78,8 +85,6 @@ class CsvReader(TableReader):
             self._counter, self._counter_label = counters[0], labels[counters[0]]
         return Table(self.path, layout, coded=self._chain)
 
-    _is_log = False
-
     def _header_again(self, line: Line) -> None:
         if self._counter is None and self._chain is None:
             raise damaged(
@@ -111,7 +116,7 @@ class CsvReader(TableReader):
         for key in np.unique(keys):
             chosen = np.flatnonzero(keys == key)
             label = labels[int(key)] if labels else f"{key:.15g}"
-            yield label, values[chosen], [numbers[row] for row in chosen]
+            yield label, values[chosen], [numbers[row] for row in chosen.tolist()]
 
 
 class LogReader(CsvReader):
@@ -129,3 +134,15 @@ def _whole_numbers(layout: Layout, cells: list[str]) -> list[float]:
     values = [layout.dialect.number(cell) for cell in cells if not is_missing(cell)]
     numbers = [value for value in values if value is not None]
     return numbers if all(number.is_integer() for number in numbers) else []
+
+
+def _looks_whole(rest: str, earlier: Sequence[str], layout: Layout) -> bool:
+    """Editors drop a file's last line end, but so does a writer that stopped in mid-row."""
+    cells = layout.dialect.split(rest)
+    if len(cells) < layout.width - (layout.labels is not None and not layout.labels[-1]):
+        return False
+    if re.search(r"[\d.][eE][+-]?$|^[+-]$|\x00", cells[-1]):
+        return False
+    lengths = [len(layout.dialect.split(line)[-1]) for line in earlier]
+    # A number shorter than all those above it has most likely lost digits.
+    return len(cells[-1]) >= (min(lengths) if len(lengths) >= 20 else min([1, *lengths]))

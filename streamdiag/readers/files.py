@@ -32,7 +32,7 @@ def read_files(
     elif "coda" in kinds.values():
         chains = coda.read_coda([], list(paths), advance, notes)
     else:
-        for path in _without_companions(paths):
+        for path in without_companions(paths):
             if kind := kinds[path]:
                 chains += _array_chains(path, kind, notes)
                 advance(path.stat().st_size)
@@ -68,7 +68,7 @@ def whole_file_kind(path: Path, format: str | None) -> str | None:
     return "coda" if format or coda.is_chain(path, text) else None
 
 
-def _without_companions(paths: Sequence[Path]) -> list[Path]:
+def without_companions(paths: Sequence[Path]) -> list[Path]:
     """A wildcard also brings in the files beside the chains, which are found from the chains."""
     companions = {path for chain in paths for path in queso.scalar_files(chain)}
     chains = [

@@ -130,6 +130,10 @@ class Follower(Parser):
     def position(self) -> int:
         return self._read.size
 
+    def size(self) -> int:
+        status = self._status()
+        return status.st_size if status else 0
+
     def poll(self) -> list[Block] | None:
         """The draws in the next few megabytes; None if nothing is new. May raise `Replaced`."""
         status = self._status()

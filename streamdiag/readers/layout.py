@@ -12,6 +12,8 @@ from streamdiag.text import plural
 
 _SAMPLE_ROWS = 60
 _SAMPLE_CHARACTERS = 100_000
+_NAME = re.compile(r"\.?[^\W\d]\S*")
+_DIGITS_AND_COMMAS = re.compile(r"[\d,eE+-]+")
 _EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -85,6 +87,43 @@ def _layout(
     path: Path, lines: Sequence[Line], sample: list[Line], dialect: Dialect
 ) -> Layout | None:
     cells = [dialect.split(line.text) for line in sample]
+    if (start := _first_row(cells)) is None:
+        return None
+    first, width = start
+    rows = [row for row in cells[first:] if len(row) == width]
+    # Digits and commas alone may be one number as well as two.
+    may_be_decimals = dialect.delimiter == "," and _DIGITS_AND_COMMAS.fullmatch(
+        ",".join(line.text for line in sample[first:])
+    )
+    if may_be_decimals and width == 2 and first and len(cells[first - 1]) == 1:
+        return _layout(path, lines, sample, Dialect(";"))
+
+    filled = width - (not any(row[-1] for row in rows))
+    labels: list[str] | None
+    if (found := _header(path, sample, cells[:first], filled)) is not None:
+        header, labels = sample[found], cells[found]
+    else:
+        header, labels = _commented_header(lines, sample[first].number, dialect, width)
+    if labels is None and may_be_decimals:
+        cause = "these commas could part cells or mark decimals. Add a line of column names."
+        raise damaged(path, sample[first].number, cause)
+    if labels is not None:
+        if len(labels) == filled - 1 and _names_rows(rows):
+            labels = ["", *labels]  # R's write.table gives its row names no heading
+        labels = _fitted(path, header, labels, rows, width)
+
+    text = frozenset(
+        index
+        for index, column in enumerate(zip(*rows, strict=True))
+        if 2 * sum(map(is_numeric, column)) < sum(not is_missing(cell) for cell in column)
+    )
+    figures = [cell for row in rows for index, cell in enumerate(row) if index not in text]
+    decimal = _decimal_mark(path, sample[first].number, figures, dialect.delimiter)
+    return Layout(dialect._replace(decimal=decimal), width, labels, header, text, rows)
+
+
+def _first_row(cells: list[list[str]]) -> tuple[int, int] | None:
+    """Which line starts the rows of numbers, and how many cells they have."""
     rows = [row for row in cells if any(map(is_numeric, row))]
     if not rows:
         return None
@@ -97,36 +136,9 @@ def _layout(
         found = sum(is_numeric(cell) for cell, wanted in zip(row, numeric, strict=False) if wanted)
         return 2 * found > sum(numeric) or (len(row) == width and all(row) and found > 0)
 
-    first = next((index for index, row in enumerate(cells) if is_row(row)), 0)
-    if first + 1 < len(cells) and _counts_columns(cells[first], cells[first + 1 :]):
-        first += 1
-    found = _header(cells[:first], width)
-    if found is not None:
-        header, labels = sample[found], cells[found]
-        first = found + 1
-    else:
-        header, labels = _commented_header(lines, sample[first].number, dialect, width)
-    rows = [row for row in cells[first:] if len(row) == width]
-
-    if labels is not None and len(labels) == width - 1 and _names_rows(rows):
-        labels = ["", *labels]  # R's write.table gives its row names no heading
-    integers = all(re.fullmatch(r"[+-]?\d+(?:[eE][+-]?\d+)?", cell) for row in rows for cell in row)
-    if dialect.delimiter == "," and width == 2 and integers and len(labels or ()) == 1:
-        return _layout(path, lines, sample, Dialect(";"))  # one column, with decimal commas
-    if dialect.delimiter == "," and integers and labels is None:
-        cause = "these commas could part cells or mark decimals. Add a line of column names."
-        raise damaged(path, sample[first].number, cause)
-    if labels is not None:
-        labels = _fitted(path, header, labels, rows, width)
-
-    text = frozenset(
-        index
-        for index, column in enumerate(zip(*rows, strict=True))
-        if 2 * sum(map(is_numeric, column)) < sum(not is_missing(cell) for cell in column)
-    )
-    figures = [cell for row in rows for index, cell in enumerate(row) if index not in text]
-    decimal = _decimal_mark(path, sample[first].number, figures, dialect.delimiter)
-    return Layout(dialect._replace(decimal=decimal), width, labels, header, text, rows)
+    first = next((index for index, row in enumerate(cells) if is_row(row)), cells.index(rows[0]))
+    later = [row for row in cells[first + 1 :] if len(row) == width]
+    return first + bool(later and _counts_columns(cells[first], later)), width
 
 
 def _counts_columns(row: list[str], later: list[list[str]]) -> bool:
@@ -140,14 +152,21 @@ def _counts_columns(row: list[str], later: list[list[str]]) -> bool:
     return (len(row) > 1 or row == ["0"]) and not all(cell.isdecimal() for cell in later[0])
 
 
-def _header(above: list[list[str]], width: int) -> int | None:
-    """Of the lines above the rows, the one that best fills the columns. The rest are titles."""
+def _header(path: Path, lines: list[Line], above: list[list[str]], width: int) -> int | None:
+    """Of the lines above the rows, the one that best names the columns. The rest are titles."""
     if not above:
         return None
     if width == 1:
         return len(above) - 1
-    misfit = [abs(width - sum(map(bool, cells))) for cells in above]
-    return len(above) - 1 - misfit[::-1].index(min(misfit))
+    fits = [
+        (-abs(width - sum(map(bool, cells))), len(set(filter(_NAME.fullmatch, cells))))
+        for cells in above
+    ]
+    best, *rivals = (index for index, fit in enumerate(fits) if fit == max(fits))
+    if rivals and above[rivals[-1]] != above[best]:
+        cause = f"this line or line {lines[best].number} could be the header. Delete the other."
+        raise damaged(path, lines[rivals[-1]].number, cause)
+    return rivals[-1] if rivals else best
 
 
 def _commented_header(

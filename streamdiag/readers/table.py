@@ -1,7 +1,7 @@
 """The rows of any text format, as numbers."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ class Table:
         self.path = path
         self.layout = layout
         self.codes: dict[str, int] = {}
-        self._converters = {
+        self._converters: dict[int | str, Callable[[str], float]] = {
             column: self._code if column == coded else _nothing for column in layout.text_columns
         }
 

@@ -1,7 +1,7 @@
 """What a summary says, in the order it is printed."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,22 +21,21 @@ _MOST_CHAINS = 8
 _STYLES = {"converged": "bold green", "not_converged": "bold red"}
 
 
-def contents(summary: "Summary", series: Sequence[str] = ()) -> list[Sentence | Grid]:
-    """`series` names the parameters whose Geweke z is shown against the start point."""
-    count = len(summary.names)
+def contents(summary: "Summary") -> list[Sentence | Grid]:
+    count, series = len(summary.names), summary.series
     is_sorted = count > min(_MANY, summary.rows or _MANY)
     shown = (summary.worst_first if is_sorted else np.arange(count))[: summary.rows or None]
-    parts: list[Sentence | Grid] = [*_opening(summary), Sentence("")]
+    parts: list[Sentence | Grid] = [*opening(summary), Sentence("")]
     title = "Worst first" if len(shown) == count else f"The worst {len(shown):,} of {count:,}"
-    parts.append(_estimates(summary, shown, title * is_sorted))
+    parts.append(estimates(summary, shown, title * is_sorted))
     if summary.all:
-        parts += _classical(summary, shown)
+        parts += classical(summary, shown)
         series = series or [summary.names[p] for p in summary.worst_first[:1] if summary.varies[p]]
     parts += [_geweke_series(summary, name) for name in series]
     return [*parts, *_closing(summary)]
 
 
-def _opening(summary: "Summary") -> Iterator[Sentence]:
+def opening(summary: "Summary") -> Iterator[Sentence]:
     source, end = summary.source, summary.burn_in + summary.draws
     shape = f"{plural(summary.chains, 'chain')}, {plural(len(summary.names), 'parameter')}"
     yield Sentence(f"{source.origin}: {shape}" if source.origin else shape, "bold")
@@ -70,13 +69,13 @@ def _estimate(value: float, scale: float) -> str:
     return f"{value:.{min(max(digits, 1), 16)}e}"
 
 
-def _estimates(summary: "Summary", shown: Indices, title: str) -> Grid:
+def estimates(summary: "Summary", shown: Indices, title: str) -> Grid:
     figures = {key: summary[key][shown] for key in summary.keys()[:9]}
     # A heavy tail inflates the sd, so the interval may ask for more digits.
     quarter = (figures["q97.5"] - figures["q2.5"]) / 4
     scales = np.where(quarter > 0, np.fmin(figures["sd"], quarter), figures["sd"]).tolist()
 
-    def estimates(heading: str, key: str) -> Column:
+    def estimate(heading: str, key: str) -> Column:
         return Column(heading, list(map(_estimate, figures[key].tolist(), scales)))
 
     def ess(heading: str, key: str) -> Column:
@@ -89,11 +88,11 @@ def _estimates(summary: "Summary", shown: Indices, title: str) -> Grid:
         ess("bulk", "ess_bulk"),
         ess("tail", "ess_tail"),
     ]
-    groups = [[estimates(heading, key) for key, heading in headings.items()], diagnostics]
+    groups = [[estimate(heading, key) for key, heading in headings.items()], diagnostics]
     return Grid(title, _names(summary, shown), groups)
 
 
-def _classical(summary: "Summary", shown: Indices) -> Iterator[Sentence | Grid]:
+def classical(summary: "Summary", shown: Indices) -> Iterator[Sentence | Grid]:
     names = _names(summary, shown)
     chains = range(min(summary.chains, _MOST_CHAINS))
 
@@ -147,7 +146,7 @@ def _scores(by_chain: Array) -> list[Column]:
 
 def _heidelberger(summary: "Summary", shown: Indices, chain: int) -> list[Column]:
     def figure(key: str) -> Array:
-        return summary[f"heidel_{key}"][shown, chain]
+        return summary[f"heidel_{key}"][:, chain][shown]
 
     starts = _column(f"chain {chain}", figure("start"), ".0f")
     for place in np.flatnonzero(figure("stationary") == 0):
@@ -163,21 +162,23 @@ def _geweke_series(summary: "Summary", name: str) -> Grid:
     return Grid(f"Geweke z of {name} against the start point", dropped, [_scores(scores)])
 
 
-def _overall(summary: "Summary") -> Iterator[str]:
-    if summary.all:
-        if summary.chains > _MOST_CHAINS:
-            yield f"Per-chain tables show the first {_MOST_CHAINS} chains; JSON has them all."
-        scores = np.abs(summary["geweke"])
-        tested = int((~np.isnan(scores)).sum())
-        yield (
-            f"Geweke: {(scores > CRITICAL).sum():,} of {tested:,} scores are beyond {CRITICAL}; "
-            f"{0.05 * tested:,.1f} are expected by chance."
-        )
-        factor, remark = summary.multivariate
-        value = "undefined" if math.isnan(factor) else f"{factor:.3f}"
-        yield f"Multivariate PSRF: {value}{f' ({remark})' * bool(remark)}."
-        rate = number(summary.rejection_rate, ".3f")
-        yield f"Rejection rate: {rate} (draws that repeat the one before in every parameter)."
+def classical_remarks(summary: "Summary") -> Iterator[str]:
+    if summary.chains > _MOST_CHAINS:
+        yield f"Per-chain tables show the first {_MOST_CHAINS} chains; JSON has them all."
+    scores = np.abs(summary["geweke"])
+    tested = int((~np.isnan(scores)).sum())
+    yield (
+        f"Geweke: {(scores > CRITICAL).sum():,} of {tested:,} scores are beyond {CRITICAL}; "
+        f"{0.05 * tested:,.1f} are expected by chance."
+    )
+    factor, remark = summary.multivariate
+    value = "undefined" if math.isnan(factor) else f"{factor:.3f}"
+    yield f"Multivariate PSRF: {value}{f' ({remark})' * bool(remark)}."
+    rate = number(summary.rejection_rate, ".3f")
+    yield f"Rejection rate: {rate} (draws that repeat the one before in every parameter)."
+
+
+def overall(summary: "Summary") -> Iterator[str]:
     if summary.dic:
         deviance, penalty, total = (number(figure, ".1f") for figure in summary.dic)
         yield f"DIC: {total} (mean deviance {deviance}, pV {penalty})."
@@ -192,7 +193,8 @@ def _overall(summary: "Summary") -> Iterator[str]:
 
 def _closing(summary: "Summary") -> Iterator[Sentence]:
     judgement = summary.judgement
-    yield from map(Sentence, _overall(summary))
+    yield from map(Sentence, classical_remarks(summary) if summary.all else ())
+    yield from map(Sentence, overall(summary))
     yield Sentence(f"Thresholds ({FLAG} marks a miss; bulk and tail are ESS):")
     yield from (Sentence(f"  {line}") for line in judgement.thresholds)
     yield Sentence("Trend tests, which a healthy run sometimes fails by chance:")

@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from streamdiag.draws import Draws, from_array, is_parameter
 from streamdiag.errors import InputError
@@ -19,7 +19,7 @@ def summary(
     draws: Any,
     names: Iterable[str] | None = None,
     *,
-    burn_in: int | Literal["auto"] | None = None,
+    burn_in: int | str | None = None,
     all: bool = False,
     rule: Rule | None = None,
     geweke_fractions: tuple[float, float] = (0.1, 0.5),

@@ -42,7 +42,7 @@ def as_lines(parts: Sequence[Sentence | Grid], width: int) -> Iterator[Text]:
 def _wrapped(sentence: Sentence, width: int) -> Iterator[Text]:
     text = printable(sentence.text)
     for line in textwrap.wrap(text, width, subsequent_indent="  ", break_on_hyphens=False) or [""]:
-        yield Text(line, sentence.style)
+        yield from (Text(piece, sentence.style) for piece in chop_cells(line, width) or [""])
 
 
 def _grid_lines(grid: Grid, width: int) -> Iterator[Text]:

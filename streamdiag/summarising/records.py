@@ -24,7 +24,9 @@ def plain(figures: ArrayLike, kind: type = float) -> Any:
     """Nested lists, with None for what JSON has no number for."""
     values = np.asarray(figures, np.float64)
     finite = np.isfinite(values)
-    return np.where(finite, np.where(finite, values, 0).astype(kind).astype(object), None).tolist()
+    cells = np.where(finite, values, 0).astype(kind).astype(object)
+    cells[~finite] = None
+    return cells.tolist()
 
 
 def as_record(summary: "Summary") -> dict[str, Any]:
@@ -44,6 +46,9 @@ def as_record(summary: "Summary") -> dict[str, Any]:
             "geweke_expected": 0.05 * int((~np.isnan(scores)).sum()),
             "rejection_rate": plain(summary.rejection_rate),
         }
+    for name in summary.series:
+        starts, scores = summary.geweke_series(name)
+        record["parameters"][name]["geweke_series"] = {"start": starts.tolist(), "z": plain(scores)}
     if summary.dic:
         record["dic"] = dict(zip(summary.dic._fields, plain(summary.dic), strict=True))
     return record | {

@@ -1,7 +1,7 @@
 """The figures of a summary. Whatever is costly is worked out when first asked for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +33,8 @@ class Summary:
     Per-chain figures, such as `summary["geweke"]`, have a second axis of chains.
     """
 
-    rows: int | None = 40  # the most parameters that are printed
+    rows = 40  # the most parameters that are printed; 0 for all
+    series: Sequence[str] = ()  # those whose Geweke z is given against the start point
 
     def __init__(
         self,
@@ -156,7 +157,7 @@ class Summary:
             return math.nan, "it needs more draws than parameters"
         if len(columns) > _MOST_JOINT:
             return math.nan, f"it is not computed for over {_MOST_JOINT:,} parameters"
-        factor, rank = multivariate_psrf(self._values[:, :, columns])
+        factor, rank = multivariate_psrf(self._values.take(columns, axis=2))
         if not rank:
             return factor, "a parameter does not move within any chain"
         return factor, f"{rank:,} of {len(columns):,} parameters are independent" * (

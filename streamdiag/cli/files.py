@@ -1,0 +1,107 @@
+"""Commands on a sampler's files."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from streamdiag.errors import InputError
+from streamdiag.text import printable
+
+if TYPE_CHECKING:
+    from streamdiag.wire.rule import Rule
+
+MonitorOption = Path | None
+Sources = Annotated[
+    list[str], typer.Argument(metavar="SOURCE...", help="A run, or a sampler's files.")
+]
+Format = Annotated[
+    str | None,
+    typer.Option(
+        help="The files' format, if it is not recognised: stan, coda, queso, beast, revbayes, "
+        "mrbayes, cobaya, getdist, csv, npy or netcdf."
+    ),
+]
+BurnIn = Annotated[
+    str,
+    typer.Option(
+        metavar="auto|N",
+        help="Draws to drop from each chain. auto drops only a clear transient, "
+        "and takes a run's range from its verdict.",
+    ),
+]
+
+
+def summary(
+    sources: Sources,
+    all: Annotated[bool, typer.Option("--all", help="Add the classical tests.")] = False,
+    burn_in: BurnIn = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
+    rows: Annotated[int, typer.Option(min=0, help="Most parameters to print; 0 for all.")] = 40,
+    rhat: Annotated[float | None, typer.Option(help="Largest R-hat; by default 1.01.")] = None,
+    ess: Annotated[float | None, typer.Option(help="Least ESS; by default 400.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Keep parameters like this.")] = None,
+    ignore: Annotated[list[str] | None, typer.Option(help="Drop parameters like this.")] = None,
+    geweke_fractions: Annotated[
+        tuple[float, float],
+        typer.Option(metavar="FIRST LAST", help="The shares of a chain that Geweke compares."),
+    ] = (0.1, 0.5),
+    geweke_series: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Add this parameter's Geweke z against the start point."),
+    ] = None,
+    format: Format = None,
+    monitor: MonitorOption = None,
+) -> None:
+    """Exact diagnostics of finished draws, and a judgement."""
+    from streamdiag.sources import load
+    from streamdiag.summarising import summary as summarise
+    from streamdiag.wire.rule import Rule
+
+    given = {"rhat": rhat, "ess": ess, "only": only, "ignore": ignore}
+    settings = {key: value for key, value in given.items() if value is not None}
+    rule = Rule().changed(**settings) if settings else None
+    draws = load(sources, format=format, monitor=monitor)
+    result = summarise(
+        draws,
+        burn_in=burn_in,
+        all=all,
+        rule=rule,
+        geweke_fractions=geweke_fractions,
+    )
+    result.rows, result.series = rows, geweke_series or ()
+    if as_json:
+        print(json.dumps(result.to_dict()))
+    else:
+        from rich.console import Console
+
+        Console().print(result)
+
+
+def export(
+    sources: Sources,
+    out: Annotated[
+        Path,
+        typer.Option(
+            help="FILE.nc for NetCDF, FILE.csv for CSV, or a folder for mended Stan files."
+        ),
+    ],
+    burn_in: Annotated[
+        int | None, typer.Option(min=0, help="Draws to drop; by default a verdict's, or none.")
+    ] = None,
+    draws: Annotated[
+        int | None, typer.Option(min=1, help="Where to cut each chain, burn-in included.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace what is at --out.")] = False,
+    format: Format = None,
+    monitor: MonitorOption = None,
+) -> None:
+    """Write draws for ArviZ, posterior or cmdstanpy."""
+    from streamdiag.exporting.export import export as write
+
+    for sentence in write(
+        sources, out, burn_in=burn_in, draws=draws, force=force, format=format, monitor=monitor
+    ):
+        print(printable(sentence))

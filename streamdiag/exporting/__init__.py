@@ -1,0 +1,1 @@
+"""Draws written for other tools: NetCDF for ArviZ, CSV for posterior, mended Stan files."""

@@ -1,0 +1,129 @@
+"""Exports, opened by the tools that they are for."""
+
+import csv
+import json
+import subprocess
+
+import numpy as np
+import pytest
+from stan_support import cmdstan, compiled
+from support import ar, cli, need_module, rscript
+
+import streamdiag as sd
+from streamdiag.errors import InputError
+from streamdiag.exporting.export import export
+from streamdiag.sources import load
+
+NAMES = ["lp__", "divergent__", "mu", "Z[1,1]", "Z[2,1]", "Z[1,2]", "Z[2,2]", "b[0]", "b[1]"]
+
+
+def write_chains(folder, names=NAMES):
+    x = ar(chains=2, draws=50, parameters=len(names))
+    x[..., 1] = x[..., 1] > 1
+    paths = [folder / f"chain{chain}.csv" for chain in range(2)]
+    for path, values in zip(paths, x, strict=True):
+        with path.open("w") as file:
+            csv.writer(file).writerows([names, *values.tolist()])
+    return x, list(map(str, paths))
+
+
+def test_arviz_opens_netcdf_with_variables_in_their_shapes(tmp_path):
+    az = need_module("arviz")
+    x, paths = write_chains(tmp_path)
+    assert cli("export", *paths, "--out", tmp_path / "a.nc", "--burn-in", 10).returncode == 0
+    tree = az.from_netcdf(tmp_path / "a.nc")
+    np.testing.assert_array_equal(tree.posterior["Z"][:, :, 1, 0], x[:, 10:, 4])
+    np.testing.assert_array_equal(tree.posterior["b"].sel(b_dim_0=0), x[:, 10:, 7])
+    np.testing.assert_array_equal(tree.sample_stats["diverging"], x[:, 10:, 1] > 0)
+    assert len(az.summary(tree)) == 7
+    again = load([str(tmp_path / "a.nc")])
+    np.testing.assert_array_equal(again.values[..., again.names.index("lp__")], x[:, 10:, 0])
+
+
+def test_netcdf_loses_no_column_whatever_its_name(tmp_path):
+    need_module("xarray")
+    names = ["a/b", "a_b", "L[1,1]", "L[2,1]", "L[2,2]", "t[x]", "t[y]", "t_dim_0", "s", "s[1]"]
+    x, paths = write_chains(tmp_path, [*names, "draw", "v[1]", "v[01]"])
+    export(paths, tmp_path / "a.nc")
+    again = load([str(tmp_path / "a.nc")])
+    np.testing.assert_array_equal(np.sort(again.values), np.sort(x))
+
+
+def test_posterior_reads_the_csv(tmp_path):
+    x, paths = write_chains(tmp_path)
+    export(paths, tmp_path / "a.csv")
+    np.testing.assert_array_equal(load([str(tmp_path / "a.csv")]).values, x)
+    printed = rscript(
+        f"""d <- as_draws_df(read.csv("{tmp_path / "a.csv"}", check.names = FALSE))
+        cat(nchains(d), sprintf("%.15g", rhat(extract_variable_matrix(d, "Z[2,1]"))))""",
+        "posterior",
+    )
+    assert list(map(float, printed.split())) == pytest.approx([2, sd.summary(x)["rhat"][4]])
+
+
+def test_a_name_never_becomes_a_formula(tmp_path):
+    _, paths = write_chains(tmp_path, ["=cmd|x", "@b", "+c"])
+    export(paths, tmp_path / "a.csv")
+    heading = next(csv.reader((tmp_path / "a.csv").read_text().splitlines()))
+    assert heading[3:] == ["'=cmd|x", "'@b", "'+c"]
+
+
+def test_nothing_is_overwritten_unasked(tmp_path):
+    _, paths = write_chains(tmp_path)
+    (tmp_path / "mine.csv").write_text("precious")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for out, options, cause in (
+        ("mine.csv", {}, "--force"),
+        ("chain0.csv", {"force": True}, "being read"),
+        ("mine.csv", {"force": True, "burn_in": 50}, "cannot be kept"),
+        ("a.xlsx", {}, "End its name"),
+        ("folder", {}, "not a file that Stan wrote"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            export(paths, tmp_path / out, **options)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_run_is_summarised_and_exported_over_its_verdicts_range(tmp_path):
+    x = ar(draws=4000) + 40 * np.exp(-np.arange(4000) / 20)[:, None]
+    with sd.start("exported", names=["a", "b"], chains=4) as run:
+        for number, values in enumerate(x):
+            run.chain(number).extend(values)
+        verdict = run.wait(60)
+    kept = x[:, verdict.burn_in : verdict.draws]
+    assert 0 < verdict.burn_in < verdict.draws < 4000
+    export(["exported"], tmp_path / "a.csv")
+    np.testing.assert_array_equal(load([str(tmp_path / "a.csv")]).values, kept)
+    np.testing.assert_array_equal(sd.summary(run)["rhat"], sd.summary(kept)["rhat"])
+    assert "the verdict's range" in cli("summary", "exported").stdout
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["", "save_warmup=true thin=3 algorithm=hmc metric=dense_e", "algorithm=hmc metric=unit_e"],
+)
+def test_stans_tools_load_mended_copies(tmp_path, settings):
+    cmdstanpy = need_module("cmdstanpy")
+    (tmp_path / "data.json").write_text('{"N": 2}')
+    paths = [tmp_path / f"out_{chain}.csv" for chain in (1, 2)]
+    for chain, path in enumerate(paths, 1):
+        words = f"sample num_samples=600 {settings} id={chain} data file=data.json output"
+        words += f" file={path.name} save_cmdstan_config=true"
+        subprocess.run([compiled(), *words.split()], cwd=tmp_path, check=True, capture_output=True)
+    whole = cmdstanpy.from_output_files(tmp_path).draws()
+    config = json.loads((tmp_path / "out_1_config.json").read_text())
+    for chain, path in enumerate(paths, 1):
+        path.write_bytes(path.read_bytes()[: -3000 * chain])
+    length = load(list(map(str, paths))).values.shape[1]
+    before = [path.read_bytes() for path in paths]
+
+    export(list(map(str, sorted(tmp_path.glob("out*")))), tmp_path / "mended", burn_in=7)
+    fit = cmdstanpy.from_output_files(tmp_path / "mended")
+    np.testing.assert_array_equal(fit.draws(), whole[7:length])
+    assert fit.step_size == pytest.approx(whole[0, :, 2], rel=1e-5)
+    assert "unit_e" in settings or fit.inv_metric.shape[:2] == (2, 4)
+    rebuilt = json.loads((tmp_path / "mended/out_1_config.json").read_text())
+    assert rebuilt["method"]["sample"]["algorithm"] == config["method"]["sample"]["algorithm"]
+    command = [cmdstan() / "bin/stansummary", *(tmp_path / "mended").glob("*.csv")]
+    assert subprocess.run(command, capture_output=True).returncode == 0
+    assert [path.read_bytes() for path in paths] == before
