@@ -1,9 +1,12 @@
 """The `streamdiag` command. Command modules import what is heavy inside their functions."""
 
+import gc
 import sys
+from collections.abc import Callable
 
 import typer
 
+from streamdiag.cli import files, runs, visual
 from streamdiag.errors import StreamdiagError
 from streamdiag.text import printable
 
@@ -15,9 +18,15 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _group() -> None:
-    """Keep every command a subcommand."""
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "Live runs": [runs.demo, runs.status, visual.top, runs.events, runs.wait, runs.stop, runs.rm],
+    "Any sampler's output": [files.summary, files.watch, files.export, visual.report],
+    "The monitor": [runs.serve, runs.deliver],
+}
+for _panel, _commands in _PANELS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
+app.add_typer(visual.lineup, name="lineup", rich_help_panel="Any sampler's output")
 
 
 def main() -> None:
@@ -26,3 +35,5 @@ def main() -> None:
     except (StreamdiagError, OSError) as error:
         lines = map(printable, str(error).split("\n"))
         sys.exit("Error: " + "\n".join(lines))
+    finally:
+        gc.freeze()  # spares the interpreter a last sweep of numba's objects

@@ -4,9 +4,9 @@ import numpy as np
 
 from streamdiag.draws import Array, Indices
 from streamdiag.stats.blocks import Blocks
+from streamdiag.stats.checkpoints import SLOTS
 from streamdiag.stats.kernel import kernel
 
-SLOTS = 64  # when they are full, neighbours merge, so a long run has 32 to 63 blocks
 _MEAN, _SQUARES, _LOW, _HIGH = range(4)
 
 
@@ -22,12 +22,6 @@ class Accumulator:
         self._moves = np.zeros((SLOTS, chains))
         self.nans, self.non_finite = np.zeros((2, chains, columns), np.int64)
         self.last_non_finite = np.full((chains, columns), -1)
-
-    @property
-    def next_checkpoint(self) -> int:
-        """The next length that makes an even number of whole blocks, and at least 32."""
-        step = 2 * self.width
-        return max(SLOTS // 2, (self.count // step + 1) * step)
 
     def add(self, values: Array, start: int, stop: int) -> None:
         """Take draws [start, stop) of a C-ordered (chains, draws, columns) array."""

@@ -56,7 +56,7 @@ def _geyer(covariance: Array, known: int, means: Array, length: int) -> float:
     lag, total, ceiling = 0, 0.0, math.inf
     even = 1.0
     pair = even + 1 - (within - covariance[1]) / pooled
-    while lag < length - 5 and pair > 0:
+    while (lag < length - 5 or (lag, length) == (0, 5)) and pair > 0:  # at 5, as ArviZ does
         ceiling = pair if pair < ceiling else ceiling
         total += ceiling
         lag += 2

@@ -41,7 +41,7 @@ def slow_component(series: Array, floor: Array) -> Array:
 
 
 def running_geweke(series: Array) -> Array:
-    """Each chain's z. Blocks absorb short autocorrelation; an AR(1) of the blocks takes the rest."""
+    """Each chain's z. Blocks absorb short autocorrelation, and an AR(1) of them the rest."""
     windows = _windows(series)
     residuals = [window - window.mean(axis=0) for window in windows]
     freedom = sum(map(len, windows)) - 2

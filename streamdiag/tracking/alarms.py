@@ -6,9 +6,9 @@ import numpy as np
 
 from streamdiag.draws import Array
 from streamdiag.stats.accumulator import Accumulator
+from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.tracking import faults
 from streamdiag.tracking.measures import MOST_BLOCKERS
-from streamdiag.tracking.survey import FEWEST_BLOCKS
 from streamdiag.wire.events import Event, Trouble, TroubleKind
 from streamdiag.wire.spec import RunSpec
 from streamdiag.wire.verdict import Blocker

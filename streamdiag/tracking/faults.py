@@ -5,7 +5,8 @@ import hashlib
 import numpy as np
 
 from streamdiag.draws import Array, Indices
-from streamdiag.stats.accumulator import SLOTS, Accumulator
+from streamdiag.stats.accumulator import Accumulator
+from streamdiag.stats.checkpoints import SLOTS
 from streamdiag.stats.degenerate import is_fixed
 from streamdiag.stats.energy import LOWEST_EBFMI, ebfmi
 from streamdiag.stats.parallel import column_chunks
@@ -31,7 +32,6 @@ def chain_faults(accumulator: Accumulator, spec: RunSpec) -> list[Blocker]:
         usable = accumulator.nans[:, columns] < accumulator.count
         stuck &= (is_fixed(*late.chain_range) | ~usable).all(axis=1)
         still &= (is_fixed(*latest.chain_range) | np.isnan(latest.chain_range[0])).all(axis=1)
-        # Squares are left out: a chain's mean and range in each block are print enough.
         marks = np.concatenate([latest.means, latest.low, latest.high]).transpose(1, 0, 2)
         for digest, mark in zip(prints, np.ascontiguousarray(marks), strict=True):
             digest.update(mark)

@@ -6,13 +6,13 @@ import numpy as np
 
 from streamdiag.draws import Array, Indices
 from streamdiag.stats.accumulator import Accumulator
+from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.text import listing, printable
 from streamdiag.tracking import faults
 from streamdiag.tracking.exact_check import ExactCheck, ess_target, exact_ess_target
 from streamdiag.tracking.measures import MOST_BLOCKERS, Measure
 from streamdiag.tracking.source import Source
 from streamdiag.tracking.survey import (
-    FEWEST_BLOCKS,
     Survey,
     Table,
     classical_figures,
@@ -70,7 +70,7 @@ class Judge:
 
         extra = [classical_figures] if spec.rule.psrf or spec.rule.geweke else []
         table |= self.survey.table(dropped, trend_figures, *extra)
-        tests = self._blockers(self.tests(table, places))
+        tests = self.blockers(self.tests(table, places))
         if tests and not thorough:
             return look
 
@@ -79,9 +79,9 @@ class Judge:
             spec.watched[places[order]], look.burn_in, look.draws, thorough * MOST_BLOCKERS
         )
         look.rare = self._names(rare)
-        exact = self._blockers(look.exact)
+        exact = self.blockers(look.exact)
         if not (exact or hopeful):
-            exact = self._blockers(self.estimates(table, places))
+            exact = self.blockers(self.estimates(table, places))
         look.blockers += exact + tests
         look.passed = not look.blockers
         return look
@@ -159,7 +159,7 @@ class Judge:
         stop = self._accumulator.count
         return self._source.columns(self._spec.chains, start, stop, np.array([column]))[..., 0]
 
-    def _blockers(self, measures: list[Measure]) -> list[Blocker]:
+    def blockers(self, measures: list[Measure]) -> list[Blocker]:
         return [blocker for measure in measures for blocker in measure.blockers(self._spec.names)]
 
     def _names(self, columns: Indices) -> list[str]:

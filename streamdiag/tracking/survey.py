@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from streamdiag.draws import Array, Indices
-from streamdiag.stats.accumulator import SLOTS, Accumulator
+from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.blocks import Blocks, by_group
+from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS
 from streamdiag.stats.estimates import block_ess, block_rhat
 from streamdiag.stats.parallel import column_chunks, parallel_map
 from streamdiag.stats.psrf import psrf
@@ -14,7 +15,6 @@ from streamdiag.stats.transient import blocks_to_drop, starts_apart
 from streamdiag.stats.trend import pooled_geweke, running_geweke, slow_component
 
 Table = dict[str, Array]  # the last axis of each entry runs over columns
-FEWEST_BLOCKS = SLOTS // 2
 _ROUNDING = 1e-18  # as a share of the variance
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from streamdiag.stats.accumulator import Accumulator
+from streamdiag.stats.checkpoints import FEWEST_BLOCKS, next_checkpoint
 from streamdiag.tracking import faults
 from streamdiag.tracking.alarms import Alarms
 from streamdiag.tracking.judge import Judge, Look
 from streamdiag.tracking.source import Source
-from streamdiag.tracking.survey import FEWEST_BLOCKS
 from streamdiag.wire.events import Converged, ConvergenceLost, Event, TransientEnded
 from streamdiag.wire.spec import RunSpec
 from streamdiag.wire.verdict import Blocker, Status, Verdict
@@ -47,10 +47,9 @@ class Tracker:
                 self.release, self._lead = self._lead.verdict.draws, None
             return True
         caps = [cap for cap in (self.spec.rule.max_draws, self.release, *closed) if cap is not None]
-        count, common = self.accumulator.count, min(*counts, *caps, counts[0])
+        count, common = self.accumulator.count, min([*counts, *caps])
         if count < common:
-            width = self.spec.chains * len(self.spec.names)
-            self._feed(min(common, count + max(1, _SPAN_VALUES // width)))
+            self._feed(common, judging=True)
         elif count in caps:
             self.finish("out_of_budget" if count == self.spec.rule.max_draws else "ended")
         else:
@@ -77,15 +76,21 @@ class Tracker:
         self._lose(look)
         self._publish(otherwise, 0, look, [*also, *blockers])
 
-    def _feed(self, stop: int) -> None:
+    def absorb(self, draws: int) -> None:
+        """Take in this many draws for their figures alone, judging nothing."""
+        while self.accumulator.count < draws:
+            self._feed(draws, judging=False)
+
+    def _feed(self, available: int, *, judging: bool) -> None:
         accumulator, first = self.accumulator, self.accumulator.count
+        stop = min(available, first + max(1, _SPAN_VALUES // accumulator.first.size))
         values = self._source.rows(self.spec.chains, first, stop)
         while accumulator.count < stop and not self.verdict:
-            checkpoint = accumulator.next_checkpoint
+            checkpoint = next_checkpoint(accumulator.count)
             span = accumulator.count - first, min(stop, checkpoint) - first
             accumulator.add(values, *span)
             self.alarms.count_divergences(values[:, slice(*span)])
-            if accumulator.count == checkpoint:
+            if judging and accumulator.count == checkpoint:
                 self._checkpoint()
 
     def _checkpoint(self) -> None:

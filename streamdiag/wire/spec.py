@@ -124,7 +124,5 @@ class RunSpec(Record):
 
 def matcher(patterns: Iterable[str]) -> re.Pattern[str]:
     """Globs in which brackets stand for themselves, and `beta` also means `beta[...]`."""
-    globs = [
-        glob.replace("[", "[[]") for pattern in patterns for glob in (pattern, pattern + "[*]")
-    ]
+    globs = [(pattern + end).replace("[", "[[]") for pattern in patterns for end in ("", "[*]")]
     return re.compile("|".join(map(translate, globs)) or "(?!)")

@@ -8,7 +8,6 @@ from streamdiag.wire.verdict import Blocker, Status, Verdict
 
 State = Literal["waiting", "warmup", "sampling", "idle", "damaged"] | Status
 Phase = Literal["waiting", "warmup", "sampling", "silent", "closed"]
-SortKey = Literal["worst", "column", "name", "mean", "sd", "rhat", "ess", "geweke"]
 
 
 class Condition(Record):
@@ -61,63 +60,19 @@ class RunOverview(Record):
     reason: str = ""  # a sentence: what blocks the stop, or the verdict
 
 
-class RunStatus(RunOverview):
-    rule: Rule
+class Standing(Record):
+    """How draws [burn_in, judged) stand against the rule."""
+
     burn_in: int = 0
-    judged: int = 0  # running figures cover draws [burn_in, judged)
-    event_count: int = 0
-    chains: list[ChainStatus] = []
+    judged: int = 0
+    draws_needed: int | None = None  # an estimate of the length at the stop
     conditions: list[Condition] = []
     blockers: list[Blocker] = []
     history: list[Milestone] = []
+
+
+class RunStatus(Standing, RunOverview):
+    rule: Rule
+    event_count: int = 0
+    chains: list[ChainStatus] = []
     verdict: Verdict | None = None
-
-
-class ChainFigures(Record):
-    mean: Figure
-    sd: Figure
-    min: Figure
-    max: Figure
-    geweke: Figure
-
-
-class ParameterRow(ChainFigures):
-    """Pooled figures; `geweke` is that of the chain furthest from zero."""
-
-    name: str
-    watched: bool
-    note: str = ""  # why it has no diagnostics: fixed, undefined or non-finite
-    rhat: Figure
-    psrf: Figure
-    psrf_upper: Figure
-    ess: Figure
-    mcse: Figure
-    chains: list[ChainFigures] = []
-    autocorrelation: list[Figure] = []  # from lag 0, over the window, averaged over chains
-    sparkline: list[Figure] = []  # means of stretches of the window
-
-
-class ParameterTable(Record):
-    total: int  # how many parameters match
-    burn_in: int
-    judged: int
-    window: int
-    rows: list[ParameterRow]
-
-
-class ParameterMilestone(Milestone):
-    geweke: Figure
-
-
-class ParameterDetail(Record):
-    name: str
-    burn_in: int
-    draws: int
-    trace_starts: list[int]
-    trace_low: list[list[Figure]]  # a list a chain, of the first few chains
-    trace_high: list[list[Figure]]
-    histogram_edges: list[float]
-    histogram_counts: list[int]
-    window: int
-    autocorrelation: list[Figure]
-    history: list[ParameterMilestone]

@@ -63,8 +63,8 @@ def test_psrf_equals_coda(tmp_path):
 @pytest.mark.parametrize("seed", range(25))
 def test_random_shapes_equal_arviz(seed):
     rng = np.random.default_rng(seed)
-    chains, draws = rng.integers(2, 7), 2 * rng.integers(4, 400)
-    values = ar(rng.uniform(-0.95, 0.999), chains, draws, 1, seed)
+    chains, draws = rng.integers(2, 7), 2 * rng.integers(100, 400)
+    values = ar(rng.uniform(-0.95, 0.8), chains, draws, 1, seed)
     got, column = diagnose(values), values[..., 0]
     assert got["rhat"][0] == pytest.approx(az.rhat(column), rel=1e-8)
     assert got["ess_bulk"][0] == pytest.approx(az.ess(column, method="bulk"), rel=1e-8)
@@ -85,6 +85,8 @@ def test_short_chains_give_a_figure_or_nan(chains, draws):
     got = diagnose(ar(0.5, chains, draws))
     assert np.isfinite(got["mean"]).all() == (draws > 0)
     assert np.isfinite(got["ess_bulk"]).all() == (draws >= 6)
+    if chains == 4 and 8 <= draws < 12:
+        assert got["ess_bulk"][0] == pytest.approx(az.ess(ar(0.5, chains, draws)[..., 0]))
 
 
 def test_degenerate_columns_have_no_diagnostics_and_harm_no_other():

@@ -1,0 +1,70 @@
+"""What commands share: the monitor option, the rule's flags, and exit codes."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+
+from streamdiag.wire.rule import Rule
+
+if TYPE_CHECKING:
+    from streamdiag.wire.verdict import Verdict
+
+# 1 is any error, and 2 a wrong command line.
+EXIT_CODES = {
+    "converged": 0,
+    "suspect": 3,
+    "out_of_budget": 4,
+    "failed": 5,
+    "stopped": 6,
+    "ended": 7,
+}
+TIMED_OUT = 124
+
+MonitorOption = Annotated[
+    Path | None,
+    typer.Option(help="A monitor's connection file. Default: STREAMDIAG_MONITOR, else your own."),
+]
+RunArgument = Annotated[str, typer.Argument(help="A run's name (the newest of that name) or id.")]
+
+_FLAG_TYPES: dict[str, Any] = {"only": list[str], "ignore": list[str], "max_time": str}
+
+
+def with_rule(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace a command's `rule` parameter with a flag for each setting of `Rule`."""
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        settings = {name: given.pop(name) for name in Rule.model_fields}
+        command(rule=Rule(**{k: x for k, x in settings.items() if x is not None}), **given)
+
+    flags = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[
+                _FLAG_TYPES.get(name, field.annotation) | None,
+                typer.Option(
+                    help=field.description,
+                    rich_help_panel="Stop rule",
+                    show_default=str(field.default) if field.default else False,
+                ),
+            ],
+        )
+        for name, field in Rule.model_fields.items()
+    ]
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "rule"]
+    parameters = [*own, *flags]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def finish(verdict: "Verdict") -> NoReturn:
+    """Print a verdict and exit with its code."""
+    print(verdict)
+    raise typer.Exit(EXIT_CODES[verdict.status])

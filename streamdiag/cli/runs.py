@@ -1,0 +1,159 @@
+"""Commands for monitors and their runs."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from streamdiag.cli.options import (
+    EXIT_CODES,
+    TIMED_OUT,
+    MonitorOption,
+    RunArgument,
+    finish,
+    with_rule,
+)
+from streamdiag.monitor.settings import KEEP_FREE_MB, SILENT_AFTER, Settings
+from streamdiag.text import plural, printable
+from streamdiag.wire.rule import Rule
+
+
+@with_rule
+def demo(
+    rule: Rule,
+    data: Annotated[
+        Path | None,
+        Option(help="A CSV of the UCI credit default data, in place of simulated rows."),
+    ] = None,
+    seed: Annotated[int, Option(min=0, help="Seeds the data and the chains.")] = 1,
+    pace: Annotated[float, Option(min=0, help="Seconds to rest after each draw, to watch.")] = 0,
+    name: Annotated[str, Option(help="The run's name.")] = "demo",
+    monitor: MonitorOption = None,
+) -> None:
+    """Sample a logistic regression in four processes until the monitor stops them."""
+    from streamdiag.demo.session import run_demo
+
+    raise typer.Exit(EXIT_CODES[run_demo(name, data, rule, seed, pace, monitor).status])
+
+
+def serve(
+    bind: Annotated[
+        str | None, Option(help="Also listen here, encrypted, such as tcp://0.0.0.0:5557.")
+    ] = None,
+    advertise: Annotated[
+        str | None, Option(help="The host name to put in the connection files.")
+    ] = None,
+    silent_after: Annotated[
+        float, Option(min=0, help="Seconds without a draw before a chain is called silent.")
+    ] = SILENT_AFTER,
+    keep_free: Annotated[
+        int, Option(min=0, help="Stop recording when the disk has fewer megabytes free.")
+    ] = KEEP_FREE_MB,
+) -> None:
+    """Run a monitor in the foreground."""
+    from streamdiag.monitor import launch
+    from streamdiag.wire.home import Home
+
+    launch.serve(
+        Home(), Settings(bind, advertise, silent_after=silent_after, keep_free_mb=keep_free)
+    )
+
+
+def status(
+    run: Annotated[str | None, typer.Argument(help="A run's name or id. Default: all.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    rows: Annotated[int, Option(min=0, help="How many parameters to show, worst first.")] = 10,
+    match: Annotated[str, Option(help="Show only parameters whose name has this.")] = "",
+    window: Annotated[int, Option(help="Latest draws used for autocorrelation.")] = 1024,
+    lags: Annotated[int, Option(help="Largest lag of autocorrelation in the JSON.")] = 100,
+    monitor: MonitorOption = None,
+) -> None:
+    """Show all runs, or one run's figures beside their targets and what blocks its stop."""
+    from streamdiag.client.observer import Observer
+    from streamdiag.views.status import console, run_view, runs_view
+
+    observer = Observer(monitor)
+    if run is None:
+        runs = observer.runs()
+        if as_json:
+            print(json.dumps([each.model_dump(mode="json") for each in runs]))
+        else:
+            console().print(runs_view(runs))
+        return
+    found = observer.status(run, fresh=True)
+    query = {"limit": rows, "match": match, "window": window, "lags": lags, "by_chain": as_json}
+    table = observer.parameters(found.id, **query)
+    if as_json:
+        parameters = table.model_dump(mode="json")["rows"]
+        print(json.dumps(found.model_dump(mode="json") | {"parameters": parameters}))
+    else:
+        console().print(run_view(found, table))
+
+
+def events(
+    run: RunArgument,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the verdict.")] = False,
+    monitor: MonitorOption = None,
+) -> None:
+    """Print a run's events as JSON lines."""
+    from streamdiag.client.observer import Observer
+
+    observer = Observer(monitor)
+    for event in observer.events(observer.open(run).run, follow=follow):
+        print(json.dumps(event.model_dump(mode="json")), flush=True)
+
+
+def wait(
+    run: RunArgument,
+    timeout: Annotated[float | None, Option(min=0, help="Exit with 124 after this long.")] = None,
+    monitor: MonitorOption = None,
+) -> None:
+    """Block until the verdict.
+
+    Exits with 0 converged, 3 suspect, 4 out_of_budget, 5 failed, 6 stopped or 7 ended.
+    """
+    from streamdiag.client.observer import Observer
+
+    observer = Observer(monitor)
+    try:
+        finish(observer.wait(observer.open(run).run, timeout))
+    except TimeoutError as error:
+        typer.echo(error, err=True)
+        raise typer.Exit(TIMED_OUT) from None
+
+
+def stop(run: RunArgument, monitor: MonitorOption = None) -> None:
+    """Stop a run's samplers, and keep its draws."""
+    from streamdiag.client.observer import Observer
+
+    observer = Observer(monitor)
+    print(observer.stop(observer.open(run).run))
+
+
+def rm(
+    run: RunArgument,
+    force: Annotated[bool, Option("--force", help="Stop the run first if it is live.")] = False,
+    monitor: MonitorOption = None,
+) -> None:
+    """Delete a run and its draws."""
+    from streamdiag.client.observer import Observer
+
+    observer = Observer(monitor)
+    # By id where there is one: sent twice, a name would go on to mean an older run.
+    found = next((each for each in observer.runs() if run in (each.id, each.name)), None)
+    if found and force and found.state != "damaged":
+        observer.stop(found.id)
+    observer.remove(found.id if found else run)
+    print(f"Deleted run {printable(run)}.")
+
+
+def deliver(
+    folder: Annotated[Path, typer.Argument(help="The folder that close() named.")],
+    monitor: MonitorOption = None,
+) -> None:
+    """Send the draws that a sampler left on disk while its monitor was away."""
+    from streamdiag.client.deliver import deliver
+
+    print(f"Delivered {plural(deliver(folder, monitor), 'draw')}.")

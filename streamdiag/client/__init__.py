@@ -1,0 +1,1 @@
+"""Run and Chain for samplers, and the observer that views use."""

@@ -1,0 +1,93 @@
+"""One sampler's side of a chain: a buffer of rows, and where they belong."""
+
+import secrets
+from collections.abc import Iterator
+
+import numpy as np
+
+from streamdiag.client.outbox import Batch
+from streamdiag.draws import Array
+from streamdiag.errors import StreamdiagError
+from streamdiag.wire.messages import FLOAT, Push
+
+_BUFFER_BYTES = 1 << 19
+_BATCH_BYTES = 1 << 20
+
+
+class Writer:
+    """The sampler's thread fills `rows` with no lock; all else happens under the link's lock."""
+
+    def __init__(
+        self, run: str, chains: range, columns: int, start: int | None, warmed: int
+    ) -> None:
+        self.run, self.chains, self.columns = run, chains, columns
+        self.resume = start is not None
+        self.counts = {False: start or 0, True: warmed}  # rows batched, by whether warm-up
+        self.warmup = self.stop = self.closed = False
+        self._capacity = max(1, _BUFFER_BYTES // (8 * len(chains) * columns))
+        self._buffer = np.empty((len(chains), 0, columns))
+        self.rows: Array = self._buffer[0]
+        self.filled = self._batched = 0
+        self.restart()
+
+    def restart(self) -> None:
+        """Become a new writer at the same place, as a forked child must."""
+        self.counts[self.warmup] = self.length(self.warmup)
+        self.resume |= any(self.counts.values())
+        self.token = secrets.token_hex(8)
+        self.filled = self._batched = self.room = self.pending = 0
+        self.due = 0.0
+        self.refusal: StreamdiagError | None = None  # the user's to mend, so it is raised at once
+        self.loss: str | None = None  # not the sampler's fault, so it waits for `close`
+
+    def length(self, warmup: bool) -> int:
+        return self.counts[warmup] + (self.filled - self._batched) * (warmup == self.warmup)
+
+    @property
+    def free(self) -> int:
+        return self._capacity - self.filled
+
+    def hold(self, block: Array) -> None:
+        """Buffer (chains, draws, columns) that fit."""
+        self.make_room(0)
+        self._buffer[:, self.filled : self.filled + block.shape[1]] = block
+        self.filled += block.shape[1]
+
+    def make_room(self, rows: int) -> None:
+        """Let the sampler add up to this many rows by itself."""
+        if not self._buffer.size:
+            self._buffer = np.empty((len(self.chains), self._capacity, self.columns))
+            self.rows = self._buffer[0]
+        self.room = min(self._capacity, self.filled + rows)
+
+    def drain(self, *, reuse: bool = False) -> Iterator[Batch]:
+        """Batch the buffered rows. Only the sampler's thread may `reuse` the buffer."""
+        first, self._batched = self._batched, self.filled
+        yield from self.batches(self._buffer[:, first : self._batched])
+        if reuse:
+            self.filled = self._batched = self.room = 0
+
+    def batches(self, block: Array) -> Iterator[Batch]:
+        step = max(1, _BATCH_BYTES // (8 * len(self.chains) * self.columns))
+        for first in range(0, block.shape[1], step):
+            part = block[:, first : first + step].astype(FLOAT, copy=False)
+            yield Batch(self.header(part.shape[1], warmup=self.warmup), part.tobytes())
+            self.counts[self.warmup] += part.shape[1]
+
+    def header(self, rows: int = 0, *, warmup: bool = False, close: bool = False) -> Push:
+        return Push(
+            run=self.run,
+            writer=self.token,
+            chain=self.chains.start,
+            chains=len(self.chains),
+            start=self.counts[warmup],
+            rows=rows,
+            warmup=warmup,
+            resume=self.resume,
+            close=close,
+        )
+
+    @property
+    def label(self) -> str:
+        first, last = self.chains[0], self.chains[-1]
+        return f"Chain {first}" if first == last else f"Chains {first} to {last}"

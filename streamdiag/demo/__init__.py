@@ -1,0 +1,1 @@
+"""`streamdiag demo`: a real sampler on a real model."""

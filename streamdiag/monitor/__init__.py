@@ -1,0 +1,1 @@
+"""The service: sockets, clock and workers."""

@@ -1,0 +1,130 @@
+"""A served run, described for observers."""
+
+import math
+import time
+
+from streamdiag.monitor.ledger import Account
+from streamdiag.monitor.run import ServedRun
+from streamdiag.wire.events import VerdictReached
+from streamdiag.wire.status import ChainStatus, Phase, RunOverview, RunStatus, State
+from streamdiag.wire.verdict import Blocker
+
+
+def overview(run: ServedRun) -> RunOverview:
+    spec, accounts, verdict = run.spec, run.ledger.accounts, run.verdict
+    common = min(run.ledger.counts())
+    rates = [a.rate for a in accounts if a.rate and not a.closed]
+    rate = min(rates) if rates and not (verdict or run.silence.troubles) else None
+    needed = _draws_needed(run)
+    ends = (event.time for event in run.journal.events if isinstance(event, VerdictReached))
+    return RunOverview(
+        id=run.folder.id,
+        name=spec.name,
+        state=_state(run),
+        started=run.label.started,
+        seconds=next(ends, time.time()) - run.label.started,
+        chain_count=spec.chains,
+        parameter_count=len(spec.parameters),
+        draws=verdict.draws if verdict else common,
+        progress=_progress(run, common, needed),
+        draws_per_second=rate,
+        seconds_left=_seconds_left(run, needed, rate),
+        bytes_on_disk=sum(account.total for account in accounts) * run.files.row_bytes,
+        reason=_reason(run),
+    )
+
+
+def status(run: ServedRun) -> RunStatus:
+    standing, _, figures = run.judging.figures
+    chains = []
+    for chain, account in enumerate(run.ledger.accounts):
+        known = {key: float(x[chain]) for key, x in figures.items() if not math.isnan(x[chain])}
+        phase = _phase(run, chain, account)
+        chains.append(
+            ChainStatus(
+                chain=chain,
+                phase=phase,
+                warmup=account.warmup,
+                draws=account.draws,
+                draws_per_second=account.rate if phase in ("warmup", "sampling") else None,
+                acceptance=known.get("acceptance"),
+                divergences=int(known["divergences"]) if "divergences" in known else None,
+                ebfmi=known.get("ebfmi"),
+            )
+        )
+    return RunStatus(
+        **dict(overview(run)) | dict(standing) | {"blockers": _blockers(run)},
+        rule=run.spec.rule,
+        event_count=len(run.journal.events),
+        chains=chains,
+        verdict=run.verdict,
+    )
+
+
+def _state(run: ServedRun) -> State:
+    if run.verdict:
+        return run.verdict.status
+    if any(account.draws for account in run.ledger.accounts):
+        return "sampling"
+    return "warmup" if any(account.warmup for account in run.ledger.accounts) else "waiting"
+
+
+def _phase(run: ServedRun, chain: int, account: Account) -> Phase:
+    if account.closed or run.verdict:
+        return "closed"
+    if not account.total:
+        return "waiting"
+    if chain in run.silence.troubles:
+        return "silent"
+    return "sampling" if account.draws else "warmup"
+
+
+def _blockers(run: ServedRun) -> list[Blocker]:
+    if run.verdict:
+        return run.verdict.blockers
+    found = []
+    if run.judging.problem:
+        found.append(Blocker(condition="monitor", message=run.judging.problem))
+    if run.disk_full:
+        message = "The monitor's disk is nearly full, so it stores no draws. Free some space."
+        found.append(Blocker(condition="disk_full", message=message))
+    return found + run.absences() + run.judging.figures.standing.blockers
+
+
+def _reason(run: ServedRun) -> str:
+    if blockers := _blockers(run):
+        return blockers[0].message
+    if run.verdict:
+        return run.verdict.headline
+    if not run.owned:
+        return f"This run belongs to the monitor on {run.label.host}."
+    if not min(run.ledger.counts()):
+        return "Not every chain has finished its warm-up."
+    if not run.judging.shown:
+        return "The first figures are on their way."
+    if not run.spec.rule.auto_stop:
+        return "The running figures meet the rule; auto_stop is off."
+    return "The running figures meet the rule; the next exact check decides."
+
+
+def _draws_needed(run: ServedRun) -> int | None:
+    needed = run.judging.figures.standing.draws_needed
+    return min((length for length in (needed, run.limit) if length is not None), default=None)
+
+
+def _progress(run: ServedRun, common: int, needed: int | None) -> float:
+    if run.verdict and run.verdict.status in ("converged", "suspect"):
+        return 1.0
+    if run.verdict:
+        needed = run.judging.figures.standing.draws_needed
+    return min(0.99, common / needed) if needed else 0.0
+
+
+def _seconds_left(run: ServedRun, needed: int | None, rate: float | None) -> float | None:
+    if run.verdict:
+        return None
+    if not (needed and rate):
+        return run.seconds_left
+    owed = [max(0, needed - draws) for draws in run.ledger.counts()]
+    estimate = (sum(owed) if run.spec.sequential else max(owed)) / rate
+    return estimate if run.seconds_left is None else min(estimate, run.seconds_left)

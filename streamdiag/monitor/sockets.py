@@ -1,0 +1,109 @@
+"""The monitor's sockets: a local one guarded by file permissions, and a bound one by CURVE keys."""
+
+import contextlib
+import socket
+import threading
+from pathlib import Path
+from typing import Self
+
+import zmq
+from pydantic import ValidationError
+from zmq.utils import z85
+
+from streamdiag.errors import InputError, MonitorError
+from streamdiag.wire.connection import KeyPair, write_private
+from streamdiag.wire.model import LARGEST_FRAME, Record
+
+Socket = zmq.Socket[bytes]
+Context = zmq.Context[Socket]
+
+_QUEUED_FROM_PEER = 32  # messages; a full queue makes the peer keep the rest
+_QUEUED_FOR_PEER = 512  # messages; past this, replies to a peer that does not read are dropped
+_ANY_HOST = ("*", "0.0.0.0", "[::]")
+
+
+class Keys(Record):
+    server: KeyPair
+    writer: KeyPair
+    observer: KeyPair
+
+    @classmethod
+    def kept_in(cls, folder: Path) -> Self:
+        """Made once, so that connection files outlive a restart."""
+        path = folder / "keys.json"
+        if not path.exists():
+            pairs = {role: map(bytes.decode, zmq.curve_keypair()) for role in cls.model_fields}
+            keys = cls(**{role: KeyPair(public=a, secret=b) for role, (a, b) in pairs.items()})
+            write_private(path, keys.model_dump_json().encode(), durable=True)
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except ValidationError:
+            raise MonitorError(f"{path} is damaged. Delete it to make new keys.") from None
+
+
+class Listener:
+    def __init__(self, context: Context, address: str, keys: Keys | None = None) -> None:
+        self._keyed = keys is not None
+        self.socket = context.socket(zmq.ROUTER)
+        self.socket.linger = 200
+        self.socket.maxmsgsize = LARGEST_FRAME
+        self.socket.rcvhwm, self.socket.sndhwm = _QUEUED_FROM_PEER, _QUEUED_FOR_PEER
+        self.socket.backlog = 4096
+        if keys:
+            _authenticate(context, keys)
+            self.socket.curve_secretkey = keys.server.secret.encode()
+            self.socket.curve_server = True
+            self.socket.zap_domain = b"streamdiag"
+            self.socket.tcp_keepalive, self.socket.tcp_keepalive_idle = 1, 60
+            self.socket.ipv6 = "[" in address
+        try:
+            self.socket.bind(address)
+        except zmq.ZMQError as error:
+            raise InputError(
+                f"Cannot listen on {address}: {zmq.strerror(error.errno or 0)}. Give an address of "
+                "this machine and a free port, such as tcp://0.0.0.0:5557."
+            ) from None
+
+    def address(self, advertise: str | None = None) -> str:
+        """The address that clients should connect to."""
+        bound = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        if not bound.startswith("tcp://"):
+            return bound
+        host, _, port = bound.removeprefix("tcp://").rpartition(":")
+        return f"tcp://{advertise or (socket.gethostname() if host in _ANY_HOST else host)}:{port}"
+
+    def receive(self) -> tuple[bytes, list[memoryview], bool] | None:
+        """A peer's identity, its frames and whether it may write; None if nothing has come."""
+        try:
+            identity = self.socket.recv(zmq.NOBLOCK)
+        except zmq.Again:
+            return None
+        frames = [self.socket.recv(copy=False)]
+        while frames[-1].more:
+            frames.append(self.socket.recv(copy=False))
+        may_write = not self._keyed or frames[0].get("User-Id") == "writer"  # type: ignore[arg-type]
+        return identity, [frame.buffer for frame in frames], may_write
+
+    def send(self, identity: bytes, *frames: bytes | memoryview) -> None:
+        self.socket.send_multipart([identity, *frames], zmq.NOBLOCK, copy=False)
+
+
+def _authenticate(context: Context, keys: Keys) -> None:
+    """Answer ZeroMQ's authentication requests (RFC 27); without this it admits any key."""
+    roles = {
+        z85.decode(keys.writer.public.encode()): b"writer",
+        z85.decode(keys.observer.public.encode()): b"observer",
+    }
+    handler = context.socket(zmq.REP)
+    handler.bind("inproc://zeromq.zap.01")
+
+    def answer() -> None:
+        with handler, contextlib.suppress(zmq.ContextTerminated):
+            while True:
+                version, request, *_, credential = handler.recv_multipart()
+                role = roles.get(credential, b"")
+                handler.send_multipart(
+                    [version, request, b"200" if role else b"400", b"", role, b""]
+                )
+
+    threading.Thread(target=answer, daemon=True).start()

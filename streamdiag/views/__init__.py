@@ -1,0 +1,1 @@
+"""What people look at: status, progress, the terminal monitor and the report."""

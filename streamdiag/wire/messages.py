@@ -1,0 +1,208 @@
+"""Requests and replies: a JSON header frame, then for draws a frame of little-endian float64."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from streamdiag.wire.events import Event
+from streamdiag.wire.model import MOST_CHAINS, Record, first_problem
+from streamdiag.wire.parameters import DetailQuery, ParameterDetail, ParameterTable, TableQuery
+from streamdiag.wire.spec import Name, RunSpec
+from streamdiag.wire.status import RunOverview, RunStatus
+from streamdiag.wire.verdict import Verdict
+
+VERSION = 1
+FLOAT = "<f8"
+MOST_READ_VALUES = 1 << 21
+
+Count = Annotated[int, Field(ge=0, lt=1 << 53)]
+Token = Annotated[str, Field(min_length=1, max_length=64)]
+Code = Literal[
+    "invalid", "denied", "unknown_run", "damaged", "gap", "conflict", "busy", "full", "internal"
+]
+
+
+class Refusal(Exception):
+    """A request that the monitor turns down; it becomes a `Failure` reply."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(message)
+        self.code: Code = code
+
+
+class Message(Record):
+    v: int = VERSION
+    id: Count = 0  # a reply repeats its request's; a notice has 0
+
+
+class AboutRun(Message):
+    run: Name  # an id, or a name for the newest run that has it
+
+
+class Start(Message):
+    type: Literal["start"] = "start"
+    key: Token  # a resent request finds the run that it already started
+    spec: RunSpec
+
+
+class Open(AboutRun):
+    type: Literal["open"] = "open"
+
+
+class Push(AboutRun):
+    type: Literal["push"] = "push"
+    writer: Token
+    chain: Count
+    chains: int = Field(default=1, ge=1, le=MOST_CHAINS)
+    start: Count
+    rows: Count
+    warmup: bool = False
+    resume: bool = False
+    close: bool = False
+
+
+class Ping(AboutRun):
+    type: Literal["ping"] = "ping"
+
+
+class Stop(AboutRun):
+    type: Literal["stop"] = "stop"
+
+
+class Remove(AboutRun):
+    type: Literal["remove"] = "remove"
+
+
+class Leave(Message):
+    """Asks a monitor that was started on demand to make way; any other ignores it."""
+
+    type: Literal["leave"] = "leave"
+
+
+class GetRuns(Message):
+    type: Literal["runs"] = "runs"
+
+
+class GetStatus(AboutRun):
+    type: Literal["status"] = "status"
+    fresh: bool = False  # wait a moment for figures that include every stored draw
+
+
+class GetEvents(AboutRun):
+    type: Literal["events"] = "events"
+    since: Count = 0
+    wait: bool = False
+
+
+class GetVerdict(AboutRun):
+    type: Literal["verdict"] = "verdict"
+    wait: float = Field(default=0, ge=0, le=5)  # seconds
+
+
+class GetTable(AboutRun):
+    type: Literal["parameters"] = "parameters"
+    query: TableQuery = Field(default_factory=TableQuery)
+
+
+class GetDetail(AboutRun):
+    type: Literal["parameter"] = "parameter"
+    query: DetailQuery
+
+
+class Read(AboutRun):
+    type: Literal["read"] = "read"
+    chain: Count
+    chains: int = Field(default=1, ge=1, le=MOST_CHAINS)
+    start: Count
+    rows: Count
+    warmup: bool = False
+
+
+class Ack(Message):
+    type: Literal["ack"] = "ack"
+    stop: bool = False
+    limit: int | None = None  # a chain stops on reaching this many draws
+    seconds_left: float | None = None  # of `max_time`
+    notice: str | None = None  # for the sampler's user
+
+
+class Opened(Message):
+    type: Literal["opened"] = "opened"
+    run: str
+    orders: Ack
+    spec: RunSpec | None = None  # left out for the client that sent it
+
+
+class Failure(Message):
+    type: Literal["error"] = "error"
+    code: Code
+    message: str
+
+
+class Answer(Message):
+    """The reply to an observer; the field named as the request's type is set."""
+
+    type: Literal["answer"] = "answer"
+    runs: list[RunOverview] | None = None
+    status: RunStatus | None = None
+    events: list[Event] | None = None
+    verdict: Verdict | None = None
+    parameters: ParameterTable | None = None
+    parameter: ParameterDetail | None = None
+
+
+Writing = Start | Push | Ping | Stop | Remove
+Reading = Open | GetRuns | GetStatus | GetEvents | GetVerdict | GetTable | GetDetail | Read
+Request = Writing | Reading | Leave
+Reply = Ack | Opened | Failure | Answer
+
+
+@cache
+def _requests() -> TypeAdapter[Request]:
+    return TypeAdapter(Annotated[Request, Field(discriminator="type")])
+
+
+@cache
+def _replies() -> TypeAdapter[Reply]:
+    return TypeAdapter(Annotated[Reply, Field(discriminator="type")])
+
+
+def encode(message: Message) -> bytes:
+    return message.model_dump_json().encode()
+
+
+def decode_reply(header: bytes) -> Reply:
+    return _replies().validate_json(header)
+
+
+def decode_request(frames: Sequence[bytes | memoryview]) -> tuple[Request, memoryview]:
+    """Raises `Refusal`, whatever is wrong with the frames."""
+    if not 1 <= len(frames) <= 2:
+        raise Refusal("invalid", f"A message has {len(frames):,} frames. Send one or two.")
+    header = bytes(frames[0])
+    try:
+        request = _requests().validate_json(header)
+    except ValidationError as error:
+        _check_version(envelope(header))
+        raise Refusal("invalid", first_problem(error)) from None
+    _check_version(request)
+    return request, memoryview(frames[1] if len(frames) == 2 else b"")
+
+
+def envelope(header: bytes) -> Message:
+    """The version and id of a header that may be wrong in other ways."""
+    try:
+        return Message.model_validate_json(header)
+    except ValidationError:
+        return Message()
+
+
+def _check_version(message: Message) -> None:
+    if message.v != VERSION:
+        raise Refusal(
+            "invalid",
+            f"This monitor speaks protocol {VERSION}, and the client another. "
+            "Install the same streamdiag on both sides.",
+        )
