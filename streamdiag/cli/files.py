@@ -3,17 +3,15 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from streamdiag.cli.options import MonitorOption, finish, with_rule
 from streamdiag.errors import InputError
 from streamdiag.text import printable
+from streamdiag.wire.rule import Rule
 
-if TYPE_CHECKING:
-    from streamdiag.wire.rule import Rule
-
-MonitorOption = Path | None
 Sources = Annotated[
     list[str], typer.Argument(metavar="SOURCE...", help="A run, or a sampler's files.")
 ]
@@ -58,7 +56,6 @@ def summary(
     """Exact diagnostics of finished draws, and a judgement."""
     from streamdiag.sources import load
     from streamdiag.summarising import summary as summarise
-    from streamdiag.wire.rule import Rule
 
     given = {"rhat": rhat, "ess": ess, "only": only, "ignore": ignore}
     settings = {key: value for key, value in given.items() if value is not None}
@@ -105,3 +102,43 @@ def export(
         sources, out, burn_in=burn_in, draws=draws, force=force, format=format, monitor=monitor
     ):
         print(printable(sentence))
+
+
+@with_rule
+def watch(
+    files: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE... [-- COMMAND]",
+            help="A growing file for each chain; after --, a command that writes them.",
+        ),
+    ],
+    rule: Rule,
+    pid: Annotated[
+        list[int] | None, typer.Option(help="A process to signal at the verdict; may be repeated.")
+    ] = None,
+    signal: Annotated[str, typer.Option(help="The signal to send.")] = "TERM",
+    name: Annotated[str | None, typer.Option(help="The run's name; by default the files'.")] = None,
+    format: Format = None,
+    monitor: MonitorOption = None,
+) -> None:
+    """Follow growing files, and stop their samplers at the verdict."""
+    from streamdiag.watching.samplers import Samplers, signal_named
+    from streamdiag.watching.watch import watch as follow
+
+    # The parser drops the "--", and leaves the command at the end of the files.
+    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    paths = [Path(file) for file in files[: len(files) - len(command)]]
+    if not paths:
+        raise InputError("Name the files before the '--': streamdiag watch FILE... -- COMMAND")
+    verdict = follow(
+        paths,
+        Samplers(pid or (), command),
+        rule,
+        stop_with=signal_named(signal),
+        name=name,
+        format=format,
+        monitor=monitor,
+        say=lambda sentence: print(printable(sentence), file=sys.stderr),
+    )
+    finish(verdict)

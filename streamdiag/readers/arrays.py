@@ -36,7 +36,7 @@ def read_npy(path: Path) -> Draws:
     values = as_numbers(values, f"The values in {path}")
     if values.ndim < 3:
         values = values.reshape(1, len(values), values.shape[1] if values.ndim == 2 else 1)
-    return from_array(values, [f"x[{column + 1}]" for column in range(values.shape[2])])
+    return from_array(values)
 
 
 def _draws_misplaced(shape: tuple[int, ...]) -> bool:
@@ -96,6 +96,7 @@ def from_tree(tree: Any) -> Draws:
 def read_netcdf(path: Path) -> Draws:
     try:
         import h5netcdf
+        import h5py
     except ImportError:
         raise InputError("Reading NetCDF needs: pip install 'streamdiag[netcdf]'") from None
 
@@ -104,6 +105,8 @@ def read_netcdf(path: Path) -> Draws:
         return {name: (array.dimensions, array) for name, array in found.items()}
 
     try:
+        with h5py.File(path, "r") as raw:
+            list(raw.attrs)  # h5netcdf prints a traceback if it is first to meet damage here
         with h5netcdf.File(path, "r") as file:
             posterior = file.groups.get("posterior", file)
             statistics = variables(file.groups.get("sample_stats"))

@@ -137,10 +137,10 @@ def test_names_stay_text():
 
 def test_command_options(tmp_path):
     np.save(tmp_path / "a.npy", ar())
-    options = shlex.split("--json --burn-in 100 --only x[2] --ess 1e5 --geweke-series x[2]")
+    options = shlex.split("--json --burn-in 100 --only x[1] --ess 1e5 --geweke-series x[1]")
     record = json.loads(cli("summary", tmp_path / "a.npy", *options).stdout)
-    assert (record["draws"], record["burn_in"], list(record["parameters"])) == (1900, 100, ["x[2]"])
-    assert record["parameters"]["x[2]"]["geweke_series"]["start"][0] == 100
+    assert (record["draws"], record["burn_in"], list(record["parameters"])) == (1900, 100, ["x[1]"])
+    assert record["parameters"]["x[1]"]["geweke_series"]["start"][0] == 100
     assert record["judgement"]["status"] == "not_converged"
     done = cli("summary", tmp_path / "a.npy", "--burn-in", "2000")
     assert (done.returncode, done.stderr[:30]) == (1, "Error: The burn-in is '2000', ")

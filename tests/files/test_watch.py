@@ -1,0 +1,180 @@
+"""`watch` with real processes and a real monitor."""
+
+import re
+import shlex
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from stan_support import compiled
+from support import COMMAND, ar, cli, eventually, need_module
+
+import streamdiag as sd
+from streamdiag.sources import load
+
+SLEEP = [sys.executable, "-c", "import time; time.sleep(120)"]
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    started = []
+
+    def spawn(*words):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.append(subprocess.Popen(list(map(str, words)), cwd=tmp_path, **pipes))
+        return started[-1]
+
+    yield spawn
+    for process in started:
+        if process.poll() is None:
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        process.kill()
+        process.communicate()
+
+
+def write(folder, x, stem="chain", start=0):
+    paths = [folder / f"{stem}{chain}.log" for chain in range(len(x))]
+    for path, values in zip(paths, x, strict=True):
+        rows = (f"{start + n}\t{a!r}\t{b!r}\n" for n, (a, b) in enumerate(values.tolist()))
+        with path.open("a" if start else "w") as file:
+            file.write("state\ta\tb\n" * (not start) + "".join(rows))
+    return paths
+
+
+def until(process, words):
+    while words not in (line := process.stdout.readline()):
+        assert line, f"watch ended before it said {words!r}"
+
+
+def outcome(verdict):
+    return verdict.status, verdict.burn_in, verdict.draws
+
+
+def stan_job(tmp_path):
+    (tmp_path / "data.json").write_text('{"N": 20}')
+    words = "sample num_samples=50000000 random seed=1 data file=data.json output refresh=0"
+    jobs = [[str(compiled()), f"id={n}", *words.split(), f"file=out_{n}.csv"] for n in range(1, 5)]
+    return jobs, [tmp_path / f"out_{n}.csv" for n in range(1, 5)]
+
+
+def test_a_launched_cmdstan_job_stops_at_replays_verdict(tmp_path):
+    jobs, paths = stan_job(tmp_path)
+    script = " & ".join(map(shlex.join, jobs)) + " & wait"
+    options = ["--name", "launched", "--ess", 3000, "--", "sh", "-c", script]
+    done = cli("watch", *paths, *options, cwd=tmp_path)
+    draws = load(list(map(str, paths)))
+    expected = sd.replay(draws.values, sd.Rule(ess=3000), names=draws.names)
+    assert outcome(sd.open("launched").wait(1)) == outcome(expected)
+    assert (done.returncode, expected.status) == (0, "converged")
+
+    cmdstanpy = need_module("cmdstanpy")
+    mend = shlex.split(re.search("streamdiag (export .*)", done.stdout + done.stderr)[1])
+    assert cli(*mend, cwd=tmp_path).returncode == 0
+    fit = cmdstanpy.from_output_files(tmp_path / mend[-1])
+    kept = draws.values[:, expected.burn_in : expected.draws]
+    np.testing.assert_array_equal(fit.draws().swapaxes(0, 1), kept)
+
+
+def test_a_running_cmdstan_job_is_stopped_and_no_other_process(tmp_path, spawn):
+    jobs, paths = stan_job(tmp_path)
+    samplers, bystander = [spawn(*job) for job in jobs], spawn(*SLEEP)
+    pids = [word for sampler in samplers for word in ("--pid", sampler.pid)]
+    done = cli("watch", *paths, *pids, "--name", "running")
+    assert [sampler.wait(10) for sampler in samplers] == [-signal.SIGTERM] * 4
+    assert bystander.poll() is None
+    raised = re.search(r"min_draws is raised to ([\d,]+)", done.stderr)
+    rule = sd.Rule(min_draws=int(raised[1].replace(",", ""))) if raised else sd.Rule()
+    draws = load(list(map(str, paths)))
+    expected = sd.replay(draws.values, rule, names=draws.names)
+    assert outcome(sd.open("running").wait(1)) == outcome(expected)
+
+
+@pytest.mark.parametrize("lengths", [(6000,) * 4, (3000, 6000, 3000, 3000)])
+def test_attached_late_it_sees_a_chain_that_changed_mode(tmp_path, spawn, lengths):
+    x = ar(draws=8000)
+    x[1, 5000:] += 4
+    assert sd.replay(x).status == "converged"
+    paths = write(tmp_path, [chain[:n] for chain, n in zip(x, lengths, strict=True)])
+    sampler = spawn(*SLEEP)
+    watch = spawn(*COMMAND, "watch", *paths, "--pid", sampler.pid, "--name", "late")
+    until(watch, "Watching")
+    write(tmp_path, x[:, lengths[0] :], start=lengths[0])
+    with pytest.raises(TimeoutError):
+        sd.open("late").wait(1)
+    assert sampler.poll() is None
+    sampler.kill()
+    assert watch.wait(60) != 0
+    assert outcome(sd.open("late").wait(1)) == ("ended", 0, 8000)
+
+
+def test_an_earlier_runs_files_do_not_stop_a_new_command(tmp_path):
+    paths = write(tmp_path, ar(draws=5000))
+    apart = ar(draws=1500, seed=1) + np.arange(4)[:, None, None]
+    write(tmp_path, apart, "new")
+    script = "sleep 2; for n in 0 1 2 3; do cat new$n.log > chain$n.log; done; touch done"
+    done = cli("watch", *paths, "--name", "rerun", "--", "sh", "-c", script, cwd=tmp_path)
+    assert (tmp_path / "done").exists()
+    assert done.returncode != 0
+    np.testing.assert_array_equal(sd.open("rerun").draws(all=True), apart)
+
+
+def test_late_and_replaced_files_and_another_signal(tmp_path, spawn):
+    paths, sampler = [tmp_path / f"chain{chain}.log" for chain in range(4)], spawn(*SLEEP)
+    options = ["--pid", sampler.pid, "--name", "replaced", "--signal", "usr1"]
+    watch = spawn(*COMMAND, "watch", *paths, *options)
+    until(watch, "Waiting for")
+    write(tmp_path, ar(draws=500, seed=1) + 9)
+    until(watch, "Watching")
+    x = ar(draws=3000)
+    write(tmp_path, x[:, :100])
+    until(watch, "judged afresh")
+    write(tmp_path, x[:, 100:1000], start=100)
+    eventually(lambda: np.array_equal(sd.open("replaced").draws(all=True), x[:, :1000]))
+    write(tmp_path, x[:, 1000:], start=1000)
+    before = [(path.read_bytes(), path.stat().st_mtime_ns) for path in paths]
+    assert (watch.wait(60), sampler.wait(10)) == (0, -signal.SIGUSR1)
+    assert outcome(sd.open("replaced").wait(1)) == outcome(sd.replay(x))
+    assert [(path.read_bytes(), path.stat().st_mtime_ns) for path in paths] == before
+
+
+def test_a_damaged_row_or_an_interrupt_leaves_the_sampler_running(tmp_path, spawn):
+    paths, sampler = write(tmp_path, ar(draws=100)), spawn(*SLEEP)
+    watches = [spawn(*COMMAND, "watch", *paths, "--pid", sampler.pid) for _ in range(2)]
+    for watch in watches:
+        until(watch, "Watching")
+    watches[0].send_signal(signal.SIGINT)
+    assert "Traceback" not in watches[0].communicate(timeout=60)[0]
+    with paths[2].open("a") as file:
+        file.write("100\t0.5\n")
+    assert "chain2.log, line 102: this row has 2 cells" in watches[1].communicate(timeout=60)[0]
+    assert sampler.poll() is None
+
+
+def test_an_interrupt_reaches_the_launched_command(spawn):
+    watch = spawn(*COMMAND, "watch", "absent.csv", "--", *SLEEP)
+    until(watch, "Waiting for")
+    (child,) = (p for p in psutil.Process(watch.pid).children() if p.cmdline() == SLEEP)
+    watch.terminate()
+    eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("a.csv --pid 0", "cannot be a sampler"),
+        ("a.csv --pid 99999999", "no process"),
+        ("a.csv --signal BOOM", "no signal"),
+        ("a.csv --format coda", "cannot be followed"),
+        ("a.csv -- ./absent", "Cannot run"),
+        ("a.csv -- false", "ended with exit code 1 without writing draws to a.csv"),
+        ("-- true", "Name the files"),
+    ],
+)
+def test_mistakes_are_explained(tmp_path, words, cause):
+    done = cli("watch", *words.split(), cwd=tmp_path)
+    assert done.returncode == 1
+    assert cause in done.stderr
