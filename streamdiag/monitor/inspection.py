@@ -1,40 +1,42 @@
 """Parameters in detail, from running figures and stored draws; only for those asked about."""
 
-import re
-from fnmatch import translate
+import math
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from streamdiag.draws import Array, Indices
+from streamdiag.monitor.digest import TRACED_CHAINS, Digest
 from streamdiag.monitor.judging import Figures
+from streamdiag.monitor.ordering import Ordering
 from streamdiag.monitor.run import ServedRun
-from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.autocorrelation import autocorrelation
-from streamdiag.stats.checkpoints import FEWEST_BLOCKS
-from streamdiag.stats.envelope import envelope
-from streamdiag.tracking.survey import Survey, classical_figures, mixing_figures
+from streamdiag.stats.distribution import MOST_BARS, central_range
 from streamdiag.wire.messages import Refusal
 from streamdiag.wire.parameters import (
     ChainFigures,
     DetailQuery,
     ParameterDetail,
-    ParameterMilestone,
     ParameterRow,
     ParameterTable,
     TableQuery,
     Window,
 )
 
-_SPARK_POINTS = 24
-_TRACED_CHAINS = 8
-_HISTORY_POINTS = 24
-_HISTOGRAM_BINS = 40
+_SPARK_POINTS = 48
+_MOST_BINS = 120
 _WINDOW_VALUES = 1 << 22  # read at once
+_KEPT_DIGESTS = 4  # a run, so that a few people can each watch their own parameter
+
+_orderings: WeakKeyDictionary[ServedRun, Ordering] = WeakKeyDictionary()
+_digests: WeakKeyDictionary[ServedRun, list[Digest]] = WeakKeyDictionary()
 
 
 def table(run: ServedRun, query: TableQuery) -> ParameterTable:
     figures = run.judging.figures
-    places = _ordered(run, figures, query) if figures.table else np.arange(0)
+    ordering = _orderings.setdefault(run, Ordering(run.spec))
+    places = ordering.places(figures.table, query) if figures.table else np.arange(0)
     shown = places[query.offset : query.offset + query.limit]
     standing = figures.standing
     return ParameterTable(
@@ -53,13 +55,11 @@ def detail(run: ServedRun, query: DetailQuery) -> ParameterDetail:
         raise Refusal("invalid", f"This run has no parameter {query.name!r}.")
     if not figures.table:
         raise Refusal("invalid", "Not every chain has a draw yet. Ask again later.")
-    burn_in, draws = figures.standing.burn_in, figures.standing.judged
-    values = run.files.columns(spec.chains, 0, draws, np.array([column]))
-    starts, low, high = envelope(values[:_TRACED_CHAINS, :, 0], query.points)
-    kept = values[:, burn_in:]
-    kept = kept[np.isfinite(kept)]
-    centre = kept[0] if len(kept) else 0.0  # bins narrower than the rounding of an offset fail
-    counts, edges = np.histogram(kept - centre, _HISTOGRAM_BINS)
+    burn_in, digest = figures.standing.burn_in, _digest(run, column)
+    with digest.lock:
+        digest.catch_up(run.files, figures.standing.judged)
+        starts, low, high = digest.trace(query.points)
+        draws, kept, history = digest.draws, digest.sample(burn_in), digest.history()
     (row,) = _rows(run, figures, place, query, by_chain=True)
     return ParameterDetail(
         name=query.name,
@@ -69,35 +69,39 @@ def detail(run: ServedRun, query: DetailQuery) -> ParameterDetail:
         trace_starts=starts.tolist(),
         trace_low=low.tolist(),
         trace_high=high.tolist(),
-        histogram_edges=(edges + centre).tolist(),
-        histogram_counts=counts.tolist(),
-        window=min(query.window, draws),
+        **_histogram(kept),
+        window=min(query.window, figures.standing.judged),
         autocorrelation=row.autocorrelation,
-        history=_history(values, spec.groups),
+        history=history,
     )
 
 
-def _ordered(run: ServedRun, figures: Figures, query: TableQuery) -> Indices:
-    spec, table = run.spec, figures.table
-    places = np.arange(len(spec.parameters))
-    if query.match or query.sort == "name":
-        names = [spec.names[column] for column in spec.parameters.tolist()]
-    if query.match:
-        part = re.compile(translate(f"*{query.match}*".replace("[", "[[]")), re.IGNORECASE)
-        places = np.flatnonzero([part.match(name) is not None for name in names])
-    if query.sort == "name":
-        places = np.array(sorted(places.tolist(), key=names.__getitem__), np.intp)
-    elif query.sort != "column":
-        places = places[np.argsort(_sort_key(table, query.sort)[places], kind="stable")]
-    return places[::-1] if query.reverse else places
+def _digest(run: ServedRun, column: int) -> Digest:
+    kept = _digests.get(run, [])
+    digest = next((one for one in kept if one.column == column), None) or Digest(run.spec, column)
+    _digests[run] = [digest, *(one for one in kept if one is not digest)][:_KEPT_DIGESTS]
+    return digest
 
 
-def _sort_key(table: dict[str, Array], sort: str) -> Array:
-    """Ascending order puts the least converged first, and the undefined last."""
-    if sort == "worst":
-        judged = (table["watched"] > 0) & (table["fixed"] + table["undefined"] == 0)
-        return np.where(judged, -np.nan_to_num(table["shortfall"], nan=np.inf), np.nan)
-    return -np.abs(table[sort]) if sort in ("rhat", "geweke") else table[sort]
+def _histogram(kept: Array) -> dict[str, Any]:
+    if not kept.size:
+        return {"histogram_edges": [], "histogram_counts": []}
+    low, high = central_range(kept)
+    discrete = low == high or bool((kept == kept.round()).all())
+    if discrete:
+        # Every bin takes as many whole values, or the bars would form a comb.
+        low, high = (low, high) if low == high else (math.floor(low), math.ceil(high))
+        width = math.ceil((high - low + 1) / MOST_BARS)
+        edges = np.arange(math.ceil((high - low + 1) / width) + 1) * float(width) - 0.5
+    else:
+        edges = np.linspace(0, high - low, min(_MOST_BINS, math.isqrt(kept.size)) + 1)
+    counts, _ = np.histogram(kept - low, edges)  # bins narrower than an offset's rounding fail
+    return {
+        "histogram_edges": (edges + low).tolist(),
+        "histogram_counts": counts.tolist(),
+        "histogram_outside": 1 - counts.sum() / kept.size,
+        "discrete": discrete and width == 1,
+    }
 
 
 def _rows(
@@ -105,11 +109,12 @@ def _rows(
 ) -> list[ParameterRow]:
     spec, table, draws = run.spec, figures.table, figures.standing.judged
     start = max(0, draws - window.window)
-    step = max(1, _WINDOW_VALUES // max(1, spec.chains * (draws - start)))
+    chains = spec.chains if window.lags else min(spec.chains, TRACED_CHAINS)
+    step = max(1, _WINDOW_VALUES // max(1, chains * (draws - start)))
     rows = []
     for first in range(0, len(places), step):
         some = places[first : first + step]
-        latest = run.files.columns(spec.chains, start, draws, spec.parameters[some])
+        latest = run.files.columns(chains, start, draws, spec.parameters[some])
         for place, series in zip(some, latest.transpose(2, 0, 1), strict=True):
             figure = {key: values[..., place] for key, values in table.items()}
             with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
@@ -124,7 +129,10 @@ def _row(
 ) -> ParameterRow:
     own = tuple(ChainFigures.model_fields)
     chains = zip(*(figure[f"chain_{key}"].tolist() for key in own), strict=True) if by_chain else ()
-    stretches = np.array_split(series.mean(axis=0), min(_SPARK_POINTS, series.shape[1]))
+    length, points = series.shape[1], min(_SPARK_POINTS, series.shape[1])
+    starts = np.arange(points) * length // points
+    sums = np.add.reduceat(series[:TRACED_CHAINS].mean(axis=0), starts)
+    correlation = autocorrelation(series, window.lags).mean(axis=0).tolist() if window.lags else []
     note = "fixed" if figure["fixed"] else "non-finite" if np.isnan(figure["mean"]) else ""
     return ParameterRow.model_validate(
         {
@@ -134,23 +142,7 @@ def _row(
             **{key: float(figure[key]) for key in (*own, "rhat", "psrf", "psrf_upper", "ess")},
             "mcse": float(figure["sd"] / np.sqrt(figure["ess"])),
             "chains": [dict(zip(own, chain, strict=True)) for chain in chains],
-            "autocorrelation": autocorrelation(series, window.lags).mean(axis=0).tolist(),
-            "sparkline": [float(stretch.mean()) for stretch in stretches],
+            "autocorrelation": correlation,
+            "sparkline": (sums / np.diff(starts, append=length)).tolist(),
         }
     )
-
-
-def _history(values: Array, groups: tuple[int, ...] | None) -> list[ParameterMilestone]:
-    """The running figures of one column as they stood at earlier lengths."""
-    chains, draws, _ = values.shape
-    only = np.arange(1)
-    accumulator = Accumulator(chains, 1, only)
-    survey = Survey(accumulator, only, groups)
-    history = []
-    for length in np.unique(np.linspace(0, draws, _HISTORY_POINTS + 1).astype(int)).tolist():
-        if length >= FEWEST_BLOCKS:
-            accumulator.add(values, accumulator.count, length)
-            table = survey.table(survey.burn_in()[0], mixing_figures, classical_figures)
-            keys = ("rhat", "psrf", "psrf_upper", "ess", "geweke")
-            history.append(ParameterMilestone(draws=length, **{k: table[k][0] for k in keys}))
-    return history

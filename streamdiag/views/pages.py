@@ -36,7 +36,7 @@ def image_address(figure: Figure) -> str:
     pixels, size = canvas.print_to_buffer()  # type: ignore[no-untyped-call]
     image = Image.frombytes("RGBA", size, pixels).convert("RGB")
     png = io.BytesIO()
-    image.quantize(128, Image.Quantize.MAXCOVERAGE).save(png, "PNG")
+    image.quantize(128).save(png, "PNG")
     return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
 

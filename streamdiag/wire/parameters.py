@@ -14,7 +14,7 @@ class Window(Record):
     """The latest draws, over which autocorrelation is measured."""
 
     window: int = Field(default=1024, ge=2, le=1 << 20)
-    lags: int = Field(default=100, ge=0, le=10_000)
+    lags: int = Field(default=100, ge=0, le=10_000)  # 0 leaves autocorrelation out
 
 
 class TableQuery(Window):
@@ -52,7 +52,7 @@ class ParameterRow(ChainFigures):
     mcse: Figure
     chains: list[ChainFigures] = []
     autocorrelation: list[Figure] = []  # from lag 0, over the window, averaged over chains
-    sparkline: list[Figure] = []  # means of stretches of the window
+    sparkline: list[Figure] = []  # means of stretches of the window, over the first few chains
 
 
 class ParameterTable(Record):
@@ -76,7 +76,9 @@ class ParameterDetail(Record):
     trace_low: list[list[Figure]]  # a list a chain, of the first few chains
     trace_high: list[list[Figure]]
     histogram_edges: list[float]
-    histogram_counts: list[int]
+    histogram_counts: list[int]  # of the draws after the burn-in, thinned if they are very many
+    histogram_outside: float = 0.0  # the share of them in far tails, beyond the edges
+    discrete: bool = False  # each bin holds one value
     window: int
     autocorrelation: list[Figure]
     history: list[ParameterMilestone]

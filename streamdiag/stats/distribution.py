@@ -1,0 +1,39 @@
+"""What a picture of a marginal distribution needs, in a terminal or on a page."""
+
+import numpy as np
+
+from streamdiag.draws import Array
+
+MOST_BARS = 60
+FENCE = 5.0  # interquartile ranges beyond a quartile
+
+
+def discrete_levels(values: Array) -> Array | None:
+    """The distinct values, if they are few enough for a bar each and are not merely few draws."""
+    levels = np.unique(values)
+    whole = bool((levels == levels.round()).all())
+    if len(levels) == 1 or (whole and len(levels) <= MOST_BARS):
+        return levels
+    return levels if len(levels) <= min(12, values.size // 10) else None
+
+
+def central_range(values: Array) -> tuple[float, float]:
+    """The range, less at most 1% at each end where far tails would squeeze the rest into a bin."""
+    least, low, first, third, high, most = np.quantile(values, [0, 0.01, 0.25, 0.75, 0.99, 1])
+    reach = FENCE * (third - first)
+    low, high = max(least, min(low, first - reach)), min(most, max(high, third + reach))
+    return (float(low), float(high)) if low < high else (float(least), float(most))
+
+
+def rank_shares(chains: Array, bins: int) -> Array:
+    """Each chain's share of each bin of pooled ranks, relative to an even split.
+
+    A tied value is spread over all the ranks it could take, so that discrete chains look flat too.
+    """
+    ordered = np.sort(chains, axis=1)
+    edges = np.linspace(0, chains.size, bins + 1)
+    at_edge = np.sort(ordered, axis=None)[np.minimum(edges.astype(np.intp), chains.size - 1)]
+    below = np.array([np.searchsorted(chain, at_edge, "left") for chain in ordered])
+    tied = np.array([np.searchsorted(chain, at_edge, "right") for chain in ordered]) - below
+    counts = below + tied * (edges - below.sum(axis=0)) / tied.sum(axis=0)
+    return np.asarray(np.diff(counts, axis=1) * bins / chains.shape[1])

@@ -1,0 +1,125 @@
+"""The report as one HTML file."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.colors import to_hex
+
+from streamdiag.draws import Indices
+from streamdiag.summarising import Summary, contents, summary
+from streamdiag.summarising.printing import FLAG, Grid
+from streamdiag.views.canvas import chain_colours
+from streamdiag.views.pages import image_address, page_path, render
+from streamdiag.views.report.plots import KINDS, Series, UndefinedError, plot
+from streamdiag.views.report.titled import series_of
+from streamdiag.views.selection import columns_matching
+
+MOST_ROWS = 2000
+# Unless parameters are named, plots stop at a number that keeps the page small and quick.
+FEWEST_PLOTTED, MOST_PLOTTED, PLOTTED_VALUES = 12, 100, 5_000_000
+LOG_DENSITIES = {"lp__": "Log-target", "loglik__": "Log-likelihood"}
+
+Progress = Callable[[list[int]], Iterable[int]]
+
+
+class Picture(NamedTuple):
+    title: str
+    reading: str
+    address: str = ""
+    why_not: str = ""
+
+
+class Section(NamedTuple):
+    name: str
+    figures: list[tuple[str, str]]  # its row of the summary table
+    pictures: list[Picture]
+
+
+def write_report(
+    draws: Any,
+    out: str | Path,
+    *,
+    names: Iterable[str] | None = None,
+    parameters: str | Iterable[str] | None = None,
+    burn_in: int | str = "auto",
+    progress: Progress = iter,
+) -> Summary:
+    """Write the report on anything that `summary` takes, and return that summary.
+
+    `parameters` chooses what is plotted, by name or pattern. The verdict always covers them all.
+    """
+    path = page_path(out)
+    result = summary(draws, names, burn_in=burn_in)
+    patterns = [parameters] if isinstance(parameters, str) else list(parameters or ())
+    plotted = _plotted(result, patterns)
+    table = contents.estimates(result, result.worst_first[:MOST_ROWS], "")
+    sections = [_section(result, place) for place in progress(plotted.tolist())]
+    tests, remarks = _classical(result, plotted)
+    page = render(
+        "report.html",
+        summary=result,
+        opening=[sentence.text for sentence in contents.opening(result)],
+        remarks=list(contents.overall(result)),
+        table=table,
+        tests=tests,
+        test_remarks=remarks,
+        colours=[to_hex(colour) for colour in chain_colours(result.chains)],
+        log_densities=_log_densities(result),
+        sections=sections,
+        anchors={section.name: f"p{index}" for index, section in enumerate(sections)},
+        selected=bool(patterns),
+        flag=FLAG,
+    )
+    path.write_bytes(page)
+    return result
+
+
+def _plotted(result: Summary, patterns: list[str]) -> Indices:
+    order = result.worst_first
+    if patterns:
+        return order[np.isin(order, list(columns_matching(result.names, patterns)))]
+    affordable = PLOTTED_VALUES // max(result.source.values[:, :, 0].size, 1)
+    return order[: min(max(affordable, FEWEST_PLOTTED), MOST_PLOTTED)]
+
+
+def _series(result: Summary, name: str) -> Series:
+    return series_of(result.source, result.source.names.index(name), result.burn_in)
+
+
+def _picture(kind: str, series: Series) -> Picture:
+    title, _, reading = KINDS[kind]
+    try:
+        return Picture(title, reading, image_address(plot(kind, series)))
+    except UndefinedError as why:
+        return Picture(title, reading, why_not=str(why))
+
+
+def _section(result: Summary, place: int) -> Section:
+    name, row = result.names[place], contents.estimates(result, np.array([place]), "")
+    figures = [(column.heading, column.cells[0]) for group in row.groups for column in group]
+    series = _series(result, name)
+    return Section(name, figures, [_picture(kind, series) for kind in KINDS])
+
+
+def _log_densities(result: Summary) -> list[Picture]:
+    reading = "It should climb to a plateau early, and to the same one in every chain."
+    return [
+        _picture("trace", _series(result, name))._replace(title=title, reading=reading)
+        for name, title in LOG_DENSITIES.items()
+        if name in result.source.names
+    ]
+
+
+def _classical(result: Summary, plotted: Indices) -> tuple[list[Grid], list[str]]:
+    """Only for the plotted parameters, since these tests cost three times all the rest."""
+    names = tuple(result.names[place] for place in plotted)
+    columns = [result.source.names.index(name) for name in names]
+    subset = replace(result.source, values=result.source.values[:, :, columns], names=names)
+    tested = summary(subset, burn_in=result.burn_in, all=True)
+    parts = list(contents.classical(tested, np.arange(len(names))))
+    skipped = [part.text for part in parts if not isinstance(part, Grid) and part.text]
+    grids = [part for part in parts if isinstance(part, Grid)]
+    return grids, [*contents.classical_remarks(tested), *skipped]
