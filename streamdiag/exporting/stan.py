@@ -10,7 +10,7 @@ from streamdiag.errors import InputError
 from streamdiag.exporting.destination import check_free, staged
 from streamdiag.readers.cells import is_blank, is_comment
 from streamdiag.readers.files import check_distinct
-from streamdiag.readers.follower import CHUNK, Parser
+from streamdiag.readers.parser import CHUNK, Parser
 from streamdiag.readers.stan import TIMING, StanReader
 
 _FOOTER = (

@@ -11,9 +11,9 @@ from streamdiag.draws import Array, checked_names
 from streamdiag.errors import InputError
 from streamdiag.readers.cells import Dialect, is_blank
 from streamdiag.readers.chains import FileChain, in_natural_order
-from streamdiag.readers.follower import CHUNK, Lines
 from streamdiag.readers.iterations import Iterations
 from streamdiag.readers.layout import Layout, Line, damaged
+from streamdiag.readers.parser import CHUNK, Lines
 from streamdiag.readers.table import Table
 
 _ENTRY = re.compile(r'\s*"?([^\W\d][^\t"]*?)"?\s+(\d+)\s+(\d+)\s*')

@@ -11,8 +11,8 @@ from streamdiag.errors import InputError
 from streamdiag.readers import coda, queso
 from streamdiag.readers.arrays import read_netcdf, read_npy
 from streamdiag.readers.chains import FileChain, combine, in_natural_order
-from streamdiag.readers.follower import CHUNK, Parser
 from streamdiag.readers.formats import SIGNATURES, checked_format
+from streamdiag.readers.parser import CHUNK, Parser
 from streamdiag.text import listing
 
 Advance = Callable[[int], None]

@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 
 from streamdiag.draws import Array, Indices
+from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.text import listing, number, plural, printable
 from streamdiag.tracking.measures import Measure
-from streamdiag.tracking.survey import FEWEST_BLOCKS
 from streamdiag.wire.verdict import Blocker
 
 _TRENDS = {"trend": "early against late draws", "slow": "stretches of the chains"}

@@ -1,125 +1,106 @@
 """One run's worth of watching: from the files' first bytes to the verdict."""
 
+import contextlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from streamdiag.client.run import Run, start
 from streamdiag.errors import InputError
-from streamdiag.readers.base import Block
-from streamdiag.readers.chains import in_natural_order, matching_columns
 from streamdiag.readers.follower import Follower, Replaced
 from streamdiag.sources import reading
 from streamdiag.text import listing, plural
-from streamdiag.watching.backlog import Backlog
+from streamdiag.watching.chain_file import ChainFile
 from streamdiag.watching.samplers import Samplers
 from streamdiag.wire.rule import Rule
 from streamdiag.wire.verdict import Verdict
 
 _PAUSE = 0.05
+_PATIENCE = 3.0  # seconds for the other files to follow the first, before the run starts anyway
 Say = Callable[[str], None]
 
 
-class Feed:
-    def __init__(self, followers: Sequence[Follower], samplers: Samplers, say: Say) -> None:
-        self._followers = followers
-        self._samplers = samplers
-        self._say = say
-        self._backlogs = {follower: Backlog() for follower in followers}
-        self._is_over = False  # the samplers have gone, and every byte is read
+def feed_run(
+    files: Sequence[ChainFile],
+    samplers: Samplers,
+    name: str,
+    rule: Rule,
+    monitor: str | Path | None,
+    say: Say,
+) -> Verdict:
+    """Start a run and feed it. If a file is `Replaced`, that run is stopped."""
+    first = _attach(files, samplers, say)
+    rule = _covering(rule, max(file.present or 0 for file in files), say)
+    sources = [(file, label) for file in files for label in file.labels]
+    with start(name, first.names or (), len(sources), rule, monitor=monitor) as run:
+        say(f"Watching {plural(len(sources), 'chain')} as the run {name!r}.")
+        for number, (file, label) in enumerate(sources):
+            file.chains[label] = run.chain(number)
+        return _follow(run, files, first, samplers)
 
-    def attach(self) -> int:
-        """Read until every file has shown its columns. Returns the most draws that a chain had.
 
-        A file that comes later counts with what it holds when first seen: it may be a copy.
-        """
-        present: dict[Follower, int] = {}
-        told = False
-        while True:
-            is_last = self._samplers.ended()
-            sizes = {follower: follower.size() for follower in self._followers}
-            with reading(sum(size - each.position for each, size in sizes.items())) as advance:
-                for follower, backlog in self._backlogs.items():
-                    _catch_up(follower, sizes[follower], backlog, advance)
-                    if is_last:
-                        backlog.add(follower.finish())
-                    if backlog.draws or follower.names:
-                        present.setdefault(follower, max(backlog.draws.values(), default=0))
-            self._is_over = is_last
-            silent = [str(each.path) for each in self._followers if each.names is None]
-            if not silent:
-                return max(present.values())
-            if is_last:
-                raise InputError(
-                    f"The sampler ended{self._samplers.exit_remark()} without writing draws to "
-                    f"{listing(silent)}. Check its output, and that these are the files it writes."
-                )
-            if not told:
-                self._say(f"Waiting for {listing(silent)}.")
-                told = True
-            time.sleep(_PAUSE)
+def _attach(files: Sequence[ChainFile], samplers: Samplers, say: Say) -> Follower:
+    """Read what is there, until the columns are known. Returns a file that has shown them."""
+    has_told, due = False, None
+    while True:
+        is_last = samplers.ended()
+        with reading(
+            sum(file.follower.size() - file.follower.position for file in files)
+        ) as advance:
+            for file in files:
+                file.gather(is_last, advance)
+        ready = [file.follower for file in files if file.present is not None]
+        if len(ready) == len(files):
+            return ready[0]
+        if is_last:
+            raise _unwritten(files, samplers)
+        if ready:
+            due = due or time.monotonic() + _PATIENCE
+            repeats = any(file.follower.is_repeating and file.follower.position for file in files)
+            if time.monotonic() > due and not repeats:
+                say(f"There are no draws yet in {_silent(files)}; a verdict needs every chain.")
+                return ready[0]
+        if not has_told:
+            say(f"Waiting for {_silent(files)}.")
+            has_told = True
+        time.sleep(_PAUSE)
 
-    def judge(self, name: str, rule: Rule, monitor: str | Path | None) -> Verdict:
-        """Start a run and feed it. If a file is `Replaced`, that run is stopped."""
-        first = self._followers[0]
-        names = first.names or ()
-        self._columns = {
-            each: matching_columns(each.names or (), str(each.path), names, str(first.path))
-            for each in self._followers
-        }
-        sources = [
-            (follower, label)
-            for follower, backlog in self._backlogs.items()
-            for label in in_natural_order(backlog.draws) or [""]
-        ]
-        with start(name, names=names, chains=len(sources), rule=rule, monitor=monitor) as run:
-            self._say(f"Watching {plural(len(sources), 'chain')} as the run {name!r}.")
-            self._chains = {source: run.chain(number) for number, source in enumerate(sources)}
-            for follower, backlog in self._backlogs.items():
-                self._push(follower, backlog.drain())
-            return self._follow(run)
 
-    def _follow(self, run: Run) -> Verdict:
-        growing = list(self._followers)
-        while growing:
-            is_last = self._is_over or self._samplers.ended()
-            is_idle = True
-            for follower in list(growing):
-                blocks = None if self._is_over else follower.poll()
-                if blocks is not None:
-                    self._push(follower, blocks)
-                    is_idle = False
-                elif is_last or follower.finished:
-                    self._push(follower, [] if self._is_over else follower.finish())
-                    for (source, _), chain in self._chains.items():
-                        if source is follower:
-                            chain.close()
-                    growing.remove(follower)
-            for follower in set(self._followers) - set(growing):
-                if not is_last and follower.poll():
-                    raise Replaced(follower.path)  # a finished file is being written again
-            try:
-                return run.wait(timeout=_PAUSE * is_idle)
-            except TimeoutError:
+def _covering(rule: Rule, present: int, say: Say) -> Rule:
+    """Early draws may pass where later ones, already written, would not."""
+    for setting in ("max_draws", "min_draws"):
+        if (value := getattr(rule, setting)) is not None and value < present:
+            say(f"{setting} is raised to {present:,}, the draws that a chain has already.")
+            rule = rule.changed(**{setting: present})
+    return rule
+
+
+def _follow(run: Run, files: Sequence[ChainFile], first: Follower, samplers: Samplers) -> Verdict:
+    while not all(file.is_closed for file in files):
+        is_last, is_busy = samplers.ended(), False
+        for file in files:
+            if file.present is None:
+                file.gather(is_last)
+            if file.present is None:
+                if is_last:
+                    raise _unwritten(files, samplers)
                 continue
-        return run.wait()
+            if not file.is_joined:
+                if file.present > run.rule.min_draws:
+                    raise Replaced(file.follower.path)
+                file.join(first)
+            is_busy |= file.pump(is_last)
+        with contextlib.suppress(TimeoutError):
+            return run.wait(timeout=0 if is_busy else _PAUSE)
+    return run.wait()
 
-    def _push(self, follower: Follower, blocks: Iterable[Block]) -> None:
-        for block in blocks:
-            chain = self._chains.get((follower, block.chain))
-            if block.restart or chain is None:
-                raise Replaced(follower.path)
-            if len(block.values):
-                chain.extend(block.values[:, self._columns[follower]], warmup=block.warmup)
+
+def _silent(files: Sequence[ChainFile]) -> str:
+    return listing([file.follower.path for file in files if file.present is None])
 
 
-def _catch_up(
-    follower: Follower, size: int, backlog: Backlog, advance: Callable[[int], None]
-) -> None:
-    """Read as far as `size`, and not on for as long as a fast sampler writes."""
-    before = follower.position
-    while (blocks := follower.poll()) is not None:
-        backlog.add(blocks)
-        advance(follower.position - before)
-        if (before := follower.position) >= size:
-            return
+def _unwritten(files: Sequence[ChainFile], samplers: Samplers) -> InputError:
+    return InputError(
+        f"The sampler ended{samplers.exit_remark()} without writing draws to {_silent(files)}. "
+        "Check its output, and that these are the files it writes."
+    )

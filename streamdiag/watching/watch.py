@@ -12,7 +12,8 @@ from streamdiag.errors import InputError, StreamdiagError
 from streamdiag.readers.files import check_distinct, whole_file_kind
 from streamdiag.readers.follower import Follower, Replaced
 from streamdiag.readers.formats import WRITTEN_WHOLE, checked_format
-from streamdiag.watching.feed import Feed, Say
+from streamdiag.watching.chain_file import ChainFile
+from streamdiag.watching.feed import Say, feed_run
 from streamdiag.watching.samplers import Samplers
 from streamdiag.wire.rule import Rule
 from streamdiag.wire.verdict import Verdict
@@ -43,13 +44,11 @@ def watch(
     try:
         while True:
             try:
-                feed = Feed(followers, samplers, say)
-                present = feed.attach()
-                fitted = rule if is_from_start else _covering(rule, present, say)
-                verdict = feed.judge(name, fitted, monitor)
+                files = [ChainFile(each, is_from_start=is_from_start) for each in followers]
+                verdict = feed_run(files, samplers, name, rule, monitor, say)
                 break
             except Replaced as replaced:
-                say(f"{replaced} was replaced or rewritten, so the files are judged afresh.")
+                say(f"{replaced} is a new file, so all are judged afresh.")
                 followers, is_from_start = [follower.afresh() for follower in followers], False
     except (StreamdiagError, OSError):
         # A fault of ours, or one bad line, must not cost a long run.
@@ -74,25 +73,14 @@ def _check_followable(paths: Sequence[Path], format: str | None) -> None:
             )
 
 
-def _covering(rule: Rule, present: int, say: Say) -> Rule:
-    """Early draws may pass where later ones, already written, would not."""
-    if rule.max_draws is not None and rule.max_draws < present:
-        say(f"max_draws is raised to {present:,}, the draws that a chain has already.")
-        rule = rule.changed(max_draws=present)
-    if rule.min_draws < present:
-        say(f"min_draws is raised to {present:,}, the draws that a chain has already.")
-        rule = rule.changed(min_draws=present)
-    return rule
-
-
 def _pass_on_interrupts(samplers: Samplers) -> None:
-    """The command has its own session, so it would not otherwise hear Ctrl-C."""
+    """The command has its own session, so it would not otherwise hear Ctrl-C or a hang-up."""
 
     def pass_on(number: int, frame: FrameType | None) -> None:
         samplers.send_to_command(number)
         raise KeyboardInterrupt
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, pass_on)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from streamdiag.errors import InputError
-from streamdiag.readers.follower import Parser
+from streamdiag.readers.parser import Parser
 from streamdiag.sources import load
 
 NAMES = ("mu", "theta[1,2]", "log sigma")

@@ -1,5 +1,7 @@
 """Following a file as it grows, is replaced, or already holds an earlier run."""
 
+import os
+
 import numpy as np
 import pytest
 from support import ar, shared
@@ -92,3 +94,21 @@ def test_what_was_present_is_skipped(tmp_path, held, how):
         append(path, log(NEW, held) if how == "resume" else HEADER + log(NEW))
     assert drained(follower) == NEW.tolist()
     assert drained(follower.afresh()) == NEW.tolist()
+
+
+def test_a_file_that_is_only_touched_is_still_skipped(tmp_path):
+    path = tmp_path / "a.log"
+    path.write_text(HEADER + log(OLD))
+    follower = Follower(path, skip_present=True)
+    os.utime(path, (1, 1))
+    assert drained(follower) == []
+
+
+def test_draws_that_a_resumed_sampler_writes_again_are_counted(tmp_path):
+    path = tmp_path / "a.log"
+    path.write_text(HEADER + log(OLD))
+    follower = Follower(path, skip_present=True)
+    path.write_text(HEADER + log(OLD[:100]))
+    assert (len(drained(follower)), follower.is_repeating) == (100, True)
+    append(path, log(OLD[100:250], 100) + log(NEW, 250))
+    assert (len(drained(follower)), follower.is_repeating, follower.repeated) == (450, False, 250)

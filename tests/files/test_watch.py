@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 from stan_support import compiled
-from support import COMMAND, ar, cli, eventually, need_module
+from support import COMMAND, ar, cli, eventually, need_module, shared
 
 import streamdiag as sd
 from streamdiag.sources import load
@@ -120,6 +120,34 @@ def test_an_earlier_runs_files_do_not_stop_a_new_command(tmp_path):
     assert (tmp_path / "done").exists()
     assert done.returncode != 0
     np.testing.assert_array_equal(sd.open("rerun").draws(all=True), apart)
+
+
+def test_a_command_that_rewrites_its_old_draws_is_judged_on_them_all(tmp_path):
+    x = ar(draws=6000)
+    x[1, 5000:] += 4
+    paths = write(tmp_path, x)
+    script = "for n in 0 1 2 3; do cp chain$n.log old$n; head -4000 old$n > chain$n.log; done"
+    script += "; sleep 1; for n in 0 1 2 3; do tail -n +4001 old$n >> chain$n.log; done"
+    cli("watch", *paths, "--name", "resumed", "--", "sh", "-c", script, cwd=tmp_path)
+    assert outcome(sd.open("resumed").wait(1)) == ("ended", 0, 6000)
+
+
+def test_the_budget_holds_though_a_file_never_comes(tmp_path, spawn):
+    paths, sampler = write(tmp_path, ar(chains=3)), spawn(*SLEEP)
+    done = cli("watch", *paths, tmp_path / "never.log", "--pid", sampler.pid, "--max-time", 1)
+    assert sampler.wait(10) == -signal.SIGTERM
+    assert done.stdout.startswith("out_of_budget")
+    assert re.search(r"no draws yet in \S*never\.log", done.stderr)
+
+
+def test_finished_files_and_replicates_need_no_process(tmp_path):
+    x = ar(chains=2, draws=1500, parameters=1)
+    rows = "".join(f"{n % 2},{float(x[n % 2, n // 2, 0])!r}\n" for n in range(3000))
+    (tmp_path / "source").write_text(f"chain,mu\n{rows}")
+    cli("watch", "both.csv", "--", "cp", "source", "both.csv", cwd=tmp_path)
+    assert outcome(sd.open("both").wait(1)) == outcome(sd.replay(x))
+    done = cli("watch", *shared("corpus/stan-mixture-unmixed").glob("*.csv"))
+    assert done.stdout.startswith("ended")
 
 
 def test_late_and_replaced_files_and_another_signal(tmp_path, spawn):
