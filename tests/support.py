@@ -83,3 +83,16 @@ def monitor_pid(home):
 def stop_monitor(home):
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         os.kill(monitor_pid(home), signal.SIGTERM)
+
+
+def push_all(run, values):
+    """Give each chain its draws in one block, and close it."""
+    for index, block in enumerate(values):
+        run.chain(index).extend(block)
+    run.close()
+
+
+def anonymous_memory(pid):
+    """In bytes. Mapped files do not count, since the system can drop them."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return 1024 * int(next(line for line in lines if line.startswith("RssAnon")).split()[1])

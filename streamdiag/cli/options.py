@@ -47,7 +47,7 @@ def with_rule(command: Callable[..., None]) -> Callable[..., None]:
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
             annotation=Annotated[
-                _FLAG_TYPES.get(name, field.annotation) | None,
+                (_FLAG_TYPES.get(name) or field.annotation or str) | None,
                 typer.Option(
                     help=field.description,
                     rich_help_panel="Stop rule",

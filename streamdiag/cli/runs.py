@@ -25,7 +25,7 @@ def demo(
     rule: Rule,
     data: Annotated[
         Path | None,
-        Option(help="A CSV of the UCI credit default data, in place of simulated rows."),
+        Option(help="The UCI credit default data as a CSV, in place of simulated rows."),
     ] = None,
     seed: Annotated[int, Option(min=0, help="Seeds the data and the chains.")] = 1,
     pace: Annotated[float, Option(min=0, help="Seconds to rest after each draw, to watch.")] = 0,

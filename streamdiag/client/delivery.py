@@ -4,6 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable
 from itertools import count, islice
+from typing import cast
 
 import zmq
 
@@ -15,6 +16,7 @@ _WINDOW_BYTES, _WINDOW_BATCHES = 8 << 20, 256
 _PING_SECONDS = 2.0
 _SHORTEST_PATIENCE, _LONGEST_PATIENCE = 1.0, 8.0
 _GAP_TRIES = 10
+_READABLE = int(zmq.POLLIN)  # an enum's & is slow
 # What a monitor acknowledged but had not synced is gone if its machine loses power.
 _KEEP_SECONDS, _KEEP_BYTES = 15.0, 16 << 20
 
@@ -48,7 +50,7 @@ class Delivery:
         return 0 < len(self._flying) < len(self.outbox.held) and not self.unanswered
 
     def pump(self, now: float) -> None:
-        while self._socket and self._socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+        while self._socket and cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
             self._take(m.decode_reply(self._socket.recv()), now)
         if self._asked is not None and now - self._asked > self._patience:
             self._patience = min(2 * self._patience, _LONGEST_PATIENCE)

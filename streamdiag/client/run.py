@@ -73,7 +73,7 @@ class Run:
         self._handles: dict[range, Chain] = {}
 
     def chain(self, index: int, *, start: int | None = None, warmup_start: int = 0) -> Chain:
-        """Chain `index`, from 0. A restarted sampler gives the index of its next draw as `start`."""
+        """Chain `index`, from 0. A restarted sampler gives its next draw's index as `start`."""
         if not (hasattr(index, "__index__") and 0 <= index < self.chains):
             raise InputError(f"There is no chain {index!r}. Choose from 0 to {self.chains - 1}.")
         chains = range(operator.index(index), index + 1)
@@ -131,7 +131,7 @@ class Run:
     def parameters(
         self, match: str = "", window: int = 1024, lags: int = 100
     ) -> list[ParameterRow]:
-        """Running figures, pooled and by chain, with autocorrelation over the last `window` draws."""
+        """Running figures, pooled and by chain; autocorrelation is of the last `window` draws."""
         self.status()
         query = {"match": match, "window": window, "lags": lags, "limit": _ROWS_A_REQUEST}
         rows: list[ParameterRow] = []

@@ -53,7 +53,8 @@ def status(run: ServedRun) -> RunStatus:
             )
         )
     return RunStatus(
-        **dict(overview(run)) | dict(standing) | {"blockers": _blockers(run)},
+        **dict(overview(run)),
+        **dict(standing.model_copy(update={"blockers": _blockers(run)})),
         rule=run.spec.rule,
         event_count=len(run.journal.events),
         chains=chains,

@@ -81,7 +81,7 @@ class Listener:
         frames = [self.socket.recv(copy=False)]
         while frames[-1].more:
             frames.append(self.socket.recv(copy=False))
-        may_write = not self._keyed or frames[0].get("User-Id") == "writer"  # type: ignore[arg-type]
+        may_write = not self._keyed or frames[0].get("User-Id") == "writer"
         return identity, [frame.buffer for frame in frames], may_write
 
     def send(self, identity: bytes, *frames: bytes | memoryview) -> None:

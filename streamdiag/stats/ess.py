@@ -26,7 +26,7 @@ def mixing(chains: Array, *, moments_only: bool = False) -> Mixing:
     ess = np.full(count, np.nan)
     means, variances = np.full((2, count, width), np.nan)
     if length >= 2:
-        chains = np.require(chains, requirements="CW")
+        chains = np.require(chains, requirements=["C", "W"])
         lags = 0 if moments_only or length < 3 else min(length, _DIRECT_LAGS)
         scratch = np.empty((width, length)), np.empty(lags + 8)
         _direct(chains, lags, *scratch, ess, means, variances)

@@ -57,7 +57,7 @@ def _stuck(chain: int, draws: int) -> Blocker:
 def undefined_columns(accumulator: Accumulator, columns: Indices) -> Indices:
     """Those that are NaN in every draw."""
     everywhere = (accumulator.nans[:, columns] == accumulator.count).all(axis=0)
-    return columns[everywhere & (accumulator.count > 0)]
+    return np.asarray(columns[everywhere & (accumulator.count > 0)])
 
 
 def non_finite(accumulator: Accumulator, spec: RunSpec, burn_in: int) -> list[Blocker]:

@@ -23,7 +23,7 @@ class ArraySource:
         self._values = values
 
     def rows(self, chains: int, start: int, stop: int) -> Array:
-        return np.require(self._values[:chains, start:stop], requirements="CW")
+        return np.require(self._values[:chains, start:stop], requirements=["C", "W"])
 
     def columns(self, chains: int, start: int, stop: int, columns: Indices) -> Array:
         return self._values[:chains, start:stop, as_slice(columns)]

@@ -42,7 +42,7 @@ class Survey:
             dropped = blocks_to_drop(blocks, least)
             clear = dropped > 0
             if clear.any():
-                clear &= starts_apart(blocks, dropped.max(), accumulator.first[:, columns])
+                clear &= starts_apart(blocks, int(dropped.max()), accumulator.first[:, columns])
             return {"dropped": dropped.astype(float), "clear": clear.astype(float)}
 
         table = self._over_chunks(choose)
