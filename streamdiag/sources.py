@@ -18,13 +18,17 @@ def load(
     """A file wins over a run of the same name."""
     if not sources:
         raise InputError("No source was given. Name a run, or a sampler's files.")
-    paths = [Path(source) for source in sources]
     if names_a_run(sources) and format is None:
         return _load_run(sources[0], monitor)
-    if absent := [path for path in paths if not path.exists()]:
-        raise InputError(f"There is no file {listing(absent)}. Check the path.")
+    paths = existing(sources)
     with reading(sum(path.stat().st_size for path in paths)) as advance:
         return read_files(paths, format, advance)
+
+
+def existing(sources: Sequence[str]) -> list[Path]:
+    if absent := [source for source in sources if not Path(source).exists()]:
+        raise InputError(f"There is no file {listing(absent)}. Check the path.")
+    return list(map(Path, sources))
 
 
 def names_a_run(sources: Sequence[str]) -> bool:

@@ -13,7 +13,7 @@ from streamdiag.text import printable
 from streamdiag.wire.rule import Rule
 
 Sources = Annotated[
-    list[str], typer.Argument(metavar="SOURCE...", help="A run, or a sampler's files.")
+    list[str], typer.Argument(metavar="SOURCE", help="A run, or a sampler's files.")
 ]
 Format = Annotated[
     str | None,
@@ -109,7 +109,7 @@ def watch(
     files: Annotated[
         list[str],
         typer.Argument(
-            metavar="FILE... [-- COMMAND]",
+            metavar="FILE",
             help="A growing file for each chain; after --, a command that writes them.",
         ),
     ],
@@ -122,7 +122,10 @@ def watch(
     format: Format = None,
     monitor: MonitorOption = None,
 ) -> None:
-    """Follow growing files, and stop their samplers at the verdict."""
+    """Follow growing files, and stop their samplers at the verdict.
+
+    Give the samplers by --pid, or launch one: streamdiag watch FILE... -- COMMAND
+    """
     from streamdiag.watching.samplers import Samplers, signal_named
     from streamdiag.watching.watch import watch as follow
 

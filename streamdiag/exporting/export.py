@@ -10,7 +10,7 @@ from streamdiag.exporting.netcdf import write_netcdf
 from streamdiag.exporting.stan import mend_stan
 from streamdiag.exporting.table import write_csv
 from streamdiag.readers.files import without_companions
-from streamdiag.sources import load, names_a_run
+from streamdiag.sources import existing, load, names_a_run
 from streamdiag.text import plural
 
 _WRITERS = {".nc": write_netcdf, ".netcdf": write_netcdf, ".csv": write_csv}
@@ -35,7 +35,7 @@ def export(
                 f"Cannot tell what to write to {out}. End its name in .nc for NetCDF or .csv for "
                 "CSV; a folder takes mended copies of Stan's own files."
             )
-        chains = without_companions(paths)
+        chains = without_companions(existing(sources))
         copies = mend_stan(chains, out, burn_in=burn_in or 0, draws=draws, force=force)
         return [f"Wrote {plural(len(copies), 'mended Stan file')} to {out}."]
 

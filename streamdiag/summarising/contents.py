@@ -64,7 +64,7 @@ def _estimate(value: float, scale: float) -> str:
         return number(value, ".6g")
     decimals = 2 - math.floor(math.log10(scale))
     if -3 <= decimals <= 5:
-        return f"{value:.{max(decimals, 0)}f}"
+        return f"{value:z.{max(decimals, 0)}f}"
     digits = math.floor(math.log10(abs(value))) + decimals if value else 0
     return f"{value:.{min(max(digits, 1), 16)}e}"
 
