@@ -3,7 +3,17 @@
 import sys
 from importlib import import_module
 
-GROUPS = ("exact", "tracking", "service", "startup", "files", "views", "adapters")
+GROUPS = (
+    "exact",
+    "tracking",
+    "service",
+    "startup",
+    "files",
+    "views",
+    "clients",
+    "stop_rule",
+    "adapters",
+)
 
 if __name__ == "__main__":
     chosen = sys.argv[1:] or GROUPS

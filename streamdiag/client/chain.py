@@ -72,6 +72,7 @@ class Chain:
         """Take (chains, draws, columns) whose shape is known to be right."""
         writer, warmup = self._writer, bool(warmup)
         if writer.refusal:
+            writer.told = True
             raise writer.refusal
         if writer.closed:
             raise InputError(f"{writer.label} is closed, and takes no more draws.")
@@ -166,9 +167,10 @@ class Chain:
 def flush_chains(chains: list[Chain], *, close: bool = False, quietly: bool = False) -> None:
     """Wait once for all of a run's chains that are active here.
 
-    `quietly` is for when another exception is on its way, which must not be hidden.
+    `quietly` turns an error into a warning, and says nothing of one that the user has seen.
     """
-    if not (active := [chain for chain in chains if chain.active]):
+    active = [chain for chain in chains if chain.active and not (quietly and chain._writer.told)]
+    if not active:
         return
     link = active[0]._attach()
     try:
@@ -177,5 +179,4 @@ def flush_chains(chains: list[Chain], *, close: bool = False, quietly: bool = Fa
     except StreamdiagError as error:
         if not quietly:
             raise
-        if not any(error is chain._writer.refusal for chain in active):
-            warnings.warn(str(error), RuntimeWarning, stacklevel=3)
+        warnings.warn(str(error), RuntimeWarning, stacklevel=3)

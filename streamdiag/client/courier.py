@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from pathlib import Path
 
 from streamdiag.client.link import Link, Ticket
 from streamdiag.client.writer import Writer
@@ -15,13 +16,14 @@ _BACKLOG_ROUND_SECONDS = 0.005
 
 class _Courier:
     def __init__(self) -> None:
-        self._links: dict[str, Link] = {}
+        self._links: dict[tuple[str, Path | None], Link] = {}
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
 
     def attach(self, ticket: Ticket, writer: Writer) -> Link:
         with self._lock:
-            link = self._links.get(ticket.run) or self._links.setdefault(ticket.run, Link(ticket))
+            key = ticket.run, ticket.locator.file  # the file decides what its holder may do
+            link = self._links.get(key) or self._links.setdefault(key, Link(ticket))
             with link.lock:
                 link.writers[writer.token] = writer
             if self._thread is None:
@@ -50,13 +52,13 @@ class _Courier:
 
     def _active_links(self) -> list[Link]:
         with self._lock:
-            for run, link in list(self._links.items()):
+            for key, link in list(self._links.items()):
                 with link.lock:
                     writers = link.writers.items()
                     link.writers = {k: w for k, w in writers if w.pending or not w.closed}
                     if not link.writers:
                         link.delivery.close()
-                        del self._links[run]
+                        del self._links[key]
             if not self._links:
                 self._thread = None
             return list(self._links.values())
@@ -65,7 +67,7 @@ class _Courier:
         """Chains left open stay open, so that a sampler can rejoin from its checkpoint."""
         for link in links:
             try:
-                link.flush([writer for writer in link.writers.values() if not writer.closed])
+                link.flush([w for w in link.writers.values() if not (w.closed or w.told)])
             except StreamdiagError as error:
                 print(f"streamdiag: {error}", file=sys.stderr)
             with link.lock:

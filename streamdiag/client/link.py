@@ -101,6 +101,7 @@ class Link:
             time.sleep(min(0.02, 0.0002 + waited / 10))
         for writer in writers:
             if writer.refusal or writer.loss:
+                writer.told = True
                 raise writer.refusal or UndeliveredError(writer.loss)
 
     def _obey(self, orders: m.Ack) -> None:

@@ -116,7 +116,7 @@ class Run:
 
     def stop(self) -> Verdict:
         """Stop the samplers and keep the draws. A verdict that came first stands."""
-        self.flush()
+        self._catch_up()
         return self._halted(self._observer.stop(self.id))
 
     def events(self, follow: bool = False) -> Iterator[Event]:
@@ -125,7 +125,7 @@ class Run:
 
     def status(self) -> RunStatus:
         """Each chain's progress, each condition beside its target, and what blocks the stop."""
-        self.flush()
+        self._catch_up()
         return self._observer.status(self.id, fresh=True)
 
     def parameters(
@@ -152,7 +152,7 @@ class Run:
         With `all`, or before a verdict, every draw that all the chains have. `chain` picks one,
         whatever the others' lengths; `warmup` gives the warm-up draws instead.
         """
-        self.flush()
+        self._catch_up()
         status = self._observer.status(self.id)
         chains = range(self.chains) if chain is None else range(self.chain(chain).index, chain + 1)
         stored = [status.chains[index] for index in chains]
@@ -163,7 +163,7 @@ class Run:
 
     def load(self) -> Draws:
         """The named draws up to the verdict, or so far, for summaries and views."""
-        self.flush()
+        self._catch_up()
         if verdict := self.verdict:
             span = range(verdict.draws)
             values = self._observer.read(self.id, range(self.chains), span, len(self.names))
@@ -178,19 +178,22 @@ class Run:
         if error_type is None:
             self.close()
             return
-        handles = list(self._handles.values())
-        flush_chains(handles, quietly=True)
+        self._catch_up()
         if self._started_here:
             with contextlib.suppress(StreamdiagError):
                 self._observer.ask(m.Stop(run=self.id), m.Ack, timeout=3)
                 self._halted(self._observer.stop(self.id))
-                flush_chains(handles, close=True)
+                self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (*self._made_from, False), {"_ticket": self._ticket}
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r} ({self.id}): {self.chains} chains, {len(self.names):,} names>"
+
+    def _catch_up(self) -> None:
+        """Deliver this process's draws before looking; trouble with them does not stop a look."""
+        flush_chains(list(self._handles.values()), quietly=True)
 
     def _handle(self, chains: range) -> Chain:
         return self._handles.get(chains) or self._handles.setdefault(

@@ -37,6 +37,7 @@ class Writer:
         self.token = secrets.token_hex(8)
         self.filled = self._batched = self.room = self.pending = 0
         self.due = 0.0
+        self.told = False  # whether the user has seen the refusal or the loss
         self.refusal: StreamdiagError | None = None  # the user's to mend, so it is raised at once
         self.loss: str | None = None  # not the sampler's fault, so it waits for `close`
 

@@ -1,4 +1,7 @@
-"""Tests for change over time, on (blocks, chains, columns) series of block figures."""
+"""Tests for change over time, on (blocks, chains, columns) series of block figures.
+
+`floor` is a variance below which differences are rounding error.
+"""
 
 import numpy as np
 from scipy.special import fdtrc, stdtr
@@ -8,41 +11,47 @@ from streamdiag.draws import Array
 _MOST_CARRY_OVER = 0.8
 
 
-def _windows(series: Array) -> tuple[Array, Array]:
-    """Geweke's windows: the first tenth and the last half."""
-    return series[: max(1, round(len(series) / 10))], series[-(len(series) // 2) :]
-
-
-def pooled_geweke(series: Array, floor: Array) -> Array:
-    """The two-sided p-value that early and late blocks share a mean, over all chains.
-
-    `floor` is a variance below which differences are rounding error.
-    """
-    early, late = _windows(series)
-    chains = series.shape[1]
-    freedom = chains * (len(early) + len(late) - 2)
-    squares = sum(len(window) * window.var(axis=0).sum(axis=0) for window in (early, late))
-    error = (squares / freedom + floor) * (1 / len(early) + 1 / len(late)) / chains
-    gap = early.mean(axis=(0, 1)) - late.mean(axis=(0, 1))
-    return np.asarray(2 * stdtr(freedom, -np.abs(gap) / np.sqrt(error)))
+def shared_shape(series: Array, shapes: Array, floor: Array) -> Array:
+    """For each of (shapes, blocks), the two-sided p-value of its fit to all chains at once."""
+    blocks, chains, _ = series.shape
+    shapes = shapes - shapes.mean(axis=1, keepdims=True)
+    shapes /= np.sqrt((shapes**2).sum(axis=1, keepdims=True))
+    explained = np.einsum("sb,bp->sp", shapes, series.sum(axis=1)) ** 2 / chains
+    total = blocks * series.var(axis=0).sum(axis=0)
+    freedom = chains * (blocks - 1) - 1
+    noise = np.maximum(total - explained, 0) / freedom + floor
+    return np.asarray(2 * stdtr(freedom, -np.sqrt(explained / noise)))
 
 
 def slow_component(series: Array, floor: Array) -> Array:
-    """The p-value of a one-way analysis of variance between stretches of the chains."""
+    """The p-value that chain means and each chain's slowest cosines hold no more than noise.
+
+    Slower terms weigh more, since that is where a wandering chain puts its variance. The weighted
+    sum is referred to an F distribution by Satterthwaite's approximation.
+    """
     blocks, chains, _ = series.shape
-    stretches = np.array_split(series, max(4, -(-8 // chains)))
-    between_freedom = chains * len(stretches) - 1
-    within_freedom = chains * (blocks - len(stretches))
-    mean = series.mean(axis=(0, 1))
-    between = sum(len(part) * ((part.mean(axis=0) - mean) ** 2).sum(axis=0) for part in stretches)
-    within = sum(len(part) * part.var(axis=0).sum(axis=0) for part in stretches)
-    ratio = between / between_freedom / (within / within_freedom + floor)
-    return np.asarray(fdtrc(between_freedom, within_freedom, ratio))
+    turns = np.arange(1, max(4, 8 // chains))  # few chains need more terms
+    weights = 1 / (1 + (4 * turns / (len(turns) + 1)) ** 2)
+    waves = np.sqrt(2 / blocks) * np.cos(np.pi * np.outer(turns, np.arange(blocks) + 0.5) / blocks)
+    means = series.mean(axis=0)
+    amplitudes = np.einsum("wb,bcp->wcp", waves, series)
+    slow = blocks * chains * means.var(axis=0) + np.einsum("w,wcp->p", weights, amplitudes**2)
+    expected = chains - 1 + chains * weights.sum()
+    slow_freedom = expected**2 / (chains - 1 + chains * (weights**2).sum())
+
+    rest = series - means - np.einsum("wb,wcp->bcp", waves, amplitudes)
+    freedom = chains * (blocks - 1 - len(turns))
+    noise = np.einsum("bcp,bcp->p", rest, rest) / freedom + floor
+    # Neighbouring blocks share a little. With many chains that alone would be significant.
+    carry = np.einsum("bcp,bcp->p", rest[1:], rest[:-1]) / freedom / noise
+    carry += (len(turns) + 1) * chains / freedom  # what fitting the slow terms took away
+    noise *= 1 + 2 * np.clip(carry - 2 / np.sqrt(freedom), 0, 0.5)
+    return np.asarray(fdtrc(slow_freedom, freedom, slow / expected / noise))
 
 
 def running_geweke(series: Array) -> Array:
     """Each chain's z. Blocks absorb short autocorrelation, and an AR(1) of them the rest."""
-    windows = _windows(series)
+    windows = series[: max(1, round(len(series) / 10))], series[-(len(series) // 2) :]
     residuals = [window - window.mean(axis=0) for window in windows]
     freedom = sum(map(len, windows)) - 2
     squares = sum((part**2).sum(axis=0) for part in residuals)

@@ -22,7 +22,7 @@ from streamdiag.tracking.survey import (
 from streamdiag.wire.spec import RunSpec
 from streamdiag.wire.verdict import Blocker
 
-_LEVEL = 0.05  # of each trend test, shared between the parameters
+_LEVELS = {"trend": 0.02, "slow": 0.015}  # each is shared between the parameters
 _SLACK = 2.0  # estimates within this factor of their targets earn an exact check
 
 
@@ -90,7 +90,7 @@ class Judge:
         """Whether no trend is left once `dropped` blocks go."""
         table = self.survey.table(dropped, mixing_figures, trend_figures)
         places, _ = self.judged(table, dropped * self._accumulator.width)
-        return not (table["trend"][places] < _LEVEL / max(1, len(places))).any()
+        return not (table["trend"][places] < _LEVELS["trend"] / max(1, len(places))).any()
 
     def judged(self, table: Table, burn_in: int) -> tuple[Indices, list[Blocker]]:
         """The places in `table` that have diagnostics, and the blockers among the others."""
@@ -128,8 +128,10 @@ class Judge:
     def tests(self, table: Table, places: Indices) -> list[Measure]:
         """The conditions that block summaries settle for good."""
         rule, columns = self._spec.rule, self._spec.watched[places]
-        level = _LEVEL / max(1, len(places))
-        measures = [Measure(key, columns, table[key][places], level) for key in ("trend", "slow")]
+        measures = [
+            Measure(key, columns, table[key][places], level / max(1, len(places)))
+            for key, level in _LEVELS.items()
+        ]
         if rule.psrf:
             measures.append(Measure("psrf", columns, table["psrf"][places], rule.psrf))
         if rule.geweke:

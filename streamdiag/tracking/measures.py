@@ -48,13 +48,14 @@ class Measure(NamedTuple):
 
     def blockers(self, names: Sequence[str]) -> list[Blocker]:
         kind = _KINDS[self.condition]
+        target = f"{self.target:,.{2 if self.target < 1 else 7}g}"
         found = []
         for place in self.misses()[:MOST_BLOCKERS]:
             name, value = names[self.columns[place]], float(self.values[place])
             shown = "undefined" if np.isnan(value) else number(value, kind.digits)
             message = (
                 f"{kind.label} of {printable(name)} is {'about ' * self.estimate}{shown}, and must "
-                f"be at {'least' if kind.at_least else 'most'} {self.target:,.6g}{kind.meaning}."
+                f"be at {'least' if kind.at_least else 'most'} {target}{kind.meaning}."
             )
             found.append(
                 Blocker(

@@ -12,9 +12,10 @@ from streamdiag.stats.estimates import block_ess, block_rhat
 from streamdiag.stats.parallel import column_chunks, parallel_map
 from streamdiag.stats.psrf import psrf
 from streamdiag.stats.transient import blocks_to_drop, starts_apart
-from streamdiag.stats.trend import pooled_geweke, running_geweke, slow_component
+from streamdiag.stats.trend import running_geweke, shared_shape, slow_component
 
 Table = dict[str, Array]  # the last axis of each entry runs over columns
+_DECAY = 8  # what is left of a transient fades over the first eighth of the kept draws
 _ROUNDING = 1e-18  # as a share of the variance
 
 
@@ -76,13 +77,16 @@ def mixing_figures(kept: Blocks, groups: Sequence[int] | None) -> Table:
 
 
 def trend_figures(kept: Blocks, groups: Sequence[int] | None) -> Table:
-    """p-values for one parameter; `trend` allows for its two tests."""
+    """p-values for one parameter. `trend` joins three tests, of which the slope counts double."""
     if len(kept) < FEWEST_BLOCKS // 2:
         return dict.fromkeys(("trend", "slow"), kept.mean * np.nan)
     floor = _ROUNDING * kept.variance
     levels, spreads = by_group(kept.levels, groups), by_group(kept.spreads, groups)
-    smaller = np.minimum(pooled_geweke(levels, floor), pooled_geweke(spreads, floor))
-    return {"trend": np.minimum(2 * smaller, 1), "slow": slow_component(levels, floor)}
+    time = np.arange(len(kept)) / len(kept)
+    slope, decay = shared_shape(levels, np.array([time, np.exp(-_DECAY * time)]), floor)
+    (widening,) = shared_shape(spreads, time[None], floor)
+    trend = np.minimum(2 * slope, 4 * np.minimum(decay, widening))
+    return {"trend": np.minimum(trend, 1), "slow": slow_component(levels, floor)}
 
 
 def classical_figures(kept: Blocks, _: Sequence[int] | None) -> Table:
