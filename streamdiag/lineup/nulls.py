@@ -38,7 +38,10 @@ def make(chains: ArrayLike, panels: int = PANELS, seed: int | None = None) -> Li
     answer = int(rng.integers(panels))
     ranks = _without_transient(stats.rankdata(real).reshape(real.shape))
     level = _arranged(real, _without_trend(ranks) if _has_gross_trend(ranks) else ranks, rng)
-    drawn = [real if panel == answer else _shuffled(level, rng) for panel in range(panels)]
+    # A shuffle remembers a little of its source. Nulls drawn from one shuffle of the data are as
+    # far from that as the data are, so no panel is special (Besag and Clifford, 1989).
+    hub = _shuffled(level, rng)
+    drawn = [real if panel == answer else _shuffled(hub, rng) for panel in range(panels)]
     return Lineup(np.stack(drawn), answer + 1)
 
 

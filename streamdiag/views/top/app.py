@@ -122,8 +122,7 @@ class Top(App[None]):
         if self.view.typed is not None:
             return keys
         if len(self._views) > 1:
-            cleared = any("escape" in key.names for key in keys)
-            keys.append(Key("escape left backspace", self.leave, "" if cleared else "esc", "back"))
+            keys.append(Key("left escape backspace", self.leave, "←", "back"))
         if self.view.crumb != "help" or not isinstance(self.view, Sheet):
             sheet = Sheet(self, "help", help_lines)
             keys.append(Key("question_mark f1", lambda: self.enter(sheet), "?", "help"))

@@ -1,5 +1,6 @@
 """Text that fits its place: styles, short numbers and aligned columns."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -76,9 +77,11 @@ def count(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 
 
-def figure(value: float | None, width: int = 9) -> str:
-    """As many digits as fit, up to four."""
-    forms = (number(value, f".{digits}g") for digits in (4, 3, 2))
+def figure(value: float | None, width: int = 9, spread: float | None = None) -> str:
+    """Four digits, or as many more as show a tenth of `spread`; fewer if those do not fit."""
+    ratio = abs(value / spread) if value and spread else 1
+    wanted = max(4, 2 + math.ceil(math.log10(min(max(ratio, 1), 1e15))))
+    forms = (number(value, f".{digits}g") for digits in range(wanted, 1, -1))
     return next((form for form in forms if len(form) <= width), number(value, ".1g"))
 
 
@@ -88,4 +91,4 @@ def rhat(value: float | None) -> str:
 
 def meter(share: float, width: int, style: str) -> tuple[Cell, Cell]:
     full = int(min(max(share, 0), 1) * width)
-    return ("█" * full, style), ("░" * (width - full), QUIET)
+    return ("━" * full, style), ("┄" * (width - full), QUIET)

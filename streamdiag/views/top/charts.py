@@ -16,7 +16,7 @@ from streamdiag.wire.status import Milestone
 
 NORMAL_95 = 1.96
 NARROWEST_LANE = 12
-_GUIDE = "magenta"
+_GUIDE = "bright_magenta"
 
 
 def _nothing(why: str) -> Lines:
@@ -120,9 +120,9 @@ def autocorrelation(detail: ParameterDetail, band: float, width: int, height: in
         lags = np.arange(len(lags))  # skipping lags would hide an alternating sign
     shown = values[lags]
     beyond = (np.abs(shown) > band).reshape(-1, 2).any(axis=1)
-    plot.band(np.minimum(shown, 0), np.maximum(shown, 0), np.where(beyond, ACCENT, QUIET).tolist())
     for edge in (band, -band):
         plot.level(edge, _GUIDE)
+    plot.band(np.minimum(shown, 0), np.maximum(shown, 0), np.where(beyond, ACCENT, _GUIDE).tolist())
     plot.beneath("lag 0", 0)
     plot.beneath(str(lags[-1]), plot.columns)
     plot.beneath(str(lags[plot.columns]), plot.columns / 2)
@@ -139,10 +139,14 @@ class Scale(NamedTuple):
     at_least: bool = False
 
 
+def _score(z: float) -> str:
+    return "20+" if abs(z) > 20 else f"{abs(z):.3g}"
+
+
 # R-hat matters between 1.001 and 1.1, and starts far above that.
 RHAT = Scale("rhat", lambda values: np.log(np.maximum(values - 1, 1e-3)), rhat, 1.001)
 ESS = Scale("ess", lambda values: np.log(np.maximum(values, 1)), count, math.nan, at_least=True)
-GEWEKE = Scale("geweke", np.abs, lambda value: f"{abs(value):.3g}", 0)
+GEWEKE = Scale("geweke", lambda z: np.log1p(np.minimum(np.abs(z), 20)), _score, 0)
 
 
 def history(
@@ -150,19 +154,18 @@ def history(
 ) -> Lines:
     """A figure against the logarithm of the draws, with its target as a dotted line."""
     values = as_array([getattr(milestone, scale.field) for milestone in milestones])
-    known = np.isfinite(values)
-    if not known.any():
-        return _nothing("Nothing to show yet.")
-    draws = np.array([milestone.draws for milestone in milestones])[known]
-    marks = np.append(values[known], [scale.best, target])
+    if np.isnan(values).all():
+        return _nothing("Undefined." if milestones else "Too few draws.")
+    draws = np.array([milestone.draws for milestone in milestones])
+    marks = np.append(values, [scale.best, target])
     places = scale.position(marks)
     labelled = (np.nanargmax(places), np.nanargmin(places), -1)
     plot = Plot(width, height, {places[i]: scale.label(marks[i]) for i in labelled})
     along = np.linspace(np.log(draws[0]), np.log(draws[-1]), 2 * plot.columns)
     curve = np.interp(along, np.log(draws), places[:-2])
     met = curve[1::2] >= places[-1] if scale.at_least else curve[1::2] <= places[-1]
-    plot.curve(curve, np.where(met, GOOD, WARN).tolist())
     plot.level(places[-1], _GUIDE)
+    plot.curve(curve, np.where(met, GOOD, WARN).tolist())
     plot.beneath(f"{count(draws[-1])} draws", plot.columns)
     plot.beneath(count(draws[0]), 0)
     plot.beneath(count(round(math.sqrt(draws[0] * draws[-1]))), plot.columns / 2)

@@ -31,6 +31,7 @@ class Feed(Generic[Q]):
         self._question: Q | None = None
         self._wake = threading.Event()
         self._closed = False
+        self._spent = 0.0
         self._asked: float | None = None
         # A daemon, so that quitting does not wait for a monitor that has stopped answering.
         threading.Thread(target=self._work, daemon=True).start()
@@ -74,4 +75,6 @@ class Feed(Generic[Q]):
             answer = error
         self._asked, spent = None, time.monotonic() - began
         self._deliver(question, answer)
-        return min(max(PAUSE_PER_SECOND_ASKING * spent, SHORTEST_PAUSE), LONGEST_PAUSE)
+        # One slow answer, such as the first, says little about the next.
+        usual, self._spent = min(spent, self._spent), spent
+        return min(max(PAUSE_PER_SECOND_ASKING * usual, SHORTEST_PAUSE), LONGEST_PAUSE)

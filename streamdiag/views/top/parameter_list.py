@@ -67,9 +67,9 @@ class ParameterList:
         self.cursor.move(-self.cursor.index)
         self._opening = False
 
-    def question(self) -> Rows | None:
+    def question(self, judged: int) -> Rows | None:
         top, height = self.cursor.top, self.cursor.height
-        return Rows(self._run, self.order, top, height, self._window) if height else None
+        return Rows(self._run, self.order, top, height, self._window, judged) if height else None
 
     def receive(self, question: Rows, table: ParameterTable) -> None:
         if (question.run, question.order) == (self._run, self.order):

@@ -80,7 +80,7 @@ def parameter_table(
             lines.append(line(("…", QUIET)))
             continue
         cells: list[Cell] = [(parameter.name, "" if parameter.watched else QUIET)]
-        cells += [figure(parameter.mean), figure(parameter.sd, 8)]
+        cells += [figure(parameter.mean, 9, parameter.sd), figure(parameter.sd, 8)]
         cells += [figure(parameter.min), figure(parameter.max), figure(parameter.mcse, 7)]
         note = _note(parameter)
         last = note if note[0] else (sparkline(parameter.sparkline, room - name), ACCENT)
@@ -91,7 +91,7 @@ def parameter_table(
 def parameter_figures(parameter: ParameterRow, rule: Rule, width: int) -> Lines:
     r_hat, ess, geweke = _diagnostics(parameter, rule)
     pairs: list[tuple[str, Cell]] = [
-        ("mean", figure(parameter.mean) + " "),
+        ("mean", figure(parameter.mean, 12, parameter.sd) + " "),
         ("sd", figure(parameter.sd) + " "),
         ("~R-hat", r_hat),
         ("~ESS", ess),

@@ -26,7 +26,8 @@ def sparkline(figures: Sequence[float | None], width: int) -> str:
     if np.isnan(values).all():
         return ""
     span = np.nanmax(values) - np.nanmin(values)
-    levels = 1 + 7 * (values - np.nanmin(values)) / span if span else values * 0 + 4
+    # Never a full block, which would run into the row above.
+    levels = 1 + 6 * (values - np.nanmin(values)) / span if span else values * 0 + 4
     return "".join(EIGHTHS[level] for level in np.nan_to_num(levels).round().astype(int))
 
 
@@ -57,7 +58,8 @@ class Plot:
         dots = (heights >= self._dot_row(high)) & (heights <= self._dot_row(low))
         codes = np.einsum("aibj,ij->ab", dots.reshape(self.rows, 4, -1, 2), _DOT_BITS)
         place = np.s_[:, column : column + codes.shape[1]]
-        np.copyto(self._characters[place], _BRAILLE[codes], where=codes > 0)
+        drawn = np.maximum(self._characters[place].view(np.int32) - 0x2800, 0)
+        np.copyto(self._characters[place], _BRAILLE[drawn | codes], where=codes > 0)
         np.copyto(self._styles[place], np.array(styles, object), where=codes > 0)
 
     def curve(self, values: Array, styles: str | Sequence[str]) -> None:
@@ -74,12 +76,9 @@ class Plot:
         self._styles[:] = style
 
     def level(self, value: float, style: str) -> None:
-        """A dotted horizontal line, behind what is already drawn."""
-        row, dot = divmod(int(self._dot_row(value)), 4)
-        free = (self._characters[row] == " ") | (self._styles[row] == style)
-        drawn = np.maximum(self._characters[row].view(np.int32) - 0x2800, 0)
-        self._characters[row, free] = _BRAILLE[drawn | _DOT_BITS[dot, 0]][free]
-        self._styles[row, free] = style
+        """A dotted horizontal line. What is drawn later adds its dots, and takes the colour."""
+        dots = np.tile([value, np.nan], self.columns)
+        self.band(dots, dots, style)
 
     def upright(self, column: int, character: str, style: str) -> None:
         """A vertical line, behind what is already drawn."""

@@ -35,6 +35,7 @@ class Rows(NamedTuple):
     offset: int
     limit: int
     window: int
+    judged: int  # new figures make it a new question, so the table keeps step with the status
 
     def ask(self, observer: Observer) -> ParameterTable:
         where = {"offset": self.offset, "limit": self.limit, "window": self.window}

@@ -114,7 +114,23 @@ def overview(run: RunOverview, width: int, height: int) -> Lines:
     if run.state in UNFINISHED:
         facts.append("time left unknown" if run.seconds_left is None else f"{_left(run)} left")
     figures = line(*_progress(run, max(8, width // 2 - 24)), "  ", " · ".join(facts))
-    return [figures, *wrapped(line(run.reason), width, max(height - 1, 1))]
+    first, *others = _leading_reasons(run)
+    lines = [figures, *wrapped(line(first), width, max(height - 1, 1))]
+    for other in others:
+        if len(lines) < height:
+            lines += wrapped(line((other, QUIET)), width, height - len(lines))
+    return lines
+
+
+def _leading_reasons(run: RunOverview) -> list[str]:
+    """The main reason, and then the worst case of each other condition."""
+    if not isinstance(run, RunStatus):
+        return [run.reason]
+    worst: dict[str, str] = {}
+    for blocker in run.blockers:
+        worst.setdefault(blocker.condition, blocker.message)
+    headline = [run.verdict.headline] if run.verdict else []
+    return list(dict.fromkeys([run.reason, *headline, *worst.values()]))
 
 
 def conditions(status: RunStatus, width: int) -> Lines:
@@ -122,8 +138,8 @@ def conditions(status: RunStatus, width: int) -> Lines:
         Column("", 1),
         Column("condition", 19, "<"),
         Column("now", 8),
-        Column("target", 10, "<"),
-        Column("worst", min(width - 42, 60), "<"),
+        Column(" target", 11, "<"),
+        Column("worst", min(width - 43, 60), "<"),
     ]
     return [headings(columns), *(row(columns, _condition(part)) for part in status.conditions)]
 
@@ -136,7 +152,7 @@ def _condition(part: Condition) -> list[Cell]:
         ("✓", GOOD) if part.met else ("✗", WARN),
         part.label,
         "~" * (part.estimate and part.value is not None) + value,
-        f"{'≥' if part.at_least else '≤'} {target}",
+        f" {'≥' if part.at_least else '≤'} {target}",
         part.parameter or "",
     ]
 
@@ -145,7 +161,8 @@ def reasons(status: RunStatus, width: int) -> Lines:
     """Everything that stands between a run and its stop."""
     verdict = status.verdict
     sentences = [*map(str, verdict.blockers), *verdict.remarks] if verdict else status.blockers
-    lines = [*wrapped(line(status.reason), width), line(), *conditions(status, width), line()]
+    lead = line((verdict.headline if verdict else status.reason, "bold"))
+    lines = [*wrapped(lead, width), line(), *conditions(status, width), line()]
     for sentence in sentences:
         lines += _hanging(line("- "), line(str(sentence)), width)
     return lines
@@ -156,28 +173,37 @@ def troubled_first(chains: Sequence[ChainStatus]) -> list[ChainStatus]:
     return sorted(chains, key=lambda chain: (order.get(chain.phase, 2), not chain.divergences))
 
 
-def chain_table(chains: Sequence[ChainStatus], width: int) -> Lines:
-    wide = width >= 60
-    columns = [
-        Column("#", max((len(str(chain.chain)) for chain in chains), default=1)),
-        Column("phase", 10, "<"),
-        Column("warm-up", 8 * wide),
-        Column("draws", 10 if wide else 5),
-        Column("/s", 5),
-        Column("accept", 6),
-        Column("divergent" if wide else "div", 9 if wide else 5),
-        Column("E-BFMI", 6 * wide),
-    ]
-    lines = [headings(columns)]
-    for chain in chains:
+class ChainTable(Sequence[Text]):
+    """The headings and a line a chain, each made when asked for: there may be thousands."""
+
+    def __init__(self, chains: Sequence[ChainStatus], width: int) -> None:
+        self._chains = chains
+        self._wide = wide = width >= 60
+        self._columns = [
+            Column("#", len(str(len(chains) - 1))),
+            Column("phase", 10, "<"),
+            Column("warm-up", 8 * wide),
+            Column("draws", 10 if wide else 5),
+            Column("/s", 5),
+            Column("accept", 6),
+            Column("divergent" if wide else "div", 10 if wide else 5),
+            Column("E-BFMI", 7 * wide),
+        ]
+
+    def __len__(self) -> int:
+        return len(self._chains) + 1
+
+    def __getitem__(self, place: int) -> Text:  # type: ignore[override]
+        if not place:
+            return headings(self._columns)
+        chain = self._chains[place - 1]
         # Where there is no room for both counts, a chain in warm-up shows that one.
         current = chain.warmup if chain.phase == "warmup" else chain.draws
         cells: list[Cell] = [str(chain.chain), state(chain.phase), f"{chain.warmup:,}"]
-        cells += [f"{chain.draws:,}" if wide else count(current), count(chain.draws_per_second)]
-        cells += [number(chain.acceptance, ".2f")]
+        cells += [f"{chain.draws:,}" if self._wide else count(current)]
+        cells += [count(chain.draws_per_second), number(chain.acceptance, ".2f")]
         cells += [(count(chain.divergences), f"bold {BAD}" if chain.divergences else "")]
-        lines.append(row(columns, [*cells, number(chain.ebfmi, ".2f")]))
-    return lines
+        return row(self._columns, [*cells, number(chain.ebfmi, ".2f")])
 
 
 def event_log(events: Sequence[Event], width: int, most: int | None = None) -> Lines:

@@ -1,14 +1,15 @@
 """One run: what blocks the stop, its chains, its events and its parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
+from rich.text import Text
 from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
 
 from streamdiag.views.top import charts, run_panels
-from streamdiag.views.top.cells import Lines
 from streamdiag.views.top.panel import Drawing, Panel
 from streamdiag.views.top.parameter_list import ParameterList
 from streamdiag.views.top.parameter_view import ParameterView
@@ -66,9 +67,9 @@ class RunView(View):
     def keys(self) -> list[Key]:
         if self._list.filtering:
             return self._list.filter_keys()
-        sheets: dict[str, Callable[[RunStatus, int], Lines]] = {
+        sheets: dict[str, Callable[[RunStatus, int], Sequence[Text]]] = {
             "why": run_panels.reasons,
-            "chains": lambda status, width: run_panels.chain_table(status.chains, width),
+            "chains": lambda status, width: run_panels.ChainTable(status.chains, width),
             "events": lambda _, width: run_panels.event_log(self._events, width),
         }
         return [
@@ -78,7 +79,8 @@ class RunView(View):
         ]
 
     def questions(self) -> tuple[RunQuestion, ParameterQuestion | None]:
-        return OneRun(self._run.id, _EVENTS_IN_PANEL), self._list.question()
+        judged = self._status.judged if self._status else 0
+        return OneRun(self._run.id, _EVENTS_IN_PANEL), self._list.question(judged)
 
     def receive(self, question: RunQuestion | ParameterQuestion, answer: Any) -> None:
         if isinstance(question, OneRun) and question.run == self._run.id:
@@ -91,8 +93,8 @@ class RunView(View):
         if self._status:
             self.host.enter(ParameterView(self.host, self._status, name, self._list.neighbours()))
 
-    def _sheet(self, title: str, draw: Callable[[RunStatus, int], Lines]) -> None:
-        def lines(width: int) -> Lines:
+    def _sheet(self, title: str, draw: Callable[[RunStatus, int], Sequence[Text]]) -> None:
+        def lines(width: int) -> Sequence[Text]:
             return draw(self._status, width) if self._status else []
 
         question = OneRun(self._run.id, _EVENTS_IN_SHEET * (title == "events"))
@@ -100,7 +102,7 @@ class RunView(View):
 
     def _log(self, width: int, height: int) -> Drawing:
         lines = run_panels.event_log(self._events[-height:], width, most=2)
-        return Drawing(lines, "events", "newest first")
+        return Drawing(lines, "events", "all events: e")
 
 
 def _rule(status: RunStatus, width: int, height: int) -> Drawing:
@@ -120,5 +122,5 @@ def _history(scale: charts.Scale, title: str, status: RunStatus, *size: int) -> 
 def _chains(status: RunStatus, width: int, height: int) -> Drawing:
     hidden = len(status.chains) - (height - 1)
     chains = run_panels.troubled_first(status.chains) if hidden > 0 else status.chains
-    lines = run_panels.chain_table(chains[: height - 1], width)
+    lines = list(islice(run_panels.ChainTable(chains, width), height))
     return Drawing(lines, "chains", f"{hidden:,} more: c" if hidden > 0 else "")

@@ -1,8 +1,9 @@
 """A whole screen of text that scrolls: reasons, chains, events or help."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from rich.text import Text
 from textual.containers import Vertical
 from textual.widget import Widget
 
@@ -14,7 +15,7 @@ from streamdiag.views.top.view import Cursor, Host, Key, View
 _HELP = {
     "Everywhere": {
         "↑ ↓  j k": "move; also the mouse, page up, page down, home and end",
-        "enter  esc": "open; go back",
+        "enter  ←": "open; go back, as esc does",
         "x": "stop the run, after asking; its draws are kept",
         "q": "quit; every run carries on",
     },
@@ -44,7 +45,7 @@ class Sheet(View):
         self,
         host: Host,
         title: str,
-        lines: Callable[[int], Lines],
+        lines: Callable[[int], Sequence[Text]],
         question: RunQuestion | None = None,
         *,
         headed: bool = False,
@@ -60,7 +61,8 @@ class Sheet(View):
         return Vertical(Panel(self._draw, "sheet"))
 
     def keys(self) -> list[Key]:
-        return self.cursor.keys()
+        up, *others = self.cursor.keys()
+        return [up._replace(cap="↑↓", label="scroll"), *others]
 
     def questions(self) -> tuple[RunQuestion | None, None]:
         return self._question, None
@@ -75,7 +77,8 @@ class Sheet(View):
         first = self.cursor.index + self._fixed
         below = len(lines) - self.cursor.index - height
         note = f"↓ {below:,} more" if below > 0 else ""
-        return Drawing(lines[: self._fixed] + lines[first : first + height], self.crumb, note)
+        shown = [*range(self._fixed), *range(first, first + height)]
+        return Drawing([lines[row] for row in shown if row < len(lines)], self.crumb, note)
 
 
 def help_lines(width: int) -> Lines:

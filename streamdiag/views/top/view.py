@@ -1,5 +1,6 @@
 """What the screens have in common: keys, a cursor, and their place in the app."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -59,8 +60,10 @@ class Cursor:
         if self.index - self.top < len(rows):
             current = rows[self.index - self.top]
             current.truncate(width, pad=True)
-            current.spans = []
-            current.stylize("reverse")
+            # Bars stay as they are: reversed, they would say the opposite.
+            words = len(re.split("[▁-█━┄]", current.plain)[0])
+            current.spans = [span for span in current.spans if span.start >= words]
+            current.stylize("reverse", 0, words)
         return rows
 
 

@@ -1,0 +1,191 @@
+"""Presses the keys of the app, which is attached to a real monitor."""
+
+import asyncio
+import contextlib
+import re
+import time
+
+import numpy as np
+import pytest
+from support import ar, cli, eventually
+
+import streamdiag as sd
+from streamdiag.client.observer import Observer
+from streamdiag.views.top import Top
+from streamdiag.views.top.panel import Panel
+
+HOSTILE = ["<script>x</script>", "[red]a\x1b[2J"]
+
+
+class Driver:
+    def __init__(self, pilot):
+        self.pilot = pilot
+
+    def text(self):
+        shown = [p for p in self.pilot.app.query(Panel) if p.region.area and p.is_on_screen]
+        lines = (p.render_line(y).text for p in shown for y in range(p.size.height))
+        return "\n".join(lines)
+
+    async def shows(self, pattern, *, after=""):
+        await self.pilot.press(*after.split())
+        deadline = time.monotonic() + 30
+        while not re.search(pattern, text := self.text()):
+            assert time.monotonic() < deadline, f"{pattern!r} is not in\n{text}"
+            await asyncio.sleep(0.02)
+        return text
+
+
+def drive(script, run=None, size=(80, 24)):
+    async def main():
+        async with Top(run).run_test(size=size) as pilot:
+            await script(Driver(pilot))
+
+    asyncio.run(main())
+
+
+@contextlib.contextmanager
+def live(name, draws, names=None):
+    names = names or [f"p[{index}]" for index in range(draws.shape[2])]
+    with sd.start(name, names=names, chains=len(draws), rule=sd.Rule(auto_stop=False)) as run:
+        for chain, block in enumerate(draws):
+            run.chain(chain).extend(block)
+        eventually(lambda: Observer().status(run.id, fresh=True).judged == draws.shape[1])
+        yield run
+
+
+@pytest.fixture(scope="module")
+def run():
+    draws = ar(draws=1200, parameters=60)
+    draws[1, :, 41] += 3
+    draws[..., 7] += 40 * 0.95 ** np.arange(1200)
+    draws[..., 59] = 0
+    draws[2, [900, 901, 902], 59] = 1
+    draws[..., 23] -= 50
+    with live("sixty", draws, [*HOSTILE, *(f"p[{i}]" for i in range(2, 59)), "divergent__"]) as run:
+        yield run
+
+
+def first_row(name):
+    return rf"~Geweke.*\n│ {re.escape(name)} "
+
+
+@pytest.mark.parametrize("size", [(80, 24), (160, 48)])
+def test_a_run_and_its_worst_parameter(run, size):
+    async def script(top):
+        text = await top.shows(first_row("p[41]") + r".* 1\.\d+! ")
+        assert "R-hat of p[41] is about 1." in text
+        assert re.search(r"│ 2 \S \w+ .*1,200 .* 1\.00 +3 ", text)
+        assert all(key in text for key in ("enter open", "/ filter", "x stop", "q quit"))
+        text = await top.shows("chain 3", after="enter")
+        assert all(word in text for word in ("histogram", "noise ±0.03", "~ESS over time"))
+        assert "▲ burn-in" in text
+        await top.shows("burn-in hidden", after="b")
+        text = await top.shows("1 of 4 chains", after="c c")
+        assert re.findall(r"chain \d", text) == ["chain 1"]
+        await top.shows(r"sixty / (?!p\[41\])", after="down")
+        await top.shows("worst first", after="left")
+
+    drive(script, "sixty", size)
+
+
+def test_sort_filter_and_scroll_fetch_only_the_rows_on_screen(run, monkeypatch):
+    limits, original = [], Observer.parameters
+
+    def recording(self, run, **query):
+        limits.append(query["limit"])
+        return original(self, run, **query)
+
+    monkeypatch.setattr(Observer, "parameters", recording)
+
+    async def script(top):
+        await top.shows(first_row("p[41]"))
+        await top.shows(first_row("p[23]"), after="s s s s")
+        await top.shows(r"│ p\[23\].*\n.*59 of 59", after="r end")
+        text = await top.shows(first_row(HOSTILE[0]), after="s s s")
+        assert r"│ [red]a\x1b[2J " in text
+        await top.shows(r"(?s)│ p\[7\] .* 8 of 59", after="pagedown")
+        await top.shows("1 of 10 ", after="slash left_square_bracket 5")
+        await top.shows("No parameter matches", after="x y")
+        await top.shows("1 of 59", after="escape")
+        await top.shows(r"sixty / \[red\]a\\x1b\[2J", after="slash r e d enter enter")
+
+    drive(script, "sixty")
+    assert set(limits) == {7}
+    assert Observer().verdict(run.id) is None
+
+
+def test_the_sheets_and_the_mouse(run):
+    async def script(top):
+        await top.shows(first_row("p[41]"))
+        await top.shows(r"✗ R-hat +~1\.\d+ ≤ 1\.01 +p\[41\]", after="w")
+        await top.shows("E-BFMI", after="left c")
+        await top.shows("Run sixty started", after="left e")
+        await top.shows("every run carries on", after="left question_mark")
+        await top.shows("worst first", after="left")
+        await top.pilot.click("#parameters", offset=(5, 4))
+        await top.shows("3 of 59")
+        await top.pilot.click("#parameters", offset=(5, 4))
+        await top.shows("autocorrelation")
+
+    drive(script, "sixty")
+
+
+def test_stop_needs_a_yes_and_hits_the_run_on_screen():
+    with live("twin", ar(draws=50)) as older, contextlib.ExitStack() as stack:
+
+        async def script(top):
+            await top.shows("50 draws")
+            newer = stack.enter_context(live("twin", ar(draws=60)))
+            for refusal in ("n", "enter", "escape"):
+                await top.shows(r"Stop twin\?", after="x")
+                await top.shows("q quit", after=refusal)
+            assert Observer().verdict(older.id) is None
+            text = await top.shows("■ stopped", after="x y")
+            assert "x stop" not in text
+            assert Observer().verdict(newer.id) is None
+            await top.shows(r"twin +\S sampling +60 .*\n│ twin +■ stopped +50 ", after="left")
+
+        drive(script, "twin")
+        assert older.wait(30).status == "stopped"
+
+
+def test_a_run_is_followed_from_before_its_first_draw_to_its_removal():
+    with sd.start("fresh", names=["a"], chains=2) as run:
+
+        async def script(top):
+            await top.shows(r"fresh +○ waiting")
+            await top.shows("Figures appear once", after="enter")
+            for chain, draws in enumerate(ar(0, 2, 5000, 1)):
+                run.chain(chain).extend(draws)
+            await top.shows(r"(?s)✓ converged.*100%")
+            run.close()
+            Observer().remove(run.id)
+            await top.shows(r" ! .*no run")
+
+        drive(script)
+
+
+@pytest.mark.parametrize(("chains", "length"), [(1, 1), (2, 40), (30, 100)])
+def test_awkward_parameters_draw_at_any_size(chains, length):
+    base = ar(chains=chains, draws=length, parameters=1)
+    spoilt = np.where(np.arange(length)[:, None] == length // 2, np.inf, base)
+    columns = [base * 1e-100, base + 1e9, base * 0 + 0.1, base * np.nan, base > 0, spoilt]
+    names = ["tiny", "far" * 80, "fixed", "参数", "flag", "spoilt"]
+
+    async def script(top):
+        await top.shows("1 of 6")
+        await top.shows("trace · draws", after="enter")
+        for size in [(20, 6), (200, 60), (45, 15), (9, 3), (80, 24), (100, 30)]:
+            await top.pilot.resize_terminal(*size)
+            await top.pilot.press("down")
+            await top.pilot.pause(0.05)
+        assert "histogram" in await top.shows(f"draws 0 to {length}")
+
+    with live(f"awkward{chains}", np.concatenate(columns, axis=2), names) as run:
+        drive(script, run.id)
+
+
+def test_a_wrong_name_or_a_pipe_is_an_ordinary_error():
+    with pytest.raises(sd.InputError, match="nonesuch"):
+        Top("nonesuch")
+    assert "needs a terminal" in cli("top", input="").stderr

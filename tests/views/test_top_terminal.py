@@ -1,0 +1,92 @@
+"""`top` as its own process, in a real terminal."""
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import subprocess
+
+import psutil
+import pytest
+from support import COMMAND, ar, eventually, monitor_pid, need_program
+
+import streamdiag as sd
+from streamdiag.client.observer import Observer
+
+
+@pytest.fixture
+def terminal(tmp_path_factory):
+    program = [
+        need_program("tmux"),
+        "-u",
+        "-f",
+        os.devnull,
+        "-S",
+        tmp_path_factory.mktemp("t") / "s",
+    ]
+
+    def tmux(*arguments):
+        return subprocess.run([*program, *arguments], capture_output=True, text=True).stdout
+
+    class Terminal:
+        def start(self, *arguments, size=(80, 24), environment=()):
+            command = shlex.join(["env", *environment, *COMMAND, "top", *arguments])
+            shape = ("-x", str(size[0]), "-y", str(size[1]))
+            tmux("new-session", "-d", *shape, f"{command}; echo exit $?; sleep 60")
+
+        def shows(self, pattern, *keys):
+            if keys:
+                tmux("send-keys", *keys)
+            eventually(lambda: re.search(pattern, tmux("capture-pane", "-p")), 60)
+            return tmux("capture-pane", "-p", "-e")
+
+    yield Terminal()
+    tmux("kill-server")
+
+
+@pytest.mark.parametrize("size", [(80, 24), (160, 48)])
+def test_a_live_demo_is_watched_left_alone_and_stopped(terminal, size):
+    name = f"demo{size[0]}"
+    command = [*COMMAND, "demo", "--name", name, "--pace", "0.005", "--ess", "1e6"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as demo:
+        try:
+            terminal.start(size=size)
+            terminal.shows(rf"─╮\n.*\n│ {name} +● (warmup|sampling)")
+            terminal.shows(r"(?s)3 ● sampling.*1 of 25", "Enter")
+            terminal.shows(rf"(?s){name} / intercept.*chain 3", "/interc", "Enter", "Enter")
+            if size[0] == 80:
+                terminal.shows("exit 0", "q")
+                assert Observer().status(name).state == "sampling"
+            else:
+                terminal.shows("exit 0", "x", "y", "q")
+                assert Observer().wait(name, 30).status == "stopped"
+        finally:
+            with contextlib.suppress(sd.InputError):
+                Observer().stop(name)
+            demo.wait(30)
+
+
+def test_no_colour_hostile_names_and_a_monitor_restart(terminal, home):
+    names = ["[red]a\x1b[2J", "<script>x</script>"]
+    with sd.start("\x1b[31m[b]", names=names, chains=2) as run:
+        for chain, draws in enumerate(ar(chains=2, draws=100)):
+            run.chain(chain).extend(draws)
+    run.wait(60)
+    terminal.start(run.id, environment=["NO_COLOR=1"])
+    screen = terminal.shows("(?s)✗ ended.*1 of 2")
+    for shown in (r"\x1b[31m[b]", r"[red]a\x1b[2J", "<script>x</script>"):
+        assert shown in screen
+    screen += terminal.shows("chain 1", "Enter")
+    codes = {code for style in re.findall(r"\x1b\[([\d;]*)m", screen) for code in style.split(";")}
+    assert "7" in codes
+    assert codes <= {"", "0", "1", "2", "7", "39", "49"}  # bold, dim, reverse and the defaults
+
+    monitor = psutil.Process(monitor_pid(home))
+    monitor.send_signal(signal.SIGKILL)
+    terminal.shows("(?s)no answer from the monitor.*chain 1")
+    assert monitor_pid(home) == monitor.pid  # top started no other
+    Observer().runs()
+    terminal.shows("● connected")
+    terminal.shows(r"(?s)/ <script>x</script>.*chain 1", "Left", "/scr", "Enter", "Enter")
+    terminal.shows("exit 0", "C-c")
