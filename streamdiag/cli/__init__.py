@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from streamdiag.cli import files, runs, visual
+from streamdiag.cli import clients, files, runs, visual
 from streamdiag.errors import StreamdiagError
 from streamdiag.text import printable
 
@@ -20,8 +20,8 @@ app = typer.Typer(
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Live runs": [runs.demo, runs.status, visual.top, runs.events, runs.wait, runs.stop, runs.rm],
-    "Any sampler's output": [files.summary, files.watch, files.export, visual.report],
-    "The monitor": [runs.serve, runs.deliver],
+    "Any sampler's output": [files.summary, files.watch, clients.pipe, files.export, visual.report],
+    "The monitor": [runs.serve, clients.connection, runs.deliver],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
