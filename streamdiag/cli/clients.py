@@ -1,0 +1,53 @@
+"""Commands for samplers in other languages."""
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from streamdiag.cli.options import EXIT_CODES, TIMED_OUT, MonitorOption, with_rule
+from streamdiag.wire.rule import Rule
+
+
+@with_rule
+def pipe(
+    rule: Rule,
+    name: Annotated[str, Option(help="The run's name; pipes that share it share a run.")] = "pipe",
+    names: Annotated[
+        str | None, Option(help="The columns, such as mu,tau. Default: the header line.")
+    ] = None,
+    chains: Annotated[int, Option(min=1, help="How many chains the run has.")] = 1,
+    chain: Annotated[
+        int | None, Option(min=0, help="Which of them this pipe carries, from 0.")
+    ] = None,
+    warmup: Annotated[int, Option(min=0, help="How many first rows of a chain are warm-up.")] = 0,
+    start: Annotated[
+        int | None, Option(min=0, help="Rejoin the run: the index of the first draw to come.")
+    ] = None,
+    key: Annotated[
+        str | None, Option(help="Share a run only with pipes given this text, such as a job id.")
+    ] = None,
+    sequential: Annotated[
+        bool, Option("--sequential", help="The chains run one after another.")
+    ] = False,
+    monitor: MonitorOption = None,
+) -> None:
+    """Read draws as rows on standard input, and print the line `stop` when there are enough.
+
+    Exits as `wait` does, or with 124 if the verdict depends on chains that are not running.
+    """
+    from streamdiag.piping.joining import Plan
+    from streamdiag.piping.session import run_pipe
+
+    plan = Plan(name, chains, chain, rule, sequential, start, key)
+    verdict = run_pipe(plan, names, warmup, monitor)
+    raise typer.Exit(EXIT_CODES[verdict.status] if verdict else TIMED_OUT)
+
+
+def connection(monitor: MonitorOption = None) -> None:
+    """Print the path of a monitor's connection file, starting your own monitor if need be."""
+    from streamdiag.client.observer import Observer
+
+    observer = Observer(monitor)
+    observer.runs()  # an answer shows that the monitor is up and has written the file
+    print(observer.locator.file or observer.locator.home.host_folder / "monitor.json")

@@ -1,0 +1,1 @@
+"""`streamdiag pipe`: rows of text from any program become the draws of a run."""
