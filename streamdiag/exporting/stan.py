@@ -66,6 +66,14 @@ def mend_stan(
     return copies
 
 
+def mend_in_place(paths: Sequence[Path], burn_in: int, draws: int, *, warmup: bool) -> None:
+    """Cut one fit's files to draws [burn_in, draws), with or without their saved warm-up."""
+    with staged(paths[0].parent) as scratch:
+        for chain in map(_survey, paths):
+            chain_id = chain.reader.settings["id"]
+            _mend(chain, scratch / chain.path.name, chain_id, burn_in, draws, warmup)
+
+
 def _beside(path: Path, kind: str) -> Path:
     return path.with_name(f"{path.stem}_{kind}.json")
 
@@ -85,10 +93,14 @@ def _survey(path: Path) -> _Chain:
     return _Chain(path, parser.reader, *rows)
 
 
-def _mend(chain: _Chain, copy: Path, chain_id: str, burn_in: int, stop: int) -> None:
+def _mend(
+    chain: _Chain, copy: Path, chain_id: str, burn_in: int, stop: int, warmup: bool = True
+) -> None:
     settings = chain.reader.settings
     iterations = (stop - burn_in) * int(settings.get("thin", 1))
     changes = {"num_samples": iterations, "num_chains": 1, "id": chain_id}
+    if not warmup:
+        changes["save_warmup"] = "false"
     if "iter" in settings:
         changes["iter"] = int(settings.get("warmup", 0)) + iterations
     opening: list[str] = []
@@ -111,7 +123,7 @@ def _mend(chain: _Chain, copy: Path, chain_id: str, burn_in: int, stop: int) -> 
                 target.write(line)
             elif not (is_comment(line) or is_blank(line)):
                 row += 1
-                if row < 0 or burn_in <= row < stop:
+                if burn_in <= row < stop or row < -chain.warmup or (warmup and row < 0):
                     target.write(line)
         target.write(footer)
     if "num_samples" in settings:  # RStan has no such files

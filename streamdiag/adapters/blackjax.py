@@ -1,0 +1,103 @@
+"""BlackJAX: any algorithm's `step`, vectorised over the chains."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+from streamdiag.adapters.checks import needing, whole
+from streamdiag.adapters.columns import renamed_statistics
+from streamdiag.adapters.session import Session
+from streamdiag.client.locator import MonitorArgument
+from streamdiag.errors import InputError
+from streamdiag.wire.rule import Rule
+from streamdiag.wire.verdict import Verdict
+
+with needing("blackjax"):
+    import jax
+    import jax.numpy as jnp
+
+    from streamdiag.adapters.jax_chunks import Kernel, Record, Tree, run_chunks, statistics_in
+
+_STATISTICS = {
+    "logdensity": "lp__",
+    "is_divergent": "divergent__",
+    "energy": "energy__",
+    "acceptance_rate": "accept_stat__",
+    "num_trajectory_expansions": "treedepth__",
+    "num_integration_steps": "n_leapfrog__",
+}
+
+
+def sample(
+    algorithm: Any,
+    states: Tree,
+    rng_key: Any,
+    *,
+    rule: Rule | None = None,
+    name: str = "blackjax",
+    monitor: MonitorArgument = None,
+    progress: bool = True,
+    transform: Callable[[Tree], Tree] = lambda position: position,
+    warmup: int = 0,
+    thin: int = 1,
+    per_chain: Mapping[str, Tree] | None = None,
+    groups: Iterable[Hashable] | None = None,
+    **options: Any,
+) -> tuple[Tree, Verdict]:
+    """Step `states`, whose first axis is the chains, until the rule passes.
+
+    `algorithm` has a `step(key, state, **options)`, or is that function. `per_chain` holds more of
+    its keywords, with a first axis of chains. `transform` takes one position to the constrained
+    scale. Returns the transformed positions, with leaves of shape (chains, draws, ...).
+    """
+    warmup, thin = whole("warmup", warmup, 0), whole("thin", thin)
+    step = getattr(algorithm, "step", algorithm)
+    if not callable(step):
+        raise InputError(f"algorithm is {algorithm!r:.80}. Give one such as blackjax.nuts(...).")
+    kernel, start = kernel_of(
+        lambda key, state, **own: step(key, state, **own, **options),
+        states,
+        rng_key,
+        transform,
+        per_chain or {},
+    )
+    with Session(name, rule, monitor, progress) as session:
+        draws, _ = run_chunks(session, kernel, start, warmup=warmup, thin=thin, groups=groups)
+    return draws.watched, session.verdict
+
+
+def kernel_of(
+    step: Callable[..., tuple[Tree, Any]],
+    states: Tree,
+    rng_key: Any,
+    transform: Callable[[Tree], Tree],
+    per_chain: Mapping[str, Tree],
+    keep_positions: bool = False,
+) -> tuple[Kernel, Tree]:
+    """The kernel and its first state, which carries the statistics of the step that made it."""
+    lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves((states, per_chain))}
+    if len(lengths) != 1 or () in lengths or not hasattr(states, "position"):
+        raise InputError(
+            "The states need a position, and they and per_chain need a first axis of chains. "
+            "Make them with jax.vmap(algorithm.init)(positions)."
+        )
+    [(chains,)] = lengths
+
+    def step_one(key: Any, state: Tree, own: Mapping[str, Tree]) -> Tree:
+        state, info = step(key, state, **own)
+        found = statistics_in(info, _STATISTICS, ()) | statistics_in(state, _STATISTICS, ())
+        return state, renamed_statistics(found, _STATISTICS)
+
+    @jax.jit
+    def step_all(states: Tree, number: Any) -> Tree:
+        # Keys come from the step's number, so the draws do not depend on where chunks end.
+        keys = jax.random.split(jax.random.fold_in(rng_key, number), chains)
+        return jax.vmap(step_one)(keys, states, per_chain)
+
+    def record(carried: Tree) -> Record:
+        states, statistics = carried
+        raw = states.position if keep_positions else None
+        return Record(jax.vmap(transform)(states.position), statistics, raw)
+
+    shapes = jax.eval_shape(step_all, states, 0)[1]
+    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    return Kernel(lambda carried, number: step_all(carried[0], number), record), (states, blank)

@@ -1,0 +1,154 @@
+"""CmdStan: follow the files that cmdstanpy's processes write, end them, and mend the files."""
+
+import contextlib
+import copy
+import logging
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from streamdiag.adapters.checks import needing, refuse, whole
+from streamdiag.adapters.session import BATCH_SECONDS, Session
+from streamdiag.client.locator import MonitorArgument
+from streamdiag.draws import Array
+from streamdiag.errors import InputError
+from streamdiag.exporting.stan import mend_in_place
+from streamdiag.readers.follower import Follower
+from streamdiag.wire.rule import Rule
+from streamdiag.wire.verdict import Verdict
+
+with needing("cmdstan"):
+    import cmdstanpy
+
+_MOST_ITERATIONS = 2**30  # CmdStan counts them, warm-up included, in an int
+
+
+def sample(
+    model: Any,
+    data: Any = None,
+    *,
+    chains: int = 4,
+    rule: Rule | None = None,
+    name: str | None = None,
+    monitor: MonitorArgument = None,
+    progress: bool = True,
+    **options: Any,
+) -> tuple[Any, Verdict]:
+    """`CmdStanModel.sample` until the rule passes. `iter_sampling`, if given, is the cap."""
+    if not isinstance(model, cmdstanpy.CmdStanModel):
+        raise InputError(f"model is {model!r:.80}. Give a cmdstanpy.CmdStanModel.")
+    refuse(options, "timeout", "Use Rule(max_time=...), which keeps the draws.")
+    chains, thin = whole("chains", chains), whole("thin", options.get("thin") or 1)
+    iterations = options.pop("iter_sampling", None)
+    draws = None if iterations is None else -(-whole("iter_sampling", iterations) // thin)
+    progress = options.pop("show_progress", True) and progress
+    keeps_warmup = options.get("save_warmup", False)
+
+    with Session(name or model.name, rule, monitor, progress, draws) as session:
+        options |= {
+            "chains": chains,
+            "parallel_chains": chains,  # or some chains would not start until others end
+            "force_one_process_per_chain": True,
+            "iter_sampling": min(thin * session.cap_for(chains, 1), _MOST_ITERATIONS),
+            "save_warmup": not options.get("fixed_param"),  # the monitor shows its progress
+            "show_progress": False,
+        }
+        with contextlib.closing(_Processes(model, data, options)) as stan, session.sampling():
+            _follow(session, stan)
+        kept = session.finish(lambda chain: _draws_in(Path(stan.runset.csv_files[chain])))
+        return _mended_fit(stan.runset, kept, keeps_warmup), session.verdict
+
+
+class _Processes:
+    """`model.sample` in a thread. cmdstanpy has no way to end it early, nor to name its files."""
+
+    def __init__(self, model: Any, data: Any, options: dict[str, Any]) -> None:
+        self.runset: Any = None
+        self.failed = threading.Event()
+        self._model, self._is_closing = model, False
+        twin = copy.copy(model)
+        twin._run_cmdstan = self._run_chain
+        cmdstanpy.utils.get_logger().addFilter(self._is_worth_logging)
+        self._thread = ThreadPoolExecutor(1, "streamdiag cmdstan")
+        self.job = self._thread.submit(twin.sample, data, **options)
+
+    def close(self) -> None:
+        self._is_closing = True
+        while not self.job.done():
+            for process in self._running():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.terminate()
+            wait([self.job], timeout=0.05)
+        self._thread.shutdown()
+        cmdstanpy.utils.get_logger().removeFilter(self._is_worth_logging)
+
+    def _run_chain(self, runset: Any, idx: int, **options: Any) -> None:
+        self.runset = runset
+        try:
+            self._model._run_cmdstan(runset, idx, **options)
+        finally:
+            if runset._retcodes[idx]:
+                self.failed.set()
+
+    def _running(self) -> Iterator[psutil.Process]:
+        """Only children of this process that run one of this fit's own commands."""
+        if self.runset:
+            commands = [self.runset.cmd(chain) for chain in range(self.runset.chains)]
+            for child in psutil.Process().children():
+                with contextlib.suppress(psutil.Error):
+                    if child.cmdline() in commands:
+                        yield child
+
+    def _is_worth_logging(self, record: logging.LogRecord) -> bool:
+        """Being ended is no error, and the progress display says when chains start and end."""
+        message = record.getMessage()
+        return not (message.endswith(" processing") or " error: code '-" in message)
+
+
+def _follow(session: Session, stan: _Processes) -> None:
+    followers: list[Follower] = []
+    while not session.over:
+        has_ended = bool(wait([stan.job], timeout=BATCH_SECONDS / 2).done)
+        if stan.runset:
+            followers = followers or [Follower(Path(p), "stan") for p in stan.runset.csv_files]
+        for chain, follower in enumerate(followers):
+            _send_new(session, chain, follower, len(followers))
+        session.listen()
+        if (has_ended or stan.failed.is_set()) and not session.over:
+            stan.close()
+            stan.job.result()  # raises cmdstanpy's account of what went wrong
+            return
+
+
+def _send_new(session: Session, chain: int, follower: Follower, chains: int) -> None:
+    size = follower.size()  # or a fast chain could keep this from the others
+    while follower.position < size and (blocks := follower.poll()) is not None:
+        if follower.names and not session.sent:
+            session.open(follower.names, chains)
+        for block in blocks:
+            session.send(chain, block.values, warmup=block.warmup)
+
+
+def _draws_in(path: Path) -> Array:
+    polls = iter(Follower(path, "stan").poll, None)
+    return np.concatenate([each.values for blocks in polls for each in blocks if not each.warmup])
+
+
+def _mended_fit(runset: Any, kept: slice, keeps_warmup: bool) -> Any:
+    mend_in_place(list(map(Path, runset.csv_files)), kept.start, kept.stop, warmup=keeps_warmup)
+    if errors := runset.get_err_msgs():
+        cmdstanpy.utils.get_logger().warning("Non-fatal error during sampling:\n%s", errors)
+    return cmdstanpy.CmdStanMCMC.from_files(
+        runset.csv_files,
+        runset.config_files,
+        metric_files=runset.metric_files or None,
+        stdout_files=runset.stdout_files,
+        diagnostic_files=runset.diagnostic_files or None,
+        profile_files=runset.profile_files or None,
+        chain_ids=runset.chain_ids,
+    )

@@ -1,0 +1,200 @@
+"""What every adapter shares: the cap, the run, progress, Ctrl-C and the verdict."""
+
+import contextlib
+import math
+import time
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import psutil
+from rich.text import Text
+
+from streamdiag.adapters.checks import whole
+from streamdiag.adapters.interrupts import Interrupts
+from streamdiag.client.locator import MonitorArgument
+from streamdiag.client.run import Run, start
+from streamdiag.draws import Array
+from streamdiag.errors import InputError, StreamdiagError
+from streamdiag.text import size
+from streamdiag.views.progress import showing_progress
+from streamdiag.views.status import console
+from streamdiag.wire.rule import Rule
+from streamdiag.wire.verdict import Verdict
+
+BATCH_SECONDS = 0.2  # of sampling between sends
+DEFAULT_CAP = 100_000  # draws a chain
+_DEFAULT_VALUES = 1 << 28  # 2 GiB; fixed, so that a verdict does not depend on the machine
+
+
+class Session:
+    """One call of an adapter: `open`, `send` while `sampling` and not `over`, then `finish`."""
+
+    run: Run
+    cap: int
+    verdict: Verdict
+
+    def __init__(
+        self,
+        name: str,
+        rule: Rule | None,
+        monitor: MonitorArgument,
+        progress: bool,
+        draws: int | None = None,
+    ) -> None:
+        """`draws` is the sampler's own setting for its length, which serves as a cap."""
+        self._name, self._monitor, self._progress = name, monitor, progress
+        if not isinstance(rule, Rule | None):
+            raise InputError(f"rule is {rule!r}. Give a Rule, such as streamdiag.Rule(ess=1000).")
+        self._rule = rule or Rule()
+        if draws is not None:
+            draws = whole("The number of draws", draws)
+            self._rule = self._rule.changed(max_draws=min(draws, self._rule.max_draws or draws))
+        self._interrupts = Interrupts()
+        self._scope, self._display = contextlib.ExitStack(), contextlib.ExitStack()
+        self._told_to_stop = False
+        self.sent: list[int] = []  # each chain's draws after warm-up; empty until `open`
+
+    def cap_for(self, chains: int, columns: int, default: int = DEFAULT_CAP) -> int:
+        """The most draws a chain. Unless it is given, a wide model gets fewer, to fit in memory."""
+        rule = self._rule
+        least = max(2 * rule.min_draws, math.ceil(10 * rule.ess / chains))
+        return rule.max_draws or max(least, min(default, _DEFAULT_VALUES // (chains * columns)))
+
+    def reserve(self, chains: int, columns: int) -> int:
+        """Settle the cap for a sampler that allocates all its draws at the start."""
+        cap = self.cap_for(chains, columns)
+        needed, memory = 8 * cap * chains * columns, psutil.virtual_memory().total
+        if needed > memory:
+            raise InputError(
+                f"This sampler would reserve {size(needed)} for {cap:,} draws a chain, and the "
+                f"machine has {size(memory)}. Give a lower max_draws, or record fewer variables."
+            )
+        self._rule = self._rule.changed(max_draws=cap)
+        return cap
+
+    def open(
+        self,
+        names: Sequence[str],
+        chains: int,
+        groups: Iterable[Hashable] | None = None,
+        default_cap: int = DEFAULT_CAP,
+    ) -> None:
+        self.cap = self.cap_for(chains, max(1, len(names)), default_cap)
+        rule = self._rule.changed(max_draws=self.cap)
+        self._deadline = time.monotonic() + (rule.max_time or math.inf)
+        self.run = start(self._name, names, chains, rule, groups=groups, monitor=self._monitor)
+        self.sent = [0] * chains
+        self._scope.push(self._stop_on_error)
+        if self._progress:
+            self._display.enter_context(showing_progress(self.run.id, self._monitor))
+
+    def sampling(self) -> contextlib.AbstractContextManager[None]:
+        self._scope.enter_context(self._interrupts.held())
+        return self._interrupts.ending_only_this()
+
+    @property
+    def over(self) -> bool:
+        return self._interrupts.seen or self._told_to_stop or self.left == 0
+
+    @property
+    def left(self) -> int | None:
+        """How many draws the shortest chain may still make."""
+        return max(0, self.cap - min(self.sent)) if self.sent else None
+
+    def send(self, chain: int, rows: Array, *, warmup: bool = False) -> None:
+        """One chain's (draws, columns)."""
+        self.sent[chain] += 0 if warmup else len(rows)
+        # A chain at the cap is told to stop, and the others are not.
+        self._told_to_stop |= self._push(self.run.chain(chain).extend, rows, warmup) and (
+            self.sent[chain] < self.cap
+        )
+
+    def send_split(self, chain: int, rows: Array, warmup: int) -> None:
+        """Rows of which the first `warmup` are warm-up."""
+        for part, is_warmup in ((rows[:warmup], True), (rows[warmup:], False)):
+            if len(part):
+                self.send(chain, part, warmup=is_warmup)
+
+    def send_all(self, rows: Array, *, warmup: bool = False) -> None:
+        """(chains, draws, columns) of chains that move in step."""
+        self.sent = [self.sent[0] + (0 if warmup else rows.shape[1])] * len(self.sent)
+        self._told_to_stop |= self._push(self.run.extend, rows, warmup)
+
+    def listen(self) -> None:
+        """Hear a stop while there is nothing to `send`."""
+        if self.sent:
+            shortest = int(np.argmin(self.sent))
+            self.send(shortest, np.empty((0, len(self.run.names))), warmup=not self.sent[shortest])
+
+    def finish(self, rows_of: Callable[[int], Array]) -> slice:
+        """Get the verdict, and return its range of draws.
+
+        `rows_of` gives a chain's draws after warm-up again, should the monitor be away.
+        """
+        if not self.sent:
+            raise KeyboardInterrupt
+        was_interrupted = self._interrupts.seen or not self.over
+        verdict, trouble = None, "The wait for the monitor was interrupted."
+        with self._interrupts.ending_only_this():
+            try:
+                verdict = self.run.stop() if was_interrupted else self._last_word()
+            except StreamdiagError as error:
+                trouble = str(error)
+        self._display.close()
+        if verdict is None:
+            warnings.warn(f"The draws are judged in this process. {trouble}", RuntimeWarning, 2)
+            verdict = self._judge_here(rows_of)
+        self.verdict = verdict
+        if not verdict.draws:
+            if was_interrupted:
+                raise KeyboardInterrupt
+            raise StreamdiagError(
+                f"The run ended before every chain had a draw after warm-up ({verdict.status}), so "
+                "there is no result. Allow it more time, or shorten the warm-up."
+            )
+        if self._progress:
+            console(stderr=True).print(Text(str(verdict)), soft_wrap=True)
+        return slice(verdict.burn_in, verdict.draws)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._display.close()
+        self._scope.__exit__(*error)
+
+    def _stop_on_error(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type and not hasattr(self, "verdict"):
+            self.run.__exit__(error_type)
+
+    def _push(self, extend: Callable[[Array, bool], bool], rows: Array, warmup: bool) -> bool:
+        try:
+            return extend(rows, warmup)
+        except StreamdiagError as refusal:
+            warnings.warn(f"{refusal} Sampling goes on to the cap.", RuntimeWarning, 2)
+            return time.monotonic() > self._deadline
+
+    def _last_word(self) -> Verdict:
+        self.run.close()
+        # Unlike `wait`, asking for the verdict raises if the monitor has gone.
+        while True:
+            with contextlib.suppress(TimeoutError):
+                return self.run.wait(timeout=2)
+            if verdict := self.run.verdict:
+                return verdict
+
+    def _judge_here(self, rows_of: Callable[[int], Array]) -> Verdict:
+        """A verdict depends on the draws and the rule alone, so the monitor would give the same."""
+        from streamdiag.tracking.replay import replay  # loads numba
+
+        run, common = self.run, min(self.sent)
+        if not common:
+            return Verdict(status="stopped", burn_in=0, draws=0)
+        draws = np.stack([rows_of(chain)[:common] for chain in range(run.chains)])
+        verdict = replay(draws, run.rule, names=run.names, groups=run.groups)
+        if verdict.status != "ended":
+            return verdict
+        status = "out_of_budget" if time.monotonic() > self._deadline else "stopped"
+        return verdict.model_copy(update={"status": status})

@@ -1,0 +1,87 @@
+"""Independent checks of an adapter's result, and ways to disturb a run."""
+
+import contextlib
+import os
+import signal
+import threading
+
+import numpy as np
+from support import eventually, need_module
+
+import streamdiag as sd
+from streamdiag.client.observer import Observer
+
+ENDLESS = sd.Rule(ess=1e9, max_draws=1_000_000)
+SCHOOLS = {"y": [28, 8, -3, 7, -1, 1, 18, 12], "sigma": [15, 10, 16, 11, 9, 11, 10, 18]}
+
+
+def kept(verdict):
+    return verdict.draws - verdict.burn_in
+
+
+def confirm(idata, verdict, truth, chains=4, ess=400):
+    """ArviZ finds the rule met on the result, and the means within 4 MCSE of the truth."""
+    az = need_module("arviz")
+    assert verdict.status == "converged", str(verdict)
+    posterior = idata["posterior"].to_dataset()
+    assert (posterior.sizes["chain"], posterior.sizes["draw"]) == (chains, kept(verdict))
+    table = az.summary(idata, round_to="none")
+    assert table["ess_bulk"].min() >= ess
+    assert table["ess_tail"].min() >= ess
+    assert chains == 1 or table["r_hat"].max() <= 1.01
+    errors = az.mcse(idata, method="mean")
+    for name, mean in truth.items():
+        gap = np.abs(posterior[name].mean(["chain", "draw"]).values - mean)
+        assert (gap < 4 * errors[name].values).all(), name
+
+
+def assert_monitor_saw(idata, name):
+    """The run has ArviZ's names, and under each the very draws that were returned."""
+    az = need_module("arviz")
+    run = sd.open(name)
+    stored = dict(zip(run.names, np.moveaxis(run.draws(), 2, 0), strict=True))
+    labels = list(az.summary(idata, kind="stats").index)
+    assert sorted(labels) == sorted(name for name in run.names if not name.endswith("__"))
+    arrays = [array.values for array in idata["posterior"].data_vars.values()]
+    returned = np.concatenate([array.reshape(*array.shape[:2], -1) for array in arrays], axis=2)
+    np.testing.assert_array_equal(np.stack([stored[label] for label in labels], 2), returned)
+    return stored
+
+
+def schools_means():
+    """Posterior means of mu and tau: mu is conjugate given tau, which leaves one integral."""
+    y, sigma = np.array(SCHOOLS["y"]), np.array(SCHOOLS["sigma"])
+    tau = np.arange(0.005, 400, 0.01)
+    weights = 1 / (sigma**2 + tau[:, None] ** 2)
+    precision = weights.sum(1) + 1 / 25
+    mu = weights @ y / precision
+    log = np.log(weights).sum(1) - np.log(precision) - weights @ y**2 + precision * mu**2
+    density = np.exp(log / 2) / (1 + (tau / 5) ** 2)
+    return {"mu": np.average(mu, weights=density), "tau": np.average(tau, weights=density)}
+
+
+def shortest(name, warmup=False):
+    try:
+        chains = Observer(start=False).status(name).chains
+    except sd.StreamdiagError:
+        return 0
+    return min(chain.warmup if warmup else chain.draws for chain in chains)
+
+
+def ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+@contextlib.contextmanager
+def once_sampling(name, action=ctrl_c, *, warmup=False):
+    """Do `action` from another thread, once every chain of the run has some draws."""
+
+    def act():
+        eventually(lambda: shortest(name, warmup) >= 50, timeout=120)
+        action()
+
+    thread = threading.Thread(target=act, daemon=True)
+    thread.start()
+    yield
+    thread.join()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

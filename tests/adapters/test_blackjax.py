@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+from adapters.confirming import ENDLESS, assert_monitor_saw, confirm, kept, once_sampling
+from support import need_module
+
+import streamdiag as sd
+
+blackjax = need_module("blackjax")
+jax = need_module("jax")
+az = need_module("arviz")
+jnp = jax.numpy
+sample = sd.adapters.blackjax.sample
+KEY = jax.random.key(1)
+
+
+def normal(x):
+    return -0.5 * ((x - 1) ** 2).sum()
+
+
+def mala(chains):
+    algorithm = blackjax.mala(normal, 0.7)
+    return algorithm, jax.vmap(algorithm.init)(3 * jax.random.normal(KEY, (chains, 2)))
+
+
+def test_a_pytree_is_judged_and_returned_on_the_constrained_scale():
+    def density(position):
+        return normal(position["layer"]["weights"]) - 2 * position["log_scale"] ** 2
+
+    def constrain(position):
+        return {"layer": position["layer"], "scale": jnp.exp(position["log_scale"])}
+
+    nuts = blackjax.nuts(density, 0.4, jnp.ones(7))
+    positions = {"layer": {"weights": jnp.zeros((4, 2, 3))}, "log_scale": jnp.arange(4.0) / 4}
+    draws, verdict = sample(
+        nuts, jax.vmap(nuts.init)(positions), KEY, transform=constrain, warmup=50, name="tree"
+    )
+    flat = {"layer.weights": draws["layer"]["weights"], "scale": draws["scale"]}
+    idata = az.from_dict({"posterior": jax.device_get(flat)})
+    confirm(idata, verdict, {"layer.weights": 1, "scale": np.exp(1 / 8)})
+    assert {"lp__", "divergent__", "energy__"} <= assert_monitor_saw(idata, "tree").keys()
+    assert sd.open("tree").draws(warmup=True).shape[1] == 50
+
+
+def test_chunks_compile_once_and_equal_a_plain_loop():
+    algorithm, states = mala(4)
+    traced = []
+
+    def step(key, state):
+        traced.append(key)
+        return algorithm.step(key, state)
+
+    draws, _ = sample(step, states, KEY, warmup=7, thin=3, rule=sd.Rule(max_draws=100))
+    assert len(traced) <= 2
+
+    def plain(states, number):
+        keys = jax.random.split(jax.random.fold_in(KEY, number), 4)
+        states, _ = jax.vmap(algorithm.step)(keys, states)
+        return states, states.position
+
+    _, positions = jax.lax.scan(plain, states, jnp.arange(307))
+    np.testing.assert_allclose(draws, positions[9::3].swapaxes(0, 1), atol=1e-4)
+
+
+def test_1024_chains():
+    draws, verdict = sample(*mala(1024), KEY, warmup=100)
+    assert draws.shape == (1024, kept(verdict), 2)
+    confirm(az.from_dict({"posterior": {"x": np.asarray(draws)}}), verdict, {"x": 1}, chains=1024)
+
+
+def test_divergences_make_it_suspect():
+    def walled(x):
+        return normal(x) - 1e6 * (x > 3).any()
+
+    nuts = blackjax.nuts(walled, 0.5, jnp.ones(2))
+    _, verdict = sample(nuts, jax.vmap(nuts.init)(jnp.zeros((4, 2))), KEY)
+    assert (verdict.status, verdict.blockers[0].condition) == ("suspect", "divergences")
+
+
+def test_ctrl_c():
+    with once_sampling("bj"):
+        draws, verdict = sample(*mala(4), KEY, name="bj", rule=ENDLESS, thin=100)
+    assert (verdict.status, draws.shape) == ("stopped", (4, verdict.draws, 2))
+    with once_sampling("bj-early", warmup=True), pytest.raises(KeyboardInterrupt):
+        sample(*mala(4), KEY, name="bj-early", warmup=10**9)
+
+
+def test_a_state_without_chains_is_refused():
+    algorithm, _ = mala(1)
+    with pytest.raises(sd.InputError, match=r"jax\.vmap\(algorithm.init\)"):
+        sample(algorithm, algorithm.init(jnp.zeros(2)), KEY)

@@ -1,0 +1,66 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from stan_support import compiled
+from support import ROOT, need_module
+
+import streamdiag as sd
+from streamdiag.adapters.columns import as_rows, column_names
+from streamdiag.adapters.session import Session
+
+EXAMPLES = ROOT / "clients/python"
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.parametrize("sampler", sd.adapters.__all__)
+def test_the_example_converges(sampler):
+    need_module("arviz")
+    need_module({"cmdstan": "cmdstanpy"}.get(sampler, sampler))
+    program = (EXAMPLES / "eight_schools.stan").read_text()
+    done = python(
+        EXAMPLES / f"with_{sampler}.py", *[compiled(program)] if "stan" in sampler else []
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("converged\n"), done.stderr
+
+
+def test_adapters_load_on_first_use_and_name_a_missing_sampler():
+    done = python(
+        "-c",
+        "import sys, streamdiag; streamdiag.adapters; print({'jax', 'pymc'} & set(sys.modules));"
+        "sys.modules['emcee'] = None; streamdiag.adapters.emcee",
+    )
+    assert done.stdout == "set()\n"
+    assert 'pip install ".[emcee]"' in done.stderr.splitlines()[-1]
+    with pytest.raises(AttributeError, match="Choose from blackjax, cmdstan"):
+        sd.adapters.stan  # noqa: B018
+
+
+def test_labels_that_cannot_name_a_column_give_way_to_positions():
+    variables = {name: np.zeros((5, 2)) for name in "abcd"} | {"empty": np.zeros((5, 0))}
+    dims = {"a": ["good"], "b": ["twice"], "c": ["long"], "d": [None]}
+    coords = {"good": ["x", 7], "twice": ["x", "x"], "long": ["x" * 300, "y"]}
+    names = column_names(variables, 1, dims, coords)
+    assert names == ["a[x]", "a[7]", "b[0]", "b[1]", "c[0]", "c[1]", "d[0]", "d[1]"]
+    assert as_rows(variables, 1).shape == (5, 8)
+
+
+@pytest.mark.parametrize(
+    ("rule", "draws", "columns", "cap"),
+    [
+        (None, None, 10, 100_000),
+        (None, None, 4096, 16_384),
+        (None, None, 1_000_000, 2 * sd.Rule().min_draws),
+        (sd.Rule(ess=400_000), None, 10, 1_000_000),
+        (sd.Rule(max_draws=10**7), None, 4096, 10**7),
+        (sd.Rule(max_draws=500), 900, 10, 500),
+        (sd.Rule(max_draws=900), 500, 10, 500),
+    ],
+)
+def test_the_cap(rule, draws, columns, cap):
+    assert Session("cap", rule, None, False, draws).cap_for(4, columns) == cap
