@@ -168,8 +168,8 @@ def wide_memory(home):
         while not done.wait(0.02):
             peak = max(peak, anonymous_memory(monitor_pid(home)))
 
-    threading.Thread(target=watch, daemon=True).start()
     with sd.start("wide", names(100_000), 4, sd.Rule(max_draws=1536)) as run:
+        threading.Thread(target=watch, daemon=True).start()
         for _ in range(1536 // 16):
             stop = run.extend(rng.random((4, 16, 100_000)))
             run.flush()

@@ -28,8 +28,8 @@ def _hidden_walk(x, rng):
 DEFECTS = {
     "drift of 1 sd in 2,000 draws": lambda x, rng: x + TIME / 2000,
     "drift of 1 sd in 4,000 draws": lambda x, rng: x + TIME / 4000,
-    "two pairs of chains 0.2 sd apart": lambda x, rng: x + [[0], [0], [0.2], [0.2]],
-    "one chain 0.3 sd apart": lambda x, rng: x + [[0], [0], [0], [0.3]],
+    "two pairs of chains 0.2 sd apart": lambda x, rng: x + np.c_[[0, 0, 0.2, 0.2]],
+    "one chain 0.3 sd apart": lambda x, rng: x + np.c_[[0, 0, 0, 0.3]],
     "sd doubling in 5,000 draws": lambda x, rng: x * (1 + TIME / 5000),
     "random walk of 0.005 sd a draw, under noise": _hidden_walk,
     "each chain finds another mode after about 2,000 draws": _late_modes,

@@ -115,6 +115,8 @@ class Link:
         if not (writer := self.writers.get(header.writer)):
             return
         writer.pending = max(0, writer.pending - 1)
+        if failure and failure.code == "unknown_run" and not header.rows:
+            return  # closing a chain of a deleted run loses nothing
         if failure and failure.code in ("gap", "unknown_run"):
             self._lose(writer, header, failure.message.rstrip("."))
         elif failure:

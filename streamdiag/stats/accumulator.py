@@ -6,15 +6,16 @@ from streamdiag.draws import Array, Indices
 from streamdiag.stats.blocks import Blocks
 from streamdiag.stats.checkpoints import SLOTS
 from streamdiag.stats.kernel import kernel
+from streamdiag.stats.parallel import column_chunks
 
 _MEAN, _SQUARES, _LOW, _HIGH = range(4)
 
 
 class Accumulator:
-    def __init__(self, chains: int, columns: int, parameters: Indices) -> None:
+    def __init__(self, chains: int, columns: int, parameters: Indices, width: int = 1) -> None:
         """A draw counts as a move when any of the `parameters` columns changes."""
         self.count = 0
-        self.width = 1
+        self.width = width
         self._parameters = parameters
         self._closed = np.empty((4, SLOTS, chains, columns))
         self._open = np.empty((4, chains, columns))  # sums about `_origin`, and the range
@@ -69,9 +70,9 @@ class Accumulator:
         return np.asarray(moves / steps if steps else moves * np.nan)
 
     def _widen(self) -> None:
-        for slot in range(SLOTS // 2):
-            left, right = self._closed[:, 2 * slot], self._closed[:, 2 * slot + 1]
-            self._closed[:, slot] = _merge(left, self.width, right, self.width)
+        left, right = self._closed[:, ::2], self._closed[:, 1::2]
+        for slots in column_chunks(SLOTS // 2, self._open.size):
+            self._closed[:, slots] = _merge(left[:, slots], self.width, right[:, slots], self.width)
         self._moves[: SLOTS // 2] = self._moves[::2] + self._moves[1::2]
         self.width *= 2
 

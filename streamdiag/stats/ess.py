@@ -10,8 +10,9 @@ from streamdiag.stats.autocorrelation import autocovariance
 from streamdiag.stats.kernel import kernel, summing_kernel
 
 _UNFINISHED = -1.0  # Geyer's sum needs more lags than it was given
-_DIRECT_LAGS = 128  # past this the FFT is cheaper than lagged products
-_SLOW_AT_LAG_7 = 0.7  # a chain this slow would run past those lags anyway
+_DIRECT_LAGS = 96  # past this the FFT is cheaper than lagged products
+_FADED = 0.01  # autocorrelation that is not on course for this by then needs the FFT
+_LONG = 4096  # draws; a longer chain first tries an FFT with little padding
 
 
 class Mixing(NamedTuple):
@@ -28,9 +29,9 @@ def mixing(chains: Array, *, moments_only: bool = False) -> Mixing:
     if length >= 2:
         chains = np.require(chains, requirements=["C", "W"])
         lags = 0 if moments_only or length < 3 else min(length, _DIRECT_LAGS)
-        scratch = np.empty((width, length)), np.empty(lags + 8)
+        scratch = np.zeros((width, length + lags + 8)), np.empty(lags + 8)
         _direct(chains, lags, *scratch, ess, means, variances)
-    for lags in (max(length // 8, _DIRECT_LAGS), length):
+    for lags in (length // 8, length) if length > _LONG else (length,):
         if not len(slow := np.flatnonzero(ess == _UNFINISHED)):
             break
         chosen = chains if len(slow) == count else chains[slow]
@@ -70,19 +71,28 @@ def _geyer(covariance: Array, known: int, means: Array, length: int) -> float:
 
 
 @summing_kernel
-def _dot(left: Array, right: Array) -> float:
-    total = 0.0
-    for index in range(len(right)):
-        total += left[index] * right[index]
-    return total
+def _add_four_lags(row: Array, length: int, lag: int, covariance: Array) -> None:
+    """`row` ends in zeros. Four at a time, since the loop waits on memory."""
+    first = second = third = fourth = 0.0
+    later = row[lag:]
+    for index in range(length):
+        first += row[index] * later[index]
+        second += row[index] * later[index + 1]
+        third += row[index] * later[index + 2]
+        fourth += row[index] * later[index + 3]
+    covariance[lag] += first
+    covariance[lag + 1] += second
+    covariance[lag + 2] += third
+    covariance[lag + 3] += fourth
 
 
 @summing_kernel
-def _total(values: Array) -> float:
-    total = 0.0
-    for index in range(len(values)):
-        total += values[index]
-    return total
+def _sums(row: Array, length: int) -> tuple[float, float]:
+    total = squares = 0.0
+    for index in range(length):
+        total += row[index]
+        squares += row[index] * row[index]
+    return total, squares
 
 
 @kernel
@@ -98,32 +108,24 @@ def _direct(
     """Add lags a few at a time until Geyer's sum ends, which is soon for chains that mix."""
     count, width, length = chains.shape
     for series in range(count):
-        covariance[0] = 0.0
         for chain in range(width):
             source, row = chains[series, chain], centred[chain]
             first = source[0]
             for index in range(length):
                 row[index] = source[index] - first
-            shift = _total(row) / length
+            shift = _sums(row, length)[0] / length
             for index in range(length):
                 row[index] -= shift
-            squares = _dot(row, row)
             means[series, chain] = first + shift
-            variances[series, chain] = squares / (length - 1)
-            covariance[0] += squares / (width * length)
-        known = 1
-        while known < lags:
-            reach = known + 4 - known % 4
-            for lag in range(known, reach):
+            variances[series, chain] = _sums(row, length)[1] / (length - 1)
+        for known in range(4, lags + 4, 4):
+            for lag in range(known - 4, known):
                 covariance[lag] = 0.0
             for chain in range(width):
-                row = centred[chain]
-                for lag in range(known, reach):
-                    covariance[lag] += _dot(row, row[lag:]) / (width * length)
-            known = reach
+                _add_four_lags(centred[chain], length, known - 4, covariance)
+            for lag in range(known - 4, known):
+                covariance[lag] /= width * length
             ess[series] = _geyer(covariance, known, means[series], length)
-            if ess[series] != _UNFINISHED:
-                break
-            slow = known == 8 and covariance[7] > _SLOW_AT_LAG_7 * covariance[0]
-            if slow and length > lags:
+            slow = covariance[known - 1] > _FADED ** (known / _DIRECT_LAGS) * covariance[0]
+            if ess[series] != _UNFINISHED or (slow and length > lags):
                 break

@@ -19,7 +19,7 @@ def summary(
     draws: Any,
     names: Iterable[str] | None = None,
     *,
-    burn_in: int | str | None = None,
+    burn_in: int | str = "auto",
     all: bool = False,
     rule: Rule | None = None,
     geweke_fractions: tuple[float, float] = (0.1, 0.5),
@@ -28,9 +28,8 @@ def summary(
 
     `draws` is a (chains, draws, parameters) array, a dict of (chains, draws, ...) arrays, an ArviZ
     tree, a `Run`, or the paths of a sampler's files. `burn_in="auto"` drops only a clear transient,
-    and takes a stored run's range from its verdict. That is the default for runs and files, while
-    draws in memory are used whole. `rule` sets the judgement's thresholds and, by `only` and
-    `ignore`, the parameters.
+    and takes a stored run's range from its verdict. `rule` sets the judgement's thresholds and, by
+    `only` and `ignore`, the parameters.
     """
     first, last = geweke_fractions
     if not (first > 0 and last > 0 and first + last <= 1):
@@ -39,8 +38,6 @@ def summary(
             "most 1, as 0.1 and 0.5 are."
         )
     named = _watched(as_draws(draws, names), rule)
-    if burn_in is None:
-        burn_in = "auto" if named.origin or named.verdict else 0
     start, stop, why = kept_range(named, burn_in)
     kept = replace(named, values=named.values[:, :stop])
     return Summary(kept, start, why, rule or Rule(), all, (first, last))

@@ -22,7 +22,8 @@ from streamdiag.tracking.survey import (
 from streamdiag.wire.spec import RunSpec
 from streamdiag.wire.verdict import Blocker
 
-_LEVELS = {"trend": 0.02, "slow": 0.015}  # each is shared between the parameters
+_LEVELS = {"trend": 0.016, "slow": 0.011}  # each is shared between the parameters
+_EXPLAINED_VALUES = 1 << 21
 _SLACK = 2.0  # estimates within this factor of their targets earn an exact check
 
 
@@ -46,6 +47,7 @@ class Judge:
         self._accumulator = accumulator
         self._source = source
         self._exact = ExactCheck(spec, source)
+        self._laggard: Indices | None = None  # the place whose estimates last fell furthest short
 
     def look(self, dropped: int, *, thorough: bool = False) -> Look:
         """Judge without `dropped` blocks, and keep those too if all the draws also pass."""
@@ -57,11 +59,13 @@ class Judge:
     def _look(self, dropped: int, thorough: bool) -> Look:
         accumulator, spec = self._accumulator, self._spec
         look = Look(dropped * accumulator.width, accumulator.count)
-        if accumulator.count < FEWEST_BLOCKS:
+        if accumulator.count < FEWEST_BLOCKS or (not thorough and self._still_lags(dropped)):
             return look
         table = self.survey.table(dropped, mixing_figures)
         places, look.blockers = self.judged(table, look.burn_in)
         hopeful = not any(len(m.misses()) for m in self.estimates(table, places, _SLACK))
+        worst_first = places[np.argsort(-shortfall(table, spec)[places], kind="stable")]
+        self._laggard = None if hopeful else worst_first[:1]
         if not thorough and (look.blockers or not hopeful):
             return look
         look.fixed = self._names(spec.watched[table["fixed"] > 0])
@@ -74,17 +78,31 @@ class Judge:
         if tests and not thorough:
             return look
 
-        order = np.argsort(-shortfall(table, spec)[places], kind="stable")
-        look.exact, rare = self._exact.run(
-            spec.watched[places[order]], look.burn_in, look.draws, thorough * MOST_BLOCKERS
-        )
-        look.rare = self._names(rare)
+        # A look that has failed owes only an explanation, which is exact as far as that is cheap.
+        failed = bool(look.blockers or tests or not hopeful)
+        each = spec.chains * (look.draws - look.burn_in)
+        explained = thorough * min(MOST_BLOCKERS, _EXPLAINED_VALUES // each)
+        measured, estimated = np.split(worst_first, [explained if failed else len(places)])
+        if len(measured):
+            columns = spec.watched[measured]
+            look.exact, rare = self._exact.run(columns, look.burn_in, look.draws, explained)
+            look.rare = self._names(rare)
         exact = self.blockers(look.exact)
-        if not (exact or hopeful):
-            exact = self.blockers(self.estimates(table, places))
+        if not hopeful:
+            exact += self.blockers(self.estimates(table, estimated if exact else places))
         look.blockers += exact + tests
         look.passed = not look.blockers
         return look
+
+    def _still_lags(self, dropped: int) -> bool:
+        """One parameter far from its targets settles a look, whatever the others do."""
+        if self._laggard is None:
+            return False
+        survey = Survey(self._accumulator, self._spec.watched[self._laggard], self._spec.groups)
+        table = survey.table(dropped, mixing_figures)
+        return np.isfinite(table["rhat"][0]) and any(
+            len(measure.misses()) for measure in self.estimates(table, np.arange(1), _SLACK)
+        )
 
     def settled(self, dropped: int) -> bool:
         """Whether no trend is left once `dropped` blocks go."""

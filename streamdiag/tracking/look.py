@@ -1,7 +1,8 @@
 """One look at finished draws, for summaries and reports."""
 
 from streamdiag.draws import Draws, is_parameter
-from streamdiag.stats.checkpoints import FEWEST_BLOCKS
+from streamdiag.stats.checkpoints import FEWEST_BLOCKS, block_width
+from streamdiag.stats.parallel import THREADS, column_chunks, parallel_map
 from streamdiag.tracking import faults
 from streamdiag.tracking.source import ArraySource
 from streamdiag.tracking.survey import mixing_figures, trend_figures
@@ -10,13 +11,20 @@ from streamdiag.wire.rule import Rule
 from streamdiag.wire.spec import RunSpec
 from streamdiag.wire.verdict import Blocker
 
+_FEWEST_COLUMNS = 16  # for a thread of their own
+
 
 def find_transient(draws: Draws) -> int:
     """The length of a clear transient at the start of the chains, or 0."""
-    if not (tracker := _fed(draws, 0)):
-        return 0
-    dropped, clear = tracker.judge.survey.burn_in()
-    return dropped * tracker.accumulator.width * clear
+
+    def search(columns: slice) -> tuple[int, bool]:
+        tracker = _fed(Draws(draws.values[:, :, columns], draws.names[columns]), 0)
+        return tracker.judge.survey.burn_in() if tracker else (0, False)
+
+    count = len(draws.names)
+    shares = column_chunks(count, 1, max(_FEWEST_COLUMNS, -(-count // THREADS)))
+    dropped, clear = zip(*parallel_map(search, shares), strict=True)
+    return int(max(dropped) * block_width(draws.values.shape[1]) * any(clear))
 
 
 def look_once(draws: Draws, burn_in: int) -> list[Blocker]:
@@ -45,6 +53,6 @@ def _fed(draws: Draws, burn_in: int) -> Tracker | None:
     spec = RunSpec.model_construct(
         name="look", names=draws.names, chains=len(values), groups=draws.groups, rule=Rule()
     )
-    tracker = Tracker(spec, ArraySource(values))
+    tracker = Tracker(spec, ArraySource(values), block_width(values.shape[1]))
     tracker.absorb(values.shape[1])
     return tracker

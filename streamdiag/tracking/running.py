@@ -67,7 +67,7 @@ def running_figures(tracker: Tracker, history: list[Milestone], burn_in: int | N
         measures = judge.estimates(watched, places)
         look = tracker.last_look
         # Estimates can pass while the exact figures, which decide, do not.
-        if look and look.exact and (tracker.verdict or not judge.blockers(measures)):
+        if look and look.exact and not (judge.blockers(measures) and not look.passed):
             measures = [measure for measure in look.exact if len(measure.values)]
         measures += judge.tests(watched, places)
         conditions += [measure.worst(spec.names) for measure in measures]

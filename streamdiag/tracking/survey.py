@@ -37,8 +37,9 @@ class Survey:
 
         def choose(blocks: Blocks, columns: Indices) -> Table:
             count = accumulator.non_finite[:, columns]
-            # A chain may start where the density is zero: leading non-finite draws can go.
-            leading = (count == accumulator.last_non_finite[:, columns] + 1).all(axis=0)
+            # A chain may start where the density is zero: leading draws of -inf can go.
+            leading = count == accumulator.last_non_finite[:, columns] + 1
+            leading = (leading & ((accumulator.first[:, columns] == -np.inf) | (count == 0))).all(0)
             least = np.where(leading, -(-count.max(axis=0) // accumulator.width), 0)
             dropped = blocks_to_drop(blocks, least)
             clear = dropped > 0

@@ -21,9 +21,10 @@ _SHORTEST_FINAL_LOOK = 1000  # lets the usual run of 1,000 draws be judged when 
 class Tracker:
     """The verdict depends on the draws and the rule alone, however the draws arrive."""
 
-    def __init__(self, spec: RunSpec, source: Source) -> None:
+    def __init__(self, spec: RunSpec, source: Source, width: int = 1) -> None:
+        """Blocks may start at a larger `width` if the draws are only to be absorbed."""
         self.spec = spec
-        self.accumulator = Accumulator(spec.chains, len(spec.names), spec.parameters)
+        self.accumulator = Accumulator(spec.chains, len(spec.names), spec.parameters, width)
         self.judge = Judge(spec, self.accumulator, source)
         self.events: list[Event] = []  # the owner takes them away
         self.alarms = Alarms(spec, self.accumulator, self.events)

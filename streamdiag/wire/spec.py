@@ -62,6 +62,8 @@ class RunSpec(Record):
     @cached_property
     def watched(self) -> Indices:
         """The columns that the rule judges."""
+        if not (self.rule.only or self.rule.ignore):
+            return self.parameters
         only, ignore = matcher(self.rule.only or ["*"]), matcher(self.rule.ignore)
         named = [(column, self.names[column]) for column in self.parameters.tolist()]
         chosen = [column for column, name in named if only.match(name) and not ignore.match(name)]

@@ -61,11 +61,11 @@ def test_geweke_is_standard_normal_on_healthy_series_and_counts_its_flags():
 def test_geweke_series_falls_once_the_transient_is_passed():
     x = ar(0.2, chains=2, parameters=1)
     x[:, :300] += 1
-    starts, scores = sd.summary(x).geweke_series("x[0]")
+    starts, scores = sd.summary(x, burn_in=0).geweke_series("x[0]")
     assert (starts[0], starts[-1], scores.shape) == (0, 1000, (2, 20))
     assert (scores[:, starts < 150] > 4).all()
     assert (np.abs(scores[:, starts >= 300]) < 4).all()
-    np.testing.assert_allclose(scores[:, 9], sd.summary(x[:, starts[9] :])["geweke"][0])
+    np.testing.assert_allclose(scores[:, 9], sd.summary(x[:, starts[9] :], burn_in=0)["geweke"][0])
 
 
 def test_cramer_von_mises_tail_matches_scipy_and_never_turns_back():
@@ -79,7 +79,7 @@ def test_cramer_von_mises_tail_matches_scipy_and_never_turns_back():
 def test_a_huge_shift_is_not_stationary():
     x = ar(0.0, chains=1, parameters=1)
     x[:, :990] += 50
-    assert sd.summary(x)["heidel_stationary"][0, 0] == 0
+    assert sd.summary(x, burn_in=0)["heidel_stationary"][0, 0] == 0
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e-100, 0), (1e100, 0), (1, 1e9)])

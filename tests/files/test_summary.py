@@ -86,8 +86,8 @@ def test_only_a_clear_transient_is_dropped(tmp_path):
     assert 100 < result.burn_in <= 1000
     assert f"Using draws {result.burn_in:,} to 2,000" in repr(result)
     np.testing.assert_allclose(result["mean"], x[:, result.burn_in :].mean(axis=(0, 1)))
-    assert sd.summary(x).burn_in == 0
-    assert "clear transient" in repr(sd.summary(x))
+    assert sd.summary(x).burn_in == result.burn_in
+    assert "clear transient" in repr(sd.summary(x, burn_in=0))
 
 
 def test_a_stricter_rule_judges_afresh():
