@@ -1,0 +1,52 @@
+# One request and its reply, on a socket of their own. Every request is safe to repeat.
+
+CONNECT_SECONDS <- 10
+REPLY_SECONDS <- 60 # a monitor that is there may be at work on the reply
+HANDSHAKE_SECONDS <- 2
+
+# The reply's header, with the draws of a `read` as `payload`.
+ask <- function(locator, type, ...) {
+  check_reachable(locator)
+  header <- encode(list(type = type, ...))
+  if (length(header) > LARGEST_FRAME) fail("input", "The names take over 64 MiB. Shorten them.")
+  began <- now()
+  greeted <- FALSE
+  while (since(began) < CONNECT_SECONDS) {
+    outcome <- attempt(locator$info, header, with_payload = type == "read")
+    if (is.list(outcome)) {
+      if (outcome$type == "error") stop(refusal(outcome))
+      return(outcome)
+    }
+    # pbdZMQ cannot see why a handshake fails, but a monitor that was up throughout refused it.
+    was_greeted <- greeted
+    greeted <- outcome == "no handshake" && !is_local(locator$info) &&
+      is_greeted(locator$info$address)
+    if (was_greeted && greeted) {
+      fail("monitor", "The monitor at ", locator$info$address, " does not accept the keys in ",
+           locator$file, ". Copy its current monitor.json or observer.json.")
+    }
+    seek_monitor(locator)
+  }
+  fail(c("unreachable", "monitor"), "No answer from the monitor at ", locator$info$address,
+       ". Start it with `streamdiag serve`, and check that ", locator$file, " is its current file.")
+}
+
+attempt <- function(info, header, with_payload) {
+  socket <- open_socket(info, immediate = TRUE)
+  on.exit(close_socket(socket))
+  is_ready(socket, POLLOUT, if (is_local(info)) 0.5 else HANDSHAKE_SECONDS)
+  if (!send_frames(socket, header)) return("no handshake")
+  began <- now()
+  repeat {
+    if (is_ready(socket, POLLIN, 0.05)) break
+    if (!is_ready(socket, POLLOUT) || since(began) > REPLY_SECONDS) return("lost")
+  }
+  reply <- decode(receive_frame(socket))
+  if (with_payload && reply$type == "answer") reply$payload <- receive_frame(socket)
+  reply
+}
+
+refusal <- function(failure, preface = "") {
+  users <- failure$code %in% c("invalid", "unknown_run", "gap", "conflict")
+  problem(if (users) "input" else "monitor", preface, failure$message)
+}

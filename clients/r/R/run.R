@@ -1,0 +1,135 @@
+# Starting and opening runs, and what can be done with one.
+
+MOST_READ_VALUES <- 2^21
+
+# The defaults and the checks are the monitor's, so that every client has the same.
+sd_rule <- function(rhat = NULL, ess = NULL, min_draws = NULL, auto_stop = NULL, psrf = NULL,
+                    geweke = NULL, mcse = NULL, only = NULL, ignore = NULL, max_draws = NULL,
+                    max_time = NULL, max_divergences = NULL) {
+  if (inherits(max_time, "difftime")) max_time <- as.numeric(max_time, units = "secs")
+  structure(Filter(Negate(is.null), mget(names(formals()))), class = "streamdiag_rule")
+}
+
+sd_start <- function(name, names, chains = 4, rule = sd_rule(), sequential = FALSE, groups = NULL,
+                     monitor = NULL) {
+  check_text(name, "name")
+  if (!is.character(names) || !length(names) || anyNA(names)) {
+    fail("input", "names is ", shown(names), ". Give a string for each column.")
+  }
+  check_whole(chains, "chains", 1)
+  check_class(rule, "streamdiag_rule", "rule", "sd_rule()")
+  check_flag(sequential, "sequential")
+  spec <- list(name = name, names = I(as.vector(names)), chains = chains, sequential = sequential)
+  if (length(rule)) spec$rule <- unclass(rule)
+  if (!is.null(groups)) spec$groups <- I(match(groups, unique(groups)) - 1L)
+  locator <- new_locator(monitor)
+  new_run(locator, ask(locator, "start", key = new_token(), spec = spec), spec)
+}
+
+sd_open <- function(name, monitor = NULL) {
+  check_text(name, "name")
+  locator <- new_locator(monitor)
+  opened <- ask(locator, "open", run = name)
+  new_run(locator, opened, opened$spec)
+}
+
+new_run <- function(locator, opened, spec) {
+  facts <- list(id = opened$run, name = spec$name, names = as.character(unlist(spec$names)),
+                chains = spec$chains)
+  state <- list2env(parent = emptyenv(), c(facts, list(
+    locator = locator, writers = list(), stop = FALSE, limit = Inf, deadline = Inf
+  )))
+  obey(state, opened$orders)
+  structure(c(facts, state = state), class = "streamdiag_run")
+}
+
+run_state <- function(run) {
+  check_class(run, "streamdiag_run", "run", "sd_start() or sd_open()")
+  run$state
+}
+
+ask_about <- function(run, type, ...) ask(run_state(run)$locator, type, run = run$id, ...)
+
+# An answer should cover the draws pushed here. A chain's own faults are for it to report.
+catch_up <- function(run) {
+  if (!is.null(link <- link_of(run_state(run)))) flush_link(link, writers = list())
+}
+
+sd_status <- function(run) {
+  catch_up(run)
+  ask_about(run, "status", fresh = TRUE)$status
+}
+
+sd_events <- function(run) {
+  events <- list()
+  while (length(more <- ask_about(run, "events", since = length(events))$events)) {
+    events <- c(events, more)
+  }
+  events
+}
+
+sd_verdict <- function(run) fetch_verdict(run, 0)
+
+sd_wait <- function(run, timeout = Inf) {
+  if (!(is.numeric(timeout) && isTRUE(timeout >= 0))) {
+    fail("input", "timeout is ", shown(timeout), ". Give a number of seconds.")
+  }
+  deadline <- now() + timeout
+  catch_up(run)
+  repeat {
+    verdict <- tryCatch(fetch_verdict(run, max(0, min(2, deadline - now()))),
+                        streamdiag_unreachable = function(away) NULL)
+    if (!is.null(verdict)) return(verdict)
+    if (now() >= deadline) {
+      fail("timeout", "Run ", run$name, " has no verdict after ", timeout, " s.")
+    }
+  }
+}
+
+sd_stop <- function(run) {
+  catch_up(run)
+  repeat {
+    ask_about(run, "stop") # again each time: a restarted monitor forgets it
+    if (!is.null(verdict <- fetch_verdict(run, 2))) return(verdict)
+  }
+}
+
+fetch_verdict <- function(run, seconds) {
+  verdict <- ask_about(run, "verdict", wait = seconds)$verdict
+  if (is.null(verdict)) return(NULL)
+  for (state in c(run$state, link_of(run$state)$run)) state$stop <- TRUE
+  for (writer in run$state$writers) writer$room <- 0L
+  as_verdict(verdict)
+}
+
+sd_draws <- function(run, all = FALSE, warmup = FALSE) {
+  check_flag(all, "all")
+  check_flag(warmup, "warmup")
+  catch_up(run)
+  status <- ask_about(run, "status")$status
+  span <- c(0, min(vapply(status$chains, `[[`, 0, if (warmup) "warmup" else "draws")))
+  if (!(all || warmup || is.null(status$verdict))) {
+    span <- c(status$verdict$burn_in, status$verdict$draws)
+  }
+  count <- diff(span)
+  columns <- length(run$names)
+  values <- array(NA_real_, c(count, run$chains, columns),
+                  list(iteration = NULL, chain = NULL, variable = run$names))
+  step <- MOST_READ_VALUES %/% columns
+  for (chain in seq_len(run$chains)) {
+    for (done in seq(0, by = step, length.out = ceiling(count / step))) {
+      rows <- min(step, count - done)
+      payload <- ask_about(run, "read", chain = chain - 1L, start = span[1L] + done, rows = rows,
+                           warmup = warmup)$payload
+      read <- readBin(payload, "double", rows * columns, 8L, endian = "little")
+      values[done + seq_len(rows), chain, ] <- matrix(read, rows, byrow = TRUE)
+    }
+  }
+  values
+}
+
+print.streamdiag_run <- function(x, ...) {
+  cat("<Run ", printable(x$name), " (", x$id, "): ", x$chains, " chains, ", length(x$names),
+      " names>\n", sep = "")
+  invisible(x)
+}

@@ -1,0 +1,35 @@
+\name{sd_jags}
+\alias{sd_jags}
+\title{Sample a JAGS model until it has converged}
+\description{
+Takes the place of \code{rjags::coda.samples}. The monitor chooses the burn-in and the length, and a
+model with fixed seeds gives the same result every time.
+}
+\usage{
+sd_jags(model, variable.names, rule = sd_rule(), thin = 1, name = "jags",
+        monitor = NULL, progress = interactive())
+}
+\arguments{
+\item{model}{From \code{rjags::jags.model}. Give its chains dispersed starting values: by default
+  JAGS starts them all at one point, where R-hat cannot see a second mode.}
+\item{variable.names}{The nodes to record and judge.}
+\item{rule}{From \code{\link{sd_rule}}. With neither \code{max_draws} nor \code{max_time}, a chain
+  takes at most 100,000 draws.}
+\item{thin}{Keep one iteration in this many.}
+\item{name, monitor}{As for \code{\link{sd_start}}.}
+\item{progress}{Whether to show the count of draws.}
+}
+\value{
+An \code{mcmc.list} cut to the verdict's range, with the attributes \code{verdict} and \code{run},
+the run's id. Any verdict but \code{converged} also gives a warning. An interrupt or an error in JAGS
+returns the draws so far, as \code{stopped}. If the monitor is lost, all the draws are returned with
+a warning and no verdict.
+
+The model is left a little past the last draw returned, by an amount that differs between runs.
+}
+\examples{
+\dontrun{
+draws <- sd_jags(model, c("mu", "tau"), sd_rule(ess = 1000))
+attr(draws, "verdict")
+}
+}

@@ -1,0 +1,32 @@
+\name{sd_start}
+\alias{sd_start}
+\alias{sd_open}
+\title{Start or open a run}
+\description{
+A run is a set of chains that one monitor judges together. \code{sd_start} starts a new one, even
+if the name has been used. \code{sd_open} finds an existing one, live or finished, from any process.
+}
+\usage{
+sd_start(name, names, chains = 4, rule = sd_rule(), sequential = FALSE,
+         groups = NULL, monitor = NULL)
+sd_open(name, monitor = NULL)
+}
+\arguments{
+\item{name}{The run's name. For \code{sd_open}, the newest run with this name, or a run's id.}
+\item{names}{A name for each value of a draw. Names that end in \code{__} are sampler statistics,
+  as in Stan.}
+\item{chains}{The number of chains.}
+\item{rule}{When to stop, from \code{\link{sd_rule}}.}
+\item{sequential}{Whether the chains run one after another.}
+\item{groups}{A label for each chain, where the chains of a group depend on each other.}
+\item{monitor}{The path of a connection file. The default is \env{STREAMDIAG_MONITOR}, or else your
+  own monitor, which the \command{streamdiag} command starts if need be. That command is looked for
+  in \env{STREAMDIAG_COMMAND} and then on the \env{PATH}.}
+}
+\value{A run, with the elements \code{id}, \code{name}, \code{names} and \code{chains}.}
+\section{Errors}{
+Every error of this package has the class \code{streamdiag_error}, and one of
+\code{streamdiag_input}, \code{streamdiag_monitor}, \code{streamdiag_undelivered} and
+\code{streamdiag_timeout}.
+}
+\seealso{\code{\link{sd_push}}, \code{\link{sd_wait}}, \code{\link{sd_jags}}}
