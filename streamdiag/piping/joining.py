@@ -1,6 +1,7 @@
 """How pipes that know nothing of each other come to share one run."""
 
 import hashlib
+import secrets
 import time
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ def join(observer: Observer, plan: Plan, names: tuple[str, ...]) -> Run:
     elif plan.start is not None:
         run = plan.name
     elif plan.chain is None or plan.chains == 1:
-        run = _started(observer, spec, "alone", str(time.time_ns()))
+        run = _started(observer, spec, "alone", secrets.token_hex(16))
     else:
         run = _shared(observer, spec, plan.chain)
     opened = observer.open(run)

@@ -22,6 +22,7 @@ _CHUNK_BYTES = 1 << 20
 _LISTEN_SECONDS = 0.05
 # A sampler has this long to end by itself, or this many of its longest pauses between rows.
 _GRACE_SECONDS, _GRACE_PAUSES = 2.0, 3
+_FADING = 0.99  # a pause long ago says little of the next
 
 
 def run_pipe(
@@ -56,7 +57,11 @@ class _Session:
         self._signal = 0
 
     def relay(self) -> Feed:
-        """Send rows until they end or there are enough, and close the chains."""
+        """Send rows until they end or there are enough, and close the chains.
+
+        After an error or SIGTERM, the rows are delivered at exit and the chains stay open, to be
+        rejoined with --start.
+        """
         try:
             self._take_rows()
         finally:
@@ -65,11 +70,9 @@ class _Session:
             for note in self._reader.notes():
                 _say(note)
             self._let_sampler_end()
-            if self._feed:
-                self._feed.run.flush()
         if self._feed and self._signal == signal.SIGINT:
             self._feed.run.stop()
-        elif self._signal:  # the chain stays open, to be rejoined with --start
+        elif self._signal:
             sys.exit(128 + self._signal)
         if not self._feed:
             raise InputError(
@@ -80,13 +83,15 @@ class _Session:
         return self._feed
 
     def _take_rows(self) -> None:
-        """Signals are noted and not raised, so that rows already read are delivered."""
+        """Signals are noted and not raised, so that no row is lost."""
         before = {
             number: signal.signal(number, lambda caught, _: setattr(self, "_signal", caught))
             for number in (signal.SIGINT, signal.SIGTERM)
         }
         try:
-            while not (self._ended or self._signal or (self._feed and self._feed.should_stop())):
+            last = False
+            while not (last or self._ended or (self._feed and self._feed.should_stop())):
+                last = bool(self._signal)  # one more read takes what was printed before it
                 if (data := self._read()) is not None:
                     for block in self._reader.read(data):
                         self._feed = self._feed or self._join()
@@ -101,7 +106,7 @@ class _Session:
             return None
         now = time.monotonic()
         if self._feed and self._heard:
-            self._longest_pause = max(self._longest_pause, now - self._heard)
+            self._longest_pause = max(_FADING * self._longest_pause, now - self._heard)
         self._heard = now if self._feed else None
         data = os.read(_STDIN, _CHUNK_BYTES)
         self._ended = not data
@@ -126,7 +131,7 @@ class _Session:
 
 def _verdict(observer: Observer, feed: Feed, sequential: bool) -> Verdict | None:
     """Wait for the other chains while they run; those yet to start may be waiting for this one."""
-    patience = time.monotonic() + SIBLING_SECONDS * (not sequential)
+    patience = time.monotonic() + 2 * SIBLING_SECONDS * (not sequential)
     while not (status := observer.status(feed.run.id)).verdict:
         idle = any(chain.phase in ("waiting", "silent") for chain in status.chains)
         if idle and time.monotonic() > patience:
