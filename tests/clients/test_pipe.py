@@ -1,0 +1,183 @@
+import re
+import signal
+import subprocess
+import sys
+from subprocess import PIPE
+
+import numpy as np
+import pytest
+from support import COMMAND, ROOT, ar, cli, eventually, need_program
+
+import streamdiag as sd
+from streamdiag.piping.rows import RowReader, split_names
+
+DRAWS = ar(chains=1, draws=40)[0]
+
+
+def text_of(draws, between=",", end="\n"):
+    return "".join(between.join(map(repr, row)) + end for row in draws.tolist())
+
+
+def read(text, names, piece):
+    reader, data = RowReader(names), text.encode()
+    pieces = [*(data[at : at + piece] for at in range(0, len(data), piece)), b""]
+    values = np.concatenate([block.values for part in pieces for block in reader.read(part)])
+    return reader.names, values
+
+
+def stored(name, chain=0, **options):
+    return sd.open(name).draws(all=True, chain=chain, **options)[0]
+
+
+@pytest.mark.parametrize("between", [",", ", ", "\t", " ", "   ", ";"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", " \n", "\n\n", "\n# a, 1\n"])
+@pytest.mark.parametrize("naming", ["header", "names", "both"])
+def test_rows_read_the_same_however_they_are_spelt_and_cut(between, end, naming):
+    header = "" if naming == "names" else f"μ{between}tau{end}"
+    text = f"\ufeff# seed 3{end}{end}{header}{text_of(DRAWS, between, end)}"
+    for piece in (7, 1 << 20):
+        names, values = read(text, None if naming == "header" else ("μ", "tau"), piece)
+        assert names == ("μ", "tau")
+        assert values.tobytes() == DRAWS.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "expected"),
+    [
+        ("0,1\n2,3\n", "a,b", [[0, 1], [2, 3]]),
+        ("0\n0.5\n", "a", [[0], [0.5]]),
+        ("1,2", "a b", [[1, 2]]),
+        ("1,2\n3,4", "a,b", [[1, 2], [3, 4]]),
+        ("1,2,\n3,4,\n", "a,b", [[1, 2], [3, 4]]),
+        (
+            "Sampler 2.1, seed 5\n1.5D0 -inf\nnan 2\n",
+            "b[1,1],b[1,2]",
+            [[1.5, -np.inf], [np.nan, 2]],
+        ),
+        ("1 0.5\n2 0.7\n", "iter,a", [[0.5], [0.7]]),
+    ],
+)
+def test_names_settle_what_the_rows_alone_would_leave_open(text, names, expected):
+    np.testing.assert_array_equal(read(text, split_names(names), 3)[1], expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "words"),
+    [
+        ("", [], "No row of numbers"),
+        ("a,b\n", [], "No row of numbers"),
+        ("1 2 3\n", ["--names", "a,b"], "3 numbers, but --names has 2"),
+        ("b,a\n1,2\n", ["--names", "a,b"], "another order"),
+        ("1 2\n", ["--names", "a,a"], "More than one column"),
+        ("1 2\n", ["--chains", 2], "with --chain"),
+        ("1 2\n", ["--chain", 1], "no chain 1"),
+        ("chain a\n1 0.5\n2 0.7\n", [], "as --chains"),
+    ],
+)
+def test_bad_input_is_explained(text, options, words):
+    done = cli("pipe", *options, input=text)
+    assert done.returncode == 1
+    assert words in done.stderr and "Traceback" not in done.stderr
+
+
+def test_rows_above_a_bad_one_are_kept_and_the_chain_can_be_rejoined():
+    text = "a,b\n" + text_of(DRAWS[:30]) * 3 + "1,\x1b[2Joops\n" + text_of(DRAWS)
+    done = cli("pipe", "--name", "bad row", input=text)
+    assert (done.returncode, done.stdout) == (1, "stop\n")
+    assert "line 92" in done.stderr and "\x1b" not in done.stderr
+    assert len(stored("bad row")) == 90
+    rest = "a,b\n" + text_of(DRAWS[20:])
+    assert cli("pipe", "--name", "bad row", "--start", 80, input=rest).returncode == 7
+    assert stored("bad row")[60:].tobytes() == DRAWS.tobytes()
+
+
+def test_a_sampler_that_exits_early_ends_its_run_and_a_cut_row_is_left_out():
+    text = "a b\n" + text_of(DRAWS, " ") + "0.25"
+    done = cli("pipe", "--name", "early", "--warmup", 10, input=text)
+    assert done.returncode == 7 and "ended" in done.stderr and "cut short" in done.stderr
+    assert stored("early", warmup=True).tobytes() == DRAWS[:10].tobytes()
+    assert stored("early").tobytes() == DRAWS[10:].tobytes()
+
+
+def test_a_sampler_that_never_reads_is_cut_off(spawn):
+    endless = "import random\nwhile True: print(random.gauss(0, 1))"
+    sampler = spawn([sys.executable, "-c", endless], stdout=PIPE, stderr=subprocess.DEVNULL)
+    pipe = spawn([*COMMAND, "pipe", "--names", "x"], stdin=sampler.stdout, stdout=PIPE)
+    sampler.stdout.close()
+    pipe.stdout.close()
+    assert pipe.wait(60) == 0
+    assert sampler.wait(10) != 0
+
+
+def test_the_stop_reaches_a_sampler_between_rows_and_a_signal_loses_nothing(spawn):
+    def idle_pipe(name):
+        pipe = spawn([*COMMAND, "pipe", "--name", name], stdin=PIPE, stdout=PIPE)
+        print("a,b\n" + text_of(DRAWS), file=pipe.stdin, flush=True)
+        eventually(lambda: cli("wait", name, "--timeout", 0).returncode == 124)
+        return pipe
+
+    pipe = idle_pipe("idle")
+    sd.open("idle").stop()
+    assert pipe.stdout.readline() == "stop\n"
+    assert pipe.wait(30) == 6
+
+    pipe = idle_pipe("preempted")
+    pipe.send_signal(signal.SIGTERM)
+    assert pipe.wait(30) == 128 + signal.SIGTERM
+    assert stored("preempted").tobytes() == DRAWS.tobytes()
+    assert sd.open("preempted").verdict is None
+
+
+def test_pipes_launched_together_share_a_run_and_the_next_launch_gets_another(spawn, tmp_path):
+    stale = sd.start("together", ["a", "b"], chains=3)  # from a launch that failed
+    stale.chain(0).extend(DRAWS + 50)
+    stale.flush()
+    eventually(lambda: stale.status().seconds > 3)
+    runs = {stale.id}
+    for seed in (1, 2):
+        draws, pipes = ar(chains=3, draws=3000, seed=seed), []
+        for chain, values in enumerate(draws):
+            (file := tmp_path / f"{chain}.txt").write_text(text_of(values, "\t"))
+            options = ["--name", "together", "--names", "a,b", "--chains", 3, "--chain", chain]
+            with file.open() as rows:
+                pipes.append(spawn([*COMMAND, "pipe", *options], stdin=rows))
+        assert [pipe.wait(60) for pipe in pipes] == [0, 0, 0]
+        run, expected = sd.open("together"), sd.replay(draws)
+        assert run.draws().tobytes() == draws[:, expected.burn_in : expected.draws].tobytes()
+        runs.add(run.id)
+    assert len(runs) == 3
+
+
+def test_pipes_one_after_another_never_wait_for_each_other():
+    options = ["pipe", "--name", "turns", "--key", "job 1", "--chains", 2, "--sequential"]
+    assert cli(*options, "--chain", 0, input="a,b\n" + text_of(DRAWS)).returncode == 124
+    other = cli(*options, "--chain", 1, "--ess", 77, input="a,b\n" + text_of(DRAWS))
+    assert "not 77" in other.stderr
+    assert cli(*options, "--chain", 1, input="a,b\n" + text_of(-DRAWS)).returncode == 7
+    assert sd.open("turns").draws().tobytes() == np.stack([DRAWS, -DRAWS]).tobytes()
+
+
+def test_one_pipe_carries_all_chains_with_a_chain_column():
+    draws = ar(chains=2, draws=3000)
+    rows = [[chain + 1, *draws[chain, at]] for at in range(3000) for chain in range(2)]
+    text = "chain,a,b\n" + text_of(np.array(rows))
+    assert cli("pipe", "--name", "column", "--chains", 2, input=text).returncode == 0
+    expected = sd.replay(draws)
+    kept = draws[:, expected.burn_in : expected.draws]
+    assert sd.open("column").draws().tobytes() == kept.tobytes()
+
+
+def test_the_c_example_stops_with_the_right_posterior(tmp_path, confirm):
+    """Runs the commands of its README."""
+    need_program("cc")
+    source = (ROOT / "clients/c/sampler.c").read_text()
+    (tmp_path / "sampler.c").write_text(source)
+    script = re.findall(r"```sh\n(.*?)```", (ROOT / "clients/c/README.md").read_text(), re.S)[0]
+    done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, capture_output=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    data = np.array(re.search(r"DATA\[\] = \{(.*)\}", source)[1].split(","), float)
+    draws = sd.open("normal").draws()
+    assert len(draws) == 4
+    # The variance is scaled inverse chi-squared, so the precision has mean 1 / s^2.
+    precision = draws[:, :, 2:] ** -2
+    confirm(np.dstack([draws[:, :, 1:2], precision]), [data.mean(), 1 / data.var(ddof=1)])

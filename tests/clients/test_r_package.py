@@ -1,0 +1,133 @@
+"""The R package with real samplers. posterior is the judge."""
+
+import json
+import re
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+from support import ROOT, cli, eventually, rscript, shared
+
+import streamdiag as sd
+
+pytestmark = pytest.mark.usefixtures("r_package")
+PACKAGE = ROOT / "clients/r"
+RULE = sd.Rule()
+
+CONFIRM = f"""
+confirm <- function(draws, truth) {{
+  figures <- c("mean", "mcse_mean", "rhat", "ess_bulk", "ess_tail")
+  table <- do.call(summarise_draws, c(list(as_draws_array(draws)), figures))
+  stopifnot(nrow(table) == length(truth), abs(table$mean - truth) < 4 * table$mcse_mean,
+            table$rhat <= {RULE.rhat}, table$ess_bulk >= {RULE.ess}, table$ess_tail >= {RULE.ess})
+}}
+"""
+# Conjugate, with an unused array element: mu[1] is N(20/5, 1/5) and mu[3] is beta(8, 4).
+MODEL = """
+new_model <- function() {
+  text <- "model { for (i in 1:4) { y[i] ~ dnorm(mu[1], 1) }
+                   mu[1] ~ dnorm(0, 1); k ~ dbin(mu[3], 10); mu[3] ~ dunif(0, 1) }"
+  inits <- lapply(1:3, function(k) list(.RNG.name = "base::Wichmann-Hill", .RNG.seed = k))
+  jags.model(textConnection(text), list(y = c(4, 5, 5, 6), k = 7), inits, 3, quiet = TRUE)
+}
+"""
+
+
+def test_the_package_passes_r_cmd_check(tmp_path):
+    rscript("", "coda", "posterior", "rjags")
+    subprocess.run(["R", "CMD", "build", PACKAGE], cwd=tmp_path, check=True, capture_output=True)
+    (archive,) = tmp_path.glob("*.tar.gz")
+    # An empty repository of our own keeps the check off the network.
+    (index := tmp_path / "src/contrib/PACKAGES").parent.mkdir(parents=True)
+    index.touch()
+    (tmp_path / ".Rprofile").write_text(f'options(repos = c(CRAN = "file://{tmp_path}"))\n')
+    check = ["R", "CMD", "check", "--no-manual", archive]
+    done = subprocess.run(check, cwd=tmp_path, capture_output=True, text=True)
+    assert "Status: OK" in done.stdout, done.stdout
+
+
+def test_the_readme_s_sampler_stops_in_forked_workers_with_the_right_posterior():
+    code = re.findall(r"```r\n(.*?)```", (PACKAGE / "README.md").read_text(), re.S)[1]
+    assert "converged: " in rscript(CONFIRM + code + "confirm(draws, 3)", "posterior")
+
+
+def test_jags_stops_with_the_right_posterior_and_the_draws_of_one_long_call():
+    code = """
+    set.seed(1); seed <- .Random.seed
+    draws <- sd_jags(new_model(), "mu", thin = 2)
+    verdict <- attr(draws, "verdict")
+    confirm(draws, c(4, 8 / 12))
+    plain <- coda.samples(new_model(), "mu", 2 * verdict$draws, thin = 2)
+    plain <- window(plain, start = time(plain)[verdict$burn_in + 1])
+    stopifnot(is.mcmc.list(draws), nchain(draws) == 3, identical(seed, .Random.seed),
+              identical(as.matrix(draws), as.matrix(plain)), all(time(draws) == time(plain)))
+    cat(verdict$status, verdict$burn_in, verdict$draws)
+    """
+    printed = rscript(CONFIRM + MODEL + code, "streamdiag", "posterior", "rjags")
+    expected = sd.replay(sd.open("jags").draws(all=True))
+    assert printed == f"converged {expected.burn_in} {expected.draws}"
+
+
+def test_jags_chains_in_different_modes_warn_and_keep_to_the_budget():
+    code = """
+    inits <- list(list(m = -5), list(m = 5))
+    text <- "model { y ~ dnorm(m^2, 4); m ~ dnorm(0, 0.01) }"
+    model <- jags.model(textConnection(text), list(y = 400), inits, 2, quiet = TRUE)
+    draws <- withCallingHandlers(sd_jags(model, "m", sd_rule(max_draws = 1500)),
+                                 warning = function(w) cat(conditionMessage(w)))
+    stopifnot(niter(draws) == 1500)
+    """
+    assert rscript(code, "streamdiag", "rjags").startswith("out_of_budget")
+
+
+def test_ctrl_c_returns_the_jags_draws_so_far(spawn):
+    rscript("", "rjags")
+    code = """
+    draws <- sd_jags(new_model(), "mu", sd_rule(auto_stop = FALSE, max_time = 100), name = "ctrl-c")
+    cat(attr(draws, "verdict")$status, niter(draws))
+    """
+    script = "library(streamdiag); library(rjags)" + MODEL + code
+    r = spawn(["Rscript", "-"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    r.stdin.write(script)
+    r.stdin.close()
+    eventually(lambda: cli("wait", "ctrl-c", "--timeout", 0).returncode == 124)
+    eventually(lambda: sd.open("ctrl-c").status().draws > 100)
+    r.send_signal(signal.SIGINT)
+    assert r.stdout.read() == f"stopped {sd.open('ctrl-c').wait(30).draws}"
+
+
+def test_a_chain_goes_on_in_a_forked_or_a_separate_worker():
+    code = """
+    run <- sd_start("workers", c("a", "b"), 2, sd_rule(auto_stop = FALSE))
+    chains <- lapply(1:2, sd_chain, run = run)
+    for (i in 1:50) for (chain in chains) sd_push(chain, c(i, -i))
+    go_on <- function(chain) {
+      for (i in 51:90) streamdiag::sd_push(chain, c(b = -i, a = i))
+      streamdiag::sd_close(chain)
+      NULL
+    }
+    parallel::mccollect(parallel::mcparallel(go_on(chains[[1]])))
+    saveRDS(list(go_on, chains[[2]]), file <- tempfile())
+    system2("Rscript", c("-e", shQuote(sprintf("x <- readRDS('%s'); x[[1]](x[[2]])", file))))
+    sd_close(run)
+    """
+    rscript(code, "streamdiag")
+    expected = np.arange(1, 91)[:, None] * [1, -1]
+    np.testing.assert_array_equal(sd.open("workers").draws(all=True), [expected, expected])
+
+
+def test_the_credit_example_agrees_with_a_plain_jags_run():
+    rscript("", "rjags")
+    data = shared("corpus/credit-default-1500.csv")
+    reference = json.loads(shared("corpus/coda-jags-credit-default/dic.json").read_text())
+    command = ["Rscript", PACKAGE / "inst/examples/credit-default.R", data]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed.count("converged: ") == 2
+    full, reduced = map(float, re.findall(r"DIC ([\d.]+),", printed))
+    assert full == pytest.approx(reference["dic_samples"]["penalized_deviance"], abs=4)
+    assert f"prefers the {'full' if full < reduced else 'reduced'}" in printed
+    assert [len(sd.open(f"credit-{model}").names) for model in ("full", "reduced")] == [24, 15]
+    defaults = np.loadtxt(data, delimiter=",", skiprows=1001)[:, -1].sum()
+    counts = np.array(re.findall(r"^  (?:paid|default) +(\d+) +(\d+)", printed, re.M), int)
+    assert counts.sum(axis=1).tolist() == [500 - defaults, defaults] * 2
