@@ -49,7 +49,8 @@ class Delivery:
         """Whether a monitor that is taking batches has more to take."""
         return 0 < len(self._flying) < len(self.outbox.held) and not self.unanswered
 
-    def pump(self, now: float) -> None:
+    def pump(self, now: float, *, ping: bool) -> None:
+        """With `ping`, keep asking after the run, so that a stop is heard across a restart."""
         while self._socket and cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
             self._take(m.decode_reply(self._socket.recv()), now)
         if self._asked is not None and now - self._asked > self._patience:
@@ -60,7 +61,7 @@ class Delivery:
             for batch in list(islice(self.outbox.held, len(self._flying), _WINDOW_BATCHES)):
                 if self._flying_bytes > _WINDOW_BYTES or not self._send_batch(batch, now):
                     break
-        if now - self._sent > _PING_SECONDS and not self._flying:
+        if ping and now - self._sent > _PING_SECONDS and not self._flying:
             self._send([m.encode(m.Ping(run=self._run))], now)
 
     def close(self) -> None:

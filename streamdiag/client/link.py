@@ -69,7 +69,7 @@ class Link:
                 for writer in self.writers.values():
                     self.enqueue(writer, writer.drain())
             try:
-                self.delivery.pump(now)
+                self.delivery.pump(now, ping=not self.ticket.stop)
             except OSError as error:  # the spilled batches cannot be read back
                 for writer in self.writers.values():
                     writer.pending = 0

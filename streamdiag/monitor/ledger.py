@@ -44,6 +44,10 @@ class Account:
             self._marks = [*self._marks[-1:], (now, self.total)]
 
 
+def chain_started(chain: int) -> ChainStarted:
+    return ChainStarted(chain=chain, message=f"Chain {chain} started.")
+
+
 class Ledger:
     def __init__(self, chains: int, files: ChainFiles, journal: Journal, now: float) -> None:
         self.accounts = [
@@ -107,7 +111,7 @@ class Ledger:
             self._check_open(chain, push, stored + fresh)
             self._files.append(chain, push.warmup, stored, rows[repeated * self._files.row_bytes :])
             if not account.total:
-                events.append(ChainStarted(chain=chain, message=f"Chain {chain} started."))
+                events.append(chain_started(chain))
             account.grow(fresh, push.warmup, now)
         if push.close and not account.closed:
             self._close(chain, account.draws)

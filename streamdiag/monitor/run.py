@@ -4,7 +4,7 @@ import time
 from collections.abc import Hashable
 
 from streamdiag.monitor.judging import Ending, Judging
-from streamdiag.monitor.ledger import Ledger
+from streamdiag.monitor.ledger import Ledger, chain_started
 from streamdiag.monitor.silence import Silence
 from streamdiag.store.chains import ChainFiles
 from streamdiag.store.folder import RunFolder
@@ -12,7 +12,7 @@ from streamdiag.store.journal import Journal
 from streamdiag.text import duration, plural, printable
 from streamdiag.wire.events import RunStarted
 from streamdiag.wire.messages import Ack
-from streamdiag.wire.verdict import Blocker, Verdict
+from streamdiag.wire.verdict import MOST_BLOCKERS, Blocker, Verdict
 
 _RESEND_GRACE = 5.0  # seconds in which samplers deliver what they made while the monitor was away
 
@@ -44,7 +44,9 @@ class ServedRun:
             self.files.distrust(self.spec.chains)
             chains = plural(self.spec.chains, "chain")
             message = f"Run {printable(self.spec.name)} started, with {chains}."
-            self.journal.add([RunStarted(message=message)])
+            # A crash may have come between a chain's first draw and its event.
+            begun = [i for i, account in enumerate(self.ledger.accounts) if account.total]
+            self.journal.add([RunStarted(message=message), *map(chain_started, begun)])
 
     @property
     def verdict(self) -> Verdict | None:
@@ -67,7 +69,7 @@ class ServedRun:
     def orders(self, reply_to: int = 0) -> Ack:
         """Every acknowledgement repeats the stop, so a lost one costs only a delay."""
         stop = bool(self.verdict or self.ending)
-        notice = None if stop or self.limit else self.silence.notice
+        notice = None if stop else self.silence.notice
         return Ack(
             id=reply_to, stop=stop, limit=self.limit, seconds_left=self.seconds_left, notice=notice
         )
@@ -77,7 +79,9 @@ class ServedRun:
         return [] if self.ledger.cap is None or self.seconds_left == 0 else [self.ledger.cap]
 
     def stop(self) -> None:
-        self.ending = self.ending or Ending("stopped", self.ledger.counts(), self.caps(), [])
+        self.ending = self.ending or Ending(
+            "stopped", self.ledger.counts(), self.caps(), self.absences()
+        )
 
     def tick(self, now: float) -> None:
         if self.journal.behind:
@@ -90,7 +94,9 @@ class ServedRun:
             most = self.spec.rule.max_time
             message = f"The run has used its max_time of {duration(most)}."
             spent = Blocker(condition="max_time", value=most, target=most, message=message)
-            self.ending = Ending("out_of_budget", self.ledger.counts(), [], [spent])
+            self.ending = Ending(
+                "out_of_budget", self.ledger.counts(), [], [spent, *self.absences()]
+            )
 
     def absences(self) -> list[Blocker]:
         """Chains that hold back the common length by sending nothing."""
@@ -101,4 +107,4 @@ class ServedRun:
             elif not account.total:
                 message = f"Chain {chain} has not started."
                 found.append(Blocker(condition="never_started", chain=chain, message=message))
-        return found[:32]
+        return found[:MOST_BLOCKERS]

@@ -8,10 +8,9 @@ from streamdiag.draws import Array
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.tracking import faults
-from streamdiag.tracking.measures import MOST_BLOCKERS
 from streamdiag.wire.events import Event, Trouble, TroubleKind
 from streamdiag.wire.spec import RunSpec
-from streamdiag.wire.verdict import Blocker
+from streamdiag.wire.verdict import MOST_BLOCKERS, Blocker
 
 _EARLIEST_CHAIN_FAULT = 256  # draws; before this, a run of rejections may be chance
 _PATIENCE = 8  # three doublings

@@ -11,9 +11,8 @@ from streamdiag.stats.degenerate import is_fixed
 from streamdiag.stats.energy import LOWEST_EBFMI, ebfmi
 from streamdiag.stats.parallel import column_chunks
 from streamdiag.text import plural, printable
-from streamdiag.tracking.measures import MOST_BLOCKERS
 from streamdiag.wire.spec import RunSpec
-from streamdiag.wire.verdict import Blocker
+from streamdiag.wire.verdict import MOST_BLOCKERS, Blocker
 
 _FIRST_LOOK = 16  # columns; nearly always enough to clear every chain
 

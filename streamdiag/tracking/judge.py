@@ -10,7 +10,7 @@ from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.text import listing, printable
 from streamdiag.tracking import faults
 from streamdiag.tracking.exact_check import ExactCheck, ess_target, exact_ess_target
-from streamdiag.tracking.measures import MOST_BLOCKERS, Measure
+from streamdiag.tracking.measures import Measure
 from streamdiag.tracking.source import Source
 from streamdiag.tracking.survey import (
     Survey,
@@ -20,7 +20,7 @@ from streamdiag.tracking.survey import (
     trend_figures,
 )
 from streamdiag.wire.spec import RunSpec
-from streamdiag.wire.verdict import Blocker
+from streamdiag.wire.verdict import MOST_BLOCKERS, Blocker
 
 _LEVELS = {"trend": 0.016, "slow": 0.011}  # each is shared between the parameters
 _EXPLAINED_VALUES = 1 << 21

@@ -8,9 +8,7 @@ import numpy as np
 from streamdiag.draws import Array, Indices
 from streamdiag.text import number, printable
 from streamdiag.wire.status import Condition
-from streamdiag.wire.verdict import Blocker
-
-MOST_BLOCKERS = 32  # for each condition
+from streamdiag.wire.verdict import MOST_BLOCKERS, Blocker
 
 
 class _Kind(NamedTuple):

@@ -7,6 +7,8 @@ from streamdiag.wire.model import Figure, Record
 
 Status = Literal["converged", "suspect", "out_of_budget", "failed", "stopped", "ended"]
 
+MOST_BLOCKERS = 32  # for each condition
+
 _HEADLINES: dict[Status, str] = {
     "converged": "the rule passed",
     "suspect": "the rule passed, but the sampler reports trouble",

@@ -117,7 +117,7 @@ def test_degenerate_columns_leave_the_others_alone():
     x[..., 1], x[..., 2], x[2, 17, 3], x[0, :, 4] = 0.1, np.nan, np.inf, 0.5
     x[..., 5], x[..., 6] = x[..., 5] > 1.3, np.arange(4000) % 2
     x[..., 7] = np.arange(4000)
-    result, alone = sd.summary(x, all=True), sd.summary(x[..., :1], all=True)
+    result, alone = sd.summary(x, burn_in=0, all=True), sd.summary(x[..., :1], all=True)
     for key in result:
         np.testing.assert_allclose(result[key][:1], alone[key], rtol=1e-9, err_msg=key)
     for key in SCALE_FREE:

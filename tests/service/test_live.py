@@ -181,6 +181,7 @@ def test_a_missing_chain_blocks_and_its_user_hears_of_sequential(serve):
             eventually(lambda: run.chain(0).extend(rng.standard_normal((100, 2))) or len(caught))
         blocker = run.status().blockers[0]
     assert (blocker.condition, blocker.chain) == ("never_started", 1)
+    assert run.stop().blockers[0] == blocker
 
 
 def test_sequential_chains_are_released_in_turn():
