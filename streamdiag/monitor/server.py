@@ -52,7 +52,7 @@ class Server:
         self._waiting: list[_Waiting] = []
         self._heard = self._saved = time.monotonic()
         for folder in self._registry.leftovers():
-            self._workers.readers.submit(shutil.rmtree, folder, ignore_errors=True)
+            self._workers.read(partial(shutil.rmtree, folder, ignore_errors=True))
 
     def serve(self) -> None:
         poller = zmq.Poller()
@@ -122,7 +122,7 @@ class Server:
             if not (now >= waiting.deadline or waiting.later.ready()):
                 self._waiting.append(waiting)
             elif waiting.later.heavy:
-                self._workers.readers.submit(self._reply_from_worker, waiting)
+                self._workers.read(partial(self._reply_from_worker, waiting))
             else:
                 self._send(waiting.peer, _or_failure(waiting.request_id, waiting.later.make))
 

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import queue
 import socket
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -28,8 +27,9 @@ class Workers:
         self._judges = ThreadPoolExecutor(_JUDGES, "judge")
         self._syncers = ThreadPoolExecutor(2, "sync")
         self._syncing: set[ServedRun] = set()
-        self.readers = ThreadPoolExecutor(4, "reader")
-        threading.Thread(target=_load_kernels, daemon=True).start()
+        self._readers = ThreadPoolExecutor(4, "reader")
+        # Other work waits for this, since threads that import numba and scipy together can fail.
+        self._kernels = self._judges.submit(_load_kernels)
 
     def on_loop(self, action: Callable[[], object]) -> None:
         """Have the socket loop run `action`; any thread may call this."""
@@ -57,6 +57,7 @@ class Workers:
 
         def work() -> None:
             try:
+                self._kernels.result()
                 judging.advance(counts, caps, ending, lambda: self.on_loop(stir))
                 judging.problem = None
             except Exception as error:
@@ -67,6 +68,13 @@ class Workers:
             self.on_loop(stir)
 
         self._judges.submit(work)
+
+    def read(self, work: Callable[[], object]) -> None:
+        def once_loaded() -> None:
+            self._kernels.exception()
+            work()
+
+        self._readers.submit(once_loaded)
 
     def sync(self, run: ServedRun, now: float) -> None:
         unsynced = run.files.unsynced_bytes

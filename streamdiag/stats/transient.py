@@ -33,7 +33,7 @@ def _scores(counts: Array, means: Array, squares: Array) -> Array:
     _sum_levels_and_spreads(counts, means, squares, sums)
     _, level_squares, spreads, spread_squares = sums / (blocks * chains)
     # The margin keeps spreads that differ by rounding alone from choosing a burn-in.
-    return np.array([level_squares, spread_squares * (1 + 1e-12) - spreads**2]) / blocks
+    return np.asarray(np.array([level_squares, spread_squares * (1 + 1e-12) - spreads**2]) / blocks)
 
 
 @kernel
