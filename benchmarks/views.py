@@ -135,7 +135,9 @@ def key_latency():
         )
 
 
-def ingest_cost(blocks=12, pairs=5):
+def ingest_cost(blocks=8, pairs=5):
+    """The best of each kind: the disk makes single runs vary by far more than top does."""
+
     def seconds(watched):
         with wide_run() as (run, feed), contextlib.ExitStack() as stack:
             if watched:
@@ -147,7 +149,7 @@ def ingest_cost(blocks=12, pairs=5):
                     time.sleep(0.02)
             return time.perf_counter() - began
 
-    ours, alone = np.median([(seconds(True), seconds(False)) for _ in range(pairs)], axis=0)
+    ours, alone = np.min([(seconds(True), seconds(False)) for _ in range(pairs)], axis=0).tolist()
     slower = ours / alone - 1
     work = "ingest of 100,000 parameters, with top attached"
     return Row(

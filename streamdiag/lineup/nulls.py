@@ -18,8 +18,8 @@ from streamdiag.errors import InputError
 from streamdiag.lineup.scoring import PANELS, whole_number
 
 MIN_DRAWS = 32
-PIECES_PER_CHAIN = 16
-MIN_PIECES = 32
+PIECES_PER_CHAIN = 10
+MIN_PIECES = 24
 JOIN_SLACK = 2.0  # sd of the distance, in rank among all cuts, between two ends that are joined
 TREND_SHARE = 0.3
 TREND_COSINES = 8

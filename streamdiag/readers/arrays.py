@@ -20,7 +20,8 @@ LIBRARY = "streamdiag"
 def read_npy(path: Path) -> Draws:
     """(chains, draws, parameters), or one chain as (draws, parameters) or (draws,)."""
     try:
-        values = np.load(path, allow_pickle=False)
+        # Mapped, since the chains are copied out anyway: a large file is then held only once.
+        values = np.load(path, mmap_mode="r", allow_pickle=False)
     except (ValueError, EOFError) as error:
         raise InputError(f"{path} is not a whole array of numbers: {error}") from None
     if not isinstance(values, np.ndarray):

@@ -153,6 +153,13 @@ def test_the_figures_show_the_truth():
     assert [bar.get_height() for bar in bars] == pytest.approx([0.7, 0.3], abs=0.01)
 
 
+def test_narrow_modes_far_apart_are_not_smoothed_away():
+    draws = ar(0, chains=1, draws=10_000)
+    modes = draws[..., 0] + 40 * (draws[..., 1] > 0)
+    _, density = figures(modes, "x[0]")["density"].axes[0].lines[0].get_data()
+    assert density.max() == pytest.approx(norm.pdf(0) / 2, rel=0.15)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_rank_shares_are_a_histogram_of_ranks_and_flat_for_ties(seed):
     chains = ar(chains=2 + seed, draws=100, parameters=1, seed=seed)[..., 0]

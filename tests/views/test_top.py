@@ -13,6 +13,7 @@ import streamdiag as sd
 from streamdiag.client.observer import Observer
 from streamdiag.views.top import Top
 from streamdiag.views.top.panel import Panel
+from streamdiag.views.top.parameter_panels import parameter_figures
 
 HOSTILE = ["<script>x</script>", "[red]a\x1b[2J"]
 
@@ -117,7 +118,7 @@ def test_sort_filter_and_scroll_fetch_only_the_rows_on_screen(run, monkeypatch):
 def test_the_sheets_and_the_mouse(run):
     async def script(top):
         await top.shows(first_row("p[41]"))
-        await top.shows(r"✗ R-hat +~1\.\d+ ≤ 1\.01 +p\[41\]", after="w")
+        await top.shows(r"✗ R-hat +~1\.\d+ +≤ 1\.01 +p\[41\]", after="w")
         await top.shows("E-BFMI", after="left c")
         await top.shows("Run sixty started", after="left e")
         await top.shows("every run carries on", after="left question_mark")
@@ -183,6 +184,13 @@ def test_awkward_parameters_draw_at_any_size(chains, length):
 
     with live(f"awkward{chains}", np.concatenate(columns, axis=2), names) as run:
         drive(script, run.id)
+
+
+def test_an_estimate_is_not_flagged_once_the_exact_figures_have_passed(run):
+    status, (row,) = Observer().status(run.id), Observer().parameters(run.id, limit=1).rows
+    assert "!" in parameter_figures(row, status, 80)[0].plain
+    passed = status.model_copy(update={"state": "converged"})
+    assert "!" not in parameter_figures(row, passed, 80)[0].plain
 
 
 def test_a_wrong_name_or_a_pipe_is_an_ordinary_error():

@@ -51,6 +51,7 @@ def test_a_live_demo_is_watched_left_alone_and_stopped(terminal, size):
     command = [*COMMAND, "demo", "--name", name, "--pace", "0.005", "--ess", "1e6"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as demo:
         try:
+            eventually(lambda: name in [run.name for run in Observer().runs()])
             terminal.start(size=size)
             terminal.shows(rf"─╮\n.*\n│ {name} +● (warmup|sampling)")
             terminal.shows(r"(?s)3 ● sampling.*1 of 25", "Enter")

@@ -29,6 +29,7 @@ from streamdiag.views.canvas import (
 FEWEST_DRAWS = 12
 _DENSITY_BINS = 400
 _MOST_MARKS = 500
+_NORMAL_QUARTER = 0.637  # the width in sd of a normal's middle quarter
 
 
 class Series(NamedTuple):
@@ -86,9 +87,8 @@ def _density(axes: Axes, series: Series) -> None:
         inside = chain[(chain >= 0) & (chain <= 1)]
         if inside.size:
             counts = np.histogram(inside, _DENSITY_BINS, (0, 1))[0] / len(chain)
-            # Silverman's bandwidth. The filter reflects at the ends, as a bounded density needs.
-            spread = min(inside.std(), np.ptp(np.quantile(inside, [0.25, 0.75])) / 1.34)
-            bandwidth = max(0.9 * spread * inside.size**-0.2 * _DENSITY_BINS, 1)
+            bandwidth = max(_bandwidth(inside) * _DENSITY_BINS, 1)
+            # The filter reflects at the ends, as a bounded density needs.
             heights = gaussian_filter1d(counts, bandwidth) * _DENSITY_BINS / (high - low)
             axes.plot(grid, heights, color=colour, lw=1)
     outside = np.mean((finite < low) | (finite > high))
@@ -96,6 +96,13 @@ def _density(axes: Axes, series: Series) -> None:
         f"value ({100 * outside:.2g}% of draws lie further out)" if outside else "value"
     )
     axes.set(ylim=(0, None), yticks=[])
+
+
+def _bandwidth(values: Array) -> float:
+    """Silverman's rule, with the spread of the densest quarter so that narrow modes stay narrow."""
+    marks = np.quantile(values, np.linspace(0, 1, 41))
+    spread = min(values.std(), (marks[10:] - marks[:-10]).min() / _NORMAL_QUARTER)
+    return float(1.06 * spread * values.size**-0.2)
 
 
 def _bars(axes: Axes, kept: Array, levels: Array) -> None:

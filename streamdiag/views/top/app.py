@@ -106,7 +106,7 @@ class Top(App[None]):
             try:
                 self._observer.ask(Stop(run=run.id), Ack)
             except (StreamdiagError, OSError) as error:
-                self._notice = f"The stop was not confirmed. {error}"
+                self._notice = f"Stop not confirmed. {error}"
 
         self.confirm_stop(None)
         # No daemon: a stop goes through even if the next key quits.

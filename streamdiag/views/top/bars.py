@@ -11,7 +11,7 @@ from streamdiag.wire.status import RunOverview
 
 def header(crumbs: Sequence[str], trouble: str, width: int) -> Text:
     right = line((f" ! {trouble} ", f"bold reverse {BAD}") if trouble else ("● connected ", GOOD))
-    right.truncate(width - 13, overflow="ellipsis")
+    right.truncate(width, overflow="ellipsis")
     left = line((" streamdiag", f"bold {ACCENT}"))
     room = (width - right.cell_len - left.cell_len - 1) // max(len(crumbs), 1) - 3
     for crumb in crumbs if room > 3 else ():
@@ -25,7 +25,7 @@ def footer(keys: Sequence[Key], typed: str | None, width: int) -> Text:
     shown = [key for key in keys if key.cap]
     prompt = line() if typed is None else line(" filter: ", fit(typed, width // 2), "▏ ")
     while True:
-        for gap in ("   ", "  ", " "):
+        for gap in ("   ", "  "):
             cells: list[Cell] = []
             for key in shown:
                 cells += [gap if cells else " ", (key.cap, f"bold {ACCENT}"), f" {key.label}"]

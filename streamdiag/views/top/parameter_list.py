@@ -10,8 +10,7 @@ from streamdiag.views.top.parameter_panels import LEGEND, parameter_table
 from streamdiag.views.top.questions import Order, Rows
 from streamdiag.views.top.view import Cursor, Key
 from streamdiag.wire.parameters import ParameterRow, ParameterTable, SortKey
-from streamdiag.wire.rule import Rule
-from streamdiag.wire.status import RunOverview
+from streamdiag.wire.status import RunOverview, RunStatus
 
 _WINDOW, _SHORTEST_WINDOW = 1024, 24  # draws in a sparkline
 _TOO_EARLY = "Figures appear once every chain has a draw after warm-up."
@@ -82,11 +81,11 @@ class ParameterList:
     def neighbours(self) -> list[str]:
         return [row.name for row in self._rows.values()]
 
-    def draw(self, rule: Rule, width: int, height: int) -> Drawing:
+    def draw(self, status: RunStatus, width: int, height: int) -> Drawing:
         cursor, order = self.cursor, self.order
         cursor.resize(cursor.total, height - 1)
         shown = [self._rows.get(index) for index in cursor.shown]
-        heading, *rows = parameter_table(shown, rule, min(self._window, self._judged or 0), width)
+        heading, *rows = parameter_table(shown, status, min(self._window, self._judged or 0), width)
         lines = [heading, *cursor.marked(rows, width)]
         if not rows and self._rows_order == order:
             lines.append(line(("No parameter matches." if self._judged else _TOO_EARLY, QUIET)))

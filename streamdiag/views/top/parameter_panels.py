@@ -19,8 +19,9 @@ from streamdiag.views.top.cells import (
     row,
 )
 from streamdiag.views.top.plot import sparkline
+from streamdiag.views.top.run_panels import PASSED
 from streamdiag.wire.parameters import ParameterRow
-from streamdiag.wire.rule import Rule
+from streamdiag.wire.status import RunStatus
 
 LEGEND = "~ estimate · ! misses the rule"
 
@@ -29,9 +30,12 @@ def _flagged(text: str, misses: bool) -> Cell:
     return (f"{text}!", f"bold {WARN}") if misses else f"{text} "
 
 
-def _diagnostics(parameter: ParameterRow, rule: Rule) -> list[Cell]:
+def _diagnostics(parameter: ParameterRow, status: RunStatus) -> list[Cell]:
+    # Once the exact figures have passed, an estimate that falls short is no miss.
+    rule, judged = status.rule, parameter.watched and status.state not in PASSED
+
     def over(value: float | None, limit: float | None) -> bool:
-        return parameter.watched and value is not None and limit is not None and abs(value) > limit
+        return judged and value is not None and limit is not None and abs(value) > limit
 
     return [
         _flagged(rhat(parameter.rhat), over(parameter.rhat, rule.rhat)),
@@ -52,7 +56,7 @@ def _note(parameter: ParameterRow) -> Cell:
 
 
 def parameter_table(
-    rows: Sequence[ParameterRow | None], rule: Rule, window: int, width: int
+    rows: Sequence[ParameterRow | None], status: RunStatus, window: int, width: int
 ) -> Lines:
     """The headings, and a line a parameter; None is a row that has not arrived."""
     wide = width >= 120
@@ -84,12 +88,12 @@ def parameter_table(
         cells += [figure(parameter.min), figure(parameter.max), figure(parameter.mcse, 7)]
         note = _note(parameter)
         last = note if note[0] else (sparkline(parameter.sparkline, room - name), ACCENT)
-        lines.append(row(columns, [*cells, *_diagnostics(parameter, rule), last]))
+        lines.append(row(columns, [*cells, *_diagnostics(parameter, status), last]))
     return lines
 
 
-def parameter_figures(parameter: ParameterRow, rule: Rule, width: int) -> Lines:
-    r_hat, ess, geweke = _diagnostics(parameter, rule)
+def parameter_figures(parameter: ParameterRow, status: RunStatus, width: int) -> Lines:
+    r_hat, ess, geweke = _diagnostics(parameter, status)
     pairs: list[tuple[str, Cell]] = [
         ("mean", figure(parameter.mean, 12, parameter.sd) + " "),
         ("sd", figure(parameter.sd) + " "),

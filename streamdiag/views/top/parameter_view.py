@@ -86,7 +86,7 @@ class ParameterView(View):
         self._with_burn_in = not self._with_burn_in
 
     def _figures(self, detail: ParameterDetail, width: int, _: int) -> Drawing:
-        return Drawing(parameter_figures(detail.row, self._status.rule, width))
+        return Drawing(parameter_figures(detail.row, self._status, width))
 
     def _trace(self, detail: ParameterDetail, width: int, height: int) -> Drawing:
         side_by_side = range(min(len(detail.trace_low), charts.lanes(width)))

@@ -48,6 +48,7 @@ _EVENTS = {
     "converged": ("✓", GOOD),
     "verdict": ("■", "bold"),
 }
+PASSED = ("converged", "suspect")
 UNFINISHED = ("waiting", "warmup", "sampling", "idle")
 
 
@@ -58,7 +59,7 @@ def state(name: str) -> tuple[str, str]:
 
 def _progress(run: RunOverview, width: int) -> list[Cell]:
     """Only a verdict fills the bar: an estimate of 100% would read as converged."""
-    if run.state in ("converged", "suspect"):
+    if run.state in PASSED:
         return [*meter(1, width, _STATES[run.state][1]), " 100%"]
     share = min(run.progress, 0.99)
     return [*meter(share, width, _STATES[run.state][1]), f"~{share:.0%}".rjust(5)]

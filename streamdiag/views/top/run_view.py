@@ -61,7 +61,7 @@ class RunView(View):
                 id="progress",
             ),
             Horizontal(panel(_chains, "chains"), Panel(self._log, "events"), id="activity"),
-            panel(lambda status, *size: self._list.draw(status.rule, *size), "parameters"),
+            panel(self._list.draw, "parameters"),
         )
 
     def keys(self) -> list[Key]:
