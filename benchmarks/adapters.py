@@ -73,10 +73,11 @@ def overhead(name, bare, adapted, length, pairs, home):
     cpu = statistics.median(result[1] / result[3] - 1 for result in results)
     each = (bare_wall - short) / (draws - few)
     return Row(
-        f"{name} adapter, {draws:,} draws a chain at {1000 * each:.1f} ms, {pairs} pairs",
+        f"{name} adapter, {draws:,} draws a chain ({1000 * each:.1f} ms for one of each chain)",
         f"{our_wall:.1f} s",
         f"bare sampler {bare_wall:.1f} s",
-        f"{cost:+.1%} ({min(costs):+.1%} to {max(costs):+.1%}); CPU with the monitor {cpu:+.1%}",
+        f"{cost:+.1%} ({pairs} pairs: {min(costs):+.1%} to {max(costs):+.1%}); "
+        f"CPU with the monitor {cpu:+.1%}",
         f"<= {TARGET:.0%}",
         cost <= TARGET,
     )

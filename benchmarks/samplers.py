@@ -40,7 +40,7 @@ def pymc_case():
     """PyMC's own NUTS; by default PyMC picks nutpie, which is the next case."""
     import pymc as pm
 
-    options = {"model": pymc_model(2000), "nuts_sampler": "pymc", "random_seed": 1}
+    options = {"model": pymc_model(6000), "nuts_sampler": "pymc", "random_seed": 1}
     options |= {"chains": CHAINS, "cores": CHAINS, "tune": WARMUP}
     return (
         lambda draws: pm.sample(draws, progressbar=False, **options),
@@ -51,7 +51,7 @@ def pymc_case():
 def nutpie_case():
     import nutpie
 
-    model = nutpie.compile_pymc_model(pymc_model(5000))
+    model = nutpie.compile_pymc_model(pymc_model(7000))
     options = {"chains": CHAINS, "cores": CHAINS, "tune": WARMUP, "seed": 1}
     return (
         lambda draws: nutpie.sample(model, draws=draws, progress_bar=False, **options),
@@ -66,7 +66,7 @@ def cmdstan_case():
     from stan_support import compiled
 
     cmdstanpy.utils.get_logger().setLevel(logging.WARNING)
-    model, (x, y) = cmdstanpy.CmdStanModel(exe_file=compiled(STAN)), data(4000)
+    model, (x, y) = cmdstanpy.CmdStanModel(exe_file=compiled(STAN)), data(6000)
     options = {"data": {"N": len(x), "K": SLOPES, "x": x, "y": y}, "seed": 1}
     options |= {"chains": CHAINS, "parallel_chains": CHAINS, "iter_warmup": WARMUP}
     return (
@@ -86,7 +86,7 @@ def emcee_case():
     """A draw is one step of a whole ensemble of 24 walkers."""
     import emcee
 
-    density = log_density(np, 1000)
+    density = log_density(np, 2200)
     start = np.random.default_rng(0).normal(0, 0.1, (24, SLOPES))
 
     def sampler():
@@ -113,7 +113,7 @@ def numpyro_case():
         kernel = numpyro.infer.NUTS(model)
         return numpyro.infer.MCMC(kernel, num_warmup=WARMUP, num_samples=draws, **options)
 
-    arguments = jax.random.key(1), *data(3000)
+    arguments = jax.random.key(1), *data(7000)
 
     def bare(draws):
         (fresh := mcmc(draws, False)).run(*arguments)
@@ -134,7 +134,7 @@ def blackjax_nuts(rows, chains):
 def blackjax_case():
     import jax
 
-    nuts, states, key = blackjax_nuts(3000, CHAINS)
+    nuts, states, key = blackjax_nuts(7000, CHAINS)
 
     def bare(draws):
         def step(states, number):

@@ -11,6 +11,7 @@ with pm.Model() as model:
     pm.Poisson("count", rate, observed=[4, 1, 3, 6, 2])
 
 compiled = nutpie.compile_pymc_model(model)
-idata, verdict = sd.adapters.nutpie.sample(compiled, rule=sd.Rule(ess=2000), seed=1)
+rule = sd.Rule(ess=2000)
+idata, verdict = sd.adapters.nutpie.sample(compiled, rule=rule, target_accept=0.9, seed=1)
 print(verdict.status)
 print(az.summary(idata))

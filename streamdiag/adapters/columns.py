@@ -27,7 +27,8 @@ def column_names(
         elements = _elements(name, shape, labels)
         if len(set(elements)) < len(elements) or any(len(e) > LONGEST_NAME for e in elements):
             elements = _elements(name, shape, [])
-        names += elements
+        for part in (".real", ".imag") if np.iscomplexobj(values) else ("",):
+            names += [name + part + element.removeprefix(name) for element in elements]
     return names
 
 
@@ -46,8 +47,9 @@ def _elements(
 def as_rows(variables: Variables, axes: int) -> Array:
     """Keep the first `axes` axes, and lay the variables side by side in one more."""
     flat = [
-        np.reshape(values, (*values.shape[:axes], math.prod(values.shape[axes:])))
+        np.reshape(part, (*values.shape[:axes], math.prod(values.shape[axes:])))
         for values in variables.values()
+        for part in ((values.real, values.imag) if np.iscomplexobj(values) else (values,))
     ]
     return np.concatenate(flat, axis=-1, dtype=np.float64)
 

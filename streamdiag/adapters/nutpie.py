@@ -1,8 +1,8 @@
 """nutpie: sample in the background, and read the growing trace at widening intervals."""
 
 import contextlib
-import math
 import time
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,8 @@ from streamdiag.wire.verdict import Verdict
 
 with needing("nutpie"):
     import pyarrow
-    from nutpie import sample as nutpie_sample
+    from nutpie.sample import CompiledModel
+    from nutpie.sample import sample as nutpie_sample
 
 _STATISTICS = {
     "logp": "lp__",
@@ -46,7 +47,7 @@ def sample(
     **options: Any,
 ) -> tuple[Any, Verdict]:
     """`nutpie.sample` until the rule passes. `draws`, if given, is the cap."""
-    if not hasattr(compiled_model, "n_dim"):
+    if not isinstance(compiled_model, CompiledModel):
         raise InputError(
             f"compiled_model is {compiled_model!r:.80}. Give the result of "
             "nutpie.compile_pymc_model or nutpie.compile_stan_model."
@@ -61,9 +62,8 @@ def sample_in(session: Session, model: Any, *, chains: int | None = None, **opti
     refuse(options, "return_raw_trace", "It returns a DataTree.", allowed=False)
     refuse(options, "zarr_store", "The monitor stores the draws; or save the result with to_zarr.")
     chains = whole("chains", 4 if chains is None else chains)
-    width = sum(map(math.prod, model.shapes.values())) if model.shapes else model.n_dim
     options |= {
-        "draws": session.reserve(chains, int(width) + _OWN_STATISTICS),
+        "draws": session.reserve(chains, _width(model, options) + _OWN_STATISTICS),
         "cores": chains,  # or some chains would not start until others end
         "blocking": False,
         "progress_bar": False,
@@ -91,6 +91,23 @@ def sample_in(session: Session, model: Any, *, chains: int | None = None, **opti
             cut = node.to_dataset().isel(draw=kept).copy(deep=True)
             tree[group] = cut.assign_coords(draw=np.arange(cut.sizes["draw"]))
     return tree
+
+
+def _width(model: Any, options: dict[str, Any]) -> int:
+    """The values in a draw, from a trial of one step: not every kind of model states its shapes."""
+    start = {name: options[name] for name in ("seed", "init_mean") if name in options}
+    trial = nutpie_sample(
+        model,
+        chains=1,
+        tune=1,
+        draws=1,
+        maxdepth=1,
+        progress_bar=False,
+        return_raw_trace=True,
+        **start,
+    )
+    draws = pyarrow.record_batch(trial.get_arrow_trace()[0][0])
+    return sum(values[0].size for values in _arrays(draws, set(draws.schema.names)).values())
 
 
 def _follow(session: Session, sampler: Any, tap: "_Tap") -> Any:
@@ -122,10 +139,9 @@ class _Tap:
                 continue
             chain = statistics["chain"][0].as_py()
             first, self._seen[chain] = self._seen[chain], len(statistics)
-            hidden = self._model.reparameterized_names or ()
-            variables = _arrays(draws[first:], [n for n in draws.schema.names if n not in hidden])
-            wanted = [name for name in statistics.schema.names if name in (*_STATISTICS, "tuning")]
-            found = _arrays(statistics[first:], wanted)
+            shown = set(draws.schema.names).difference(self._model.reparameterized_names or ())
+            variables = _arrays(draws[first:], shown)
+            found = _arrays(statistics[first:], {*_STATISTICS, "tuning"})
             dims = {field.name: _listed(field, b"dims") for field in draws.schema}
             variables |= renamed_statistics(found, _STATISTICS)
             self._send(chain, variables, dims, int(found["tuning"].sum()))
@@ -147,12 +163,13 @@ class _Tap:
         session.send_split(chain, as_rows(variables, 1), warmup)
 
 
-def _arrays(batch: Any, names: list[str]) -> dict[str, Array]:
+def _arrays(batch: Any, names: Container[str]) -> dict[str, Array]:
     arrays = {}
-    for name in names:
-        column, shape = batch[name], map(int, _listed(batch.field(name), b"shape"))
-        flat = column.flatten() if hasattr(column, "flatten") else column
-        arrays[name] = flat.to_numpy(zero_copy_only=False).reshape(len(batch), *shape)
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        if field.name in names:
+            flat = column.flatten() if hasattr(column, "flatten") else column
+            shape = len(batch), *map(int, _listed(field, b"shape"))
+            arrays[field.name] = flat.to_numpy(zero_copy_only=False).reshape(shape)
     return arrays
 
 

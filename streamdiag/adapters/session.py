@@ -21,7 +21,7 @@ from streamdiag.text import size
 from streamdiag.views.progress import showing_progress
 from streamdiag.views.status import console
 from streamdiag.wire.rule import Rule
-from streamdiag.wire.verdict import Verdict
+from streamdiag.wire.verdict import Blocker, Verdict
 
 BATCH_SECONDS = 0.2  # of sampling between sends
 DEFAULT_CAP = 100_000  # draws a chain
@@ -155,7 +155,7 @@ class Session:
                 "there is no result. Allow it more time, or shorten the warm-up."
             )
         if self._progress:
-            console(stderr=True).print(Text(str(verdict)), soft_wrap=True)
+            console(stderr=True).print(Text(_in_brief(verdict)), soft_wrap=True)
         return slice(verdict.burn_in, verdict.draws)
 
     def __enter__(self) -> Self:
@@ -198,3 +198,13 @@ class Session:
             return verdict
         status = "out_of_budget" if time.monotonic() > self._deadline else "stopped"
         return verdict.model_copy(update={"status": status})
+
+
+def _in_brief(verdict: Verdict) -> str:
+    """The worst blocker of each kind, as a wide model may have hundreds."""
+    worst: dict[str, Blocker] = {}
+    for blocker in verdict.blockers:
+        worst.setdefault(blocker.condition, blocker)
+    text = str(verdict.model_copy(update={"blockers": list(worst.values())}))
+    more = len(verdict.blockers) - len(worst)
+    return f"{text}\n  verdict.blockers has {more} more like these." if more else text

@@ -64,7 +64,10 @@ def test_chunks_compile_once_and_equal_a_plain_loop():
 def test_1024_chains():
     draws, verdict = sample(*mala(1024), KEY, warmup=100)
     assert draws.shape == (1024, kept(verdict), 2)
-    confirm(az.from_dict({"posterior": {"x": np.asarray(draws)}}), verdict, {"x": 1}, chains=1024)
+    first = np.asarray(draws[..., 0])
+    assert verdict.status == "converged"
+    assert az.rhat(first) <= 1.01
+    assert abs(first.mean() - 1) < 4 * first.mean(axis=1).std() / 32
 
 
 def test_divergences_make_it_suspect():

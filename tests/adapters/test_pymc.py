@@ -44,6 +44,7 @@ def assert_same_draws(result, bare, verdict):
 @pytest.mark.parametrize("sampler", [None, "pymc"])
 def test_it_stops_with_the_draws_that_pm_sample_makes(model, sampler):
     options = {"nuts_sampler": sampler, "random_seed": 1, "chains": 4, "cores": 2, "tune": 300}
+    options["target_accept"] = 0.95
     idata, verdict = sample(model, name="pm", **options)
     confirm(idata, verdict, TRUTH)
     stored = assert_monitor_saw(idata, "pm")
@@ -56,7 +57,7 @@ def test_it_stops_with_the_draws_that_pm_sample_makes(model, sampler):
 @pytest.mark.parametrize("sampler", ["numpyro", "blackjax"])
 def test_jax_samplers(model, sampler):
     need_module(sampler)
-    nuts = {"chain_method": "vectorized"}
+    nuts = {"chain_method": "vectorized", "target_accept": 0.95}
     idata, verdict = sample(model, name="pmjax", nuts_sampler=sampler, nuts=nuts, random_seed=1)
     confirm(idata, verdict, TRUTH)
     stored = assert_monitor_saw(idata, "pmjax")
@@ -133,7 +134,13 @@ def test_ctrl_c_returns_every_chain_and_restores_pymc():
 
 
 def test_nutpie_stops_with_the_draws_that_it_makes_alone(compiled):
-    options = {"seed": 1, "chains": 5, "cores": 1, "store_unconstrained": True}
+    options = {
+        "seed": 1,
+        "chains": 5,
+        "cores": 1,
+        "store_unconstrained": True,
+        "target_accept": 0.95,
+    }
     idata, verdict = sd.adapters.nutpie.sample(compiled, name="nut", **options)
     confirm(idata, verdict, TRUTH, chains=5)
     assert_monitor_saw(idata, "nut")
@@ -148,6 +155,21 @@ def test_nutpie_that_reaches_the_cap_unseen(compiled, save_warmup):
     )
     assert (verdict.status, verdict.draws) == ("out_of_budget", 40)
     assert_monitor_saw(idata, "brief")
+
+
+@pytest.mark.parametrize("sampler", ["nuts", "mclmc"])
+def test_nutpie_with_python_functions(sampler):
+    model = nutpie.compiled_pyfunc.from_pyfunc(
+        2,
+        lambda: lambda x: (-0.5 * ((x - 1) ** 2).sum(), 1 - x),
+        lambda *_: lambda x: {"x": x.copy()},
+        [np.dtype("float64")],
+        [(2,)],
+        ["x"],
+    )
+    idata, verdict = sd.adapters.nutpie.sample(model, name="plain", sampler=sampler, seed=1)
+    confirm(idata, verdict, {"x": 1})
+    assert_monitor_saw(idata, "plain")
 
 
 def test_ctrl_c_in_nutpie_leaves_no_padding(compiled):

@@ -50,6 +50,12 @@ def test_labels_that_cannot_name_a_column_give_way_to_positions():
     assert as_rows(variables, 1).shape == (5, 8)
 
 
+def test_a_complex_variable_is_two_real_ones():
+    variables = {"z": np.array([[1 + 2j, 3 + 4j]])}
+    columns = dict(zip(column_names(variables, 1), as_rows(variables, 1)[0], strict=True))
+    assert columns == {"z.real[0]": 1, "z.imag[0]": 2, "z.real[1]": 3, "z.imag[1]": 4}
+
+
 @pytest.mark.parametrize(
     ("rule", "draws", "columns", "cap"),
     [
