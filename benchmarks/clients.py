@@ -14,8 +14,8 @@ from benchmarks.harness import Row, ar, seconds, temporary_home
 COLUMNS = 10
 PIPED_ROWS = 200_000
 PUSHES = 100_000
-# A hundredth of a draw of a model that takes a millisecond.
-MOST_MICROSECONDS = 10
+# As for the adapters: 3% of a draw of a model that takes a millisecond.
+MOST_MICROSECONDS = 30
 
 R_LOOPS = f"""
 library(streamdiag)

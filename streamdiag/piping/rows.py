@@ -90,6 +90,9 @@ class RowReader(CsvReader):
                 found = plural(len(rows[0][1]), "number")
                 cause = f"this row has {found}, but --names has {len(names):,}. Name each column."
                 raise damaged(self.path, line.number, cause)
+            if any(len(c) == len(names) and is_numeric(c[0]) for _, c in splits):
+                cause = f"{line.text[:40]!r} is not all numbers. Print a number for each name."
+                raise damaged(self.path, line.number, cause)
             if any(cells != names and sorted(cells) == sorted(names) for _, cells in splits):
                 cause = "this header has the --names in another order. Leave --names out."
                 raise damaged(self.path, line.number, cause)

@@ -28,6 +28,8 @@ _FADING = 0.99  # a pause long ago says little of the next
 def run_pipe(
     plan: Plan, names: str | None, warmup: int, monitor: MonitorArgument
 ) -> Verdict | None:
+    if not (sys.stdin and sys.stdout):  # a socket would take the closed descriptor's number
+        raise InputError("Standard input or output is closed. Use /dev/null for one not needed.")
     if plan.chain is not None and plan.chain >= plan.chains:
         raise InputError(
             f"There is no chain {plan.chain} with --chains {plan.chains}. Number the chains "

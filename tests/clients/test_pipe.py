@@ -67,6 +67,7 @@ def test_names_settle_what_the_rows_alone_would_leave_open(text, names, expected
         ("", [], "No row of numbers"),
         ("a,b\n", [], "No row of numbers"),
         ("1 2 3\n", ["--names", "a,b"], "3 numbers, but --names has 2"),
+        ("1,x\n2,3\n", ["--names", "a,b"], "line 1"),
         ("b,a\n1,2\n", ["--names", "a,b"], "another order"),
         ("1 2\n", ["--names", "a,a"], "More than one column"),
         ("1 2\n", ["--chains", 2], "with --chain"),
@@ -78,6 +79,11 @@ def test_bad_input_is_explained(text, options, words):
     done = cli("pipe", *options, input=text)
     assert done.returncode == 1
     assert words in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_closed_input_is_an_error_and_not_a_wait():
+    command = ["sh", "-c", 'exec "$@" <&-', "sh", *COMMAND, "pipe"]
+    assert "is closed" in subprocess.run(command, capture_output=True, text=True, timeout=30).stderr
 
 
 def test_rows_above_a_bad_one_are_kept_and_the_chain_can_be_rejoined():
