@@ -5,8 +5,10 @@ The adapter shows its progress and the bare sampler shows none. The monitor is a
 The ESS target is out of reach: the monitor looks at each checkpoint, and checks the last exactly.
 """
 
+import contextlib
 import os
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -28,7 +30,7 @@ def rows() -> Iterator[Row]:
         sys.exit(f"No adapter {', '.join(unknown)}. Choose from {', '.join(CASES)}, many.")
     length = float(os.environ.get("BENCH_SECONDS", 30))
     pairs = int(os.environ.get("BENCH_PAIRS", 5))
-    with temporary_home() as home:
+    with serving() as home:
         for name, case in CASES.items():
             if name in chosen:
                 yield overhead(name, *case(), length, pairs, home)
@@ -38,6 +40,16 @@ def rows() -> Iterator[Row]:
             spent = f"{verdict.draws:,} draws a chain in {time.perf_counter() - began:.1f} s"
             met = verdict.status == "converged"
             yield Row("1,024 BlackJAX chains", spent, "-", verdict.status, "converged", met)
+
+
+@contextlib.contextmanager
+def serving():
+    """A monitor started on demand would leave during the bare sampler's turn."""
+    with temporary_home() as home:
+        server = subprocess.Popen([sys.executable, "-m", "streamdiag", "serve"], stdout=sys.stderr)
+        while server.poll() is None and not (home / "monitor.json").exists():
+            time.sleep(0.05)
+        yield home
 
 
 def overhead(name, bare, adapted, length, pairs, home):
@@ -51,7 +63,7 @@ def overhead(name, bare, adapted, length, pairs, home):
         return time.perf_counter() - began, cpu_seconds(home) - used
 
     few, more = TRIAL_DRAWS
-    ours(few)  # starts the monitor, and fills the compilers' caches
+    ours(few)  # fills the compilers' caches
     bare(few)
     short, long = (timed(bare, draws)[0] for draws in TRIAL_DRAWS)
     each = max(long - short, long / 10) / (more - few)

@@ -70,7 +70,7 @@ class _Processes:
     def __init__(self, model: Any, data: Any, options: dict[str, Any]) -> None:
         self.runset: Any = None
         self.failed = threading.Event()
-        self._model, self._is_closing = model, False
+        self._model = model
         twin = copy.copy(model)
         twin._run_cmdstan = self._run_chain
         cmdstanpy.utils.get_logger().addFilter(self._is_worth_logging)
@@ -78,7 +78,6 @@ class _Processes:
         self.job = self._thread.submit(twin.sample, data, **options)
 
     def close(self) -> None:
-        self._is_closing = True
         while not self.job.done():
             for process in self._running():
                 with contextlib.suppress(psutil.NoSuchProcess):

@@ -140,6 +140,7 @@ class Session:
         with self._interrupts.ending_only_this():
             try:
                 verdict = self.run.stop() if was_interrupted else self._last_word()
+                self.run.close()
             except StreamdiagError as error:
                 trouble = str(error)
         self._display.close()
