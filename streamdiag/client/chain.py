@@ -85,7 +85,7 @@ class Chain:
                 writer.warmup = warmup
             decisive = not warmup and self.count + block.shape[1] >= self._next_decisive(link)
             if block.shape[1] > writer.free:
-                link.enqueue(writer, writer.batches(block))
+                link.enqueue(writer, writer.bypass(block))
             else:
                 writer.hold(block)
             if decisive:

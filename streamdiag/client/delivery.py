@@ -63,6 +63,9 @@ class Delivery:
                     break
         if ping and now - self._sent > _PING_SECONDS and not self._flying:
             self._send([m.encode(m.Ping(run=self._run))], now)
+        elif not (ping or self.outbox.held) and now - self._sent > _PING_SECONDS:
+            self.unanswered = False
+            self.close()
 
     def close(self) -> None:
         """Drop the socket and whatever it has queued; the next `pump` sends all that again."""

@@ -88,7 +88,7 @@ class Link:
             for writer in writers:
                 self.enqueue(writer, writer.drain())
                 if close and not writer.closed:
-                    self.enqueue(writer, [Batch(writer.header(close=True), b"")])
+                    self.enqueue(writer, [writer.farewell()])
                 if close:
                     writer.closed, writer.room = True, 0
         began = time.monotonic()

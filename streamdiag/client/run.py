@@ -183,7 +183,6 @@ class Run:
             with contextlib.suppress(StreamdiagError):
                 self._observer.ask(m.Stop(run=self.id), m.Ack, timeout=3)
                 self._halted(self._observer.stop(self.id))
-                self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (*self._made_from, False), {"_ticket": self._ticket}

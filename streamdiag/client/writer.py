@@ -22,7 +22,7 @@ class Writer:
     ) -> None:
         self.run, self.chains, self.columns = run, chains, columns
         self.resume = start is not None
-        self.counts = {False: start or 0, True: warmed}  # rows batched, by whether warm-up
+        self._before = {False: start or 0, True: warmed}  # rows ahead of the buffer, by phase
         self.warmup = self.stop = self.closed = False
         self._capacity = max(1, _BUFFER_BYTES // (8 * len(chains) * columns))
         self._buffer = np.empty((len(chains), 0, columns))
@@ -32,8 +32,8 @@ class Writer:
 
     def restart(self) -> None:
         """Become a new writer at the same place, as a forked child must."""
-        self.counts[self.warmup] = self.length(self.warmup)
-        self.resume |= any(self.counts.values())
+        self._before[self.warmup] = self.length(self.warmup)
+        self.resume |= any(self._before.values())
         self.token = secrets.token_hex(8)
         self.filled = self._batched = self.room = self.pending = 0
         self.due = 0.0
@@ -42,7 +42,7 @@ class Writer:
         self.loss: str | None = None  # not the sampler's fault, so it waits for `close`
 
     def length(self, warmup: bool) -> int:
-        return self.counts[warmup] + (self.filled - self._batched) * (warmup == self.warmup)
+        return self._before[warmup] + self.filled * (warmup == self.warmup)
 
     @property
     def free(self) -> int:
@@ -64,26 +64,37 @@ class Writer:
     def drain(self, *, reuse: bool = False) -> Iterator[Batch]:
         """Batch the buffered rows. Only the sampler's thread may `reuse` the buffer."""
         first, self._batched = self._batched, self.filled
-        yield from self.batches(self._buffer[:, first : self._batched])
+        start = self._before[self.warmup] + first
+        block = self._buffer[:, first : self._batched]
         if reuse:
+            self._before[self.warmup] += self.filled
             self.filled = self._batched = self.room = 0
+        return self._batches(block, start)
 
-    def batches(self, block: Array) -> Iterator[Batch]:
+    def bypass(self, block: Array) -> Iterator[Batch]:
+        """Batch a block that is too large for the buffer, which must be empty."""
+        start = self._before[self.warmup]
+        self._before[self.warmup] += block.shape[1]
+        return self._batches(block, start)
+
+    def farewell(self) -> Batch:
+        return Batch(self._header(self.length(False), 0, close=True), b"")
+
+    def _batches(self, block: Array, start: int) -> Iterator[Batch]:
         step = max(1, _BATCH_BYTES // (8 * len(self.chains) * self.columns))
         for first in range(0, block.shape[1], step):
             part = block[:, first : first + step].astype(FLOAT, copy=False)
-            yield Batch(self.header(part.shape[1], warmup=self.warmup), part.tobytes())
-            self.counts[self.warmup] += part.shape[1]
+            yield Batch(self._header(start + first, part.shape[1]), part.tobytes())
 
-    def header(self, rows: int = 0, *, warmup: bool = False, close: bool = False) -> Push:
+    def _header(self, start: int, rows: int, *, close: bool = False) -> Push:
         return Push(
             run=self.run,
             writer=self.token,
             chain=self.chains.start,
             chains=len(self.chains),
-            start=self.counts[warmup],
+            start=start,
             rows=rows,
-            warmup=warmup,
+            warmup=self.warmup and not close,
             resume=self.resume,
             close=close,
         )

@@ -230,6 +230,15 @@ def test_a_reused_name_means_the_newest_run():
         first.wait(0.05)
 
 
+def test_count_is_right_while_another_thread_sends():
+    with sd.start("counted", ["a"], 1, NEVER) as run, ThreadPoolExecutor(1) as pool:
+        chain = run.chain(0)
+        pushing = pool.submit(lambda: [chain.push([chain.count]) for _ in range(200_000)])
+        while not pushing.done():
+            run.flush()
+    np.testing.assert_array_equal(run.draws().ravel(), np.arange(200_000))
+
+
 def test_a_draw_is_copied():
     draw = np.zeros(2)
     with sd.start("copied", AB, 1) as run:
