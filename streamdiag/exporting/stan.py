@@ -67,9 +67,13 @@ def mend_stan(
 
 
 def mend_in_place(paths: Sequence[Path], burn_in: int, draws: int, *, warmup: bool) -> None:
-    """Cut one fit's files to draws [burn_in, draws), with or without their saved warm-up."""
+    """Cut one fit's files to draws [burn_in, draws), with or without their saved warm-up.
+
+    The caller has read those draws, so they are not parsed again.
+    """
     with staged(paths[0].parent) as scratch:
-        for chain in map(_survey, paths):
+        for path in paths:
+            chain = _survey(path, whole=False)
             chain_id = chain.reader.settings["id"]
             _mend(chain, scratch / chain.path.name, chain_id, burn_in, draws, warmup)
 
@@ -78,11 +82,11 @@ def _beside(path: Path, kind: str) -> Path:
     return path.with_name(f"{path.stem}_{kind}.json")
 
 
-def _survey(path: Path) -> _Chain:
-    """Parsing every row keeps a damaged one out of a copy."""
+def _survey(path: Path, *, whole: bool = True) -> _Chain:
+    """Parsing every row keeps a damaged one out of a copy; else this stops after warm-up."""
     parser, rows = Parser(path), [0, 0]
     with path.open("rb") as file:
-        while data := file.read(CHUNK):
+        while (whole or not rows[1]) and (data := file.read(CHUNK if whole else 1 << 16)):
             for block in parser.feed(data):
                 rows[not block.warmup] += len(block.values)
     if not (isinstance(parser.reader, StanReader) and parser.reader.settings):
