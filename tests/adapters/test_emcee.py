@@ -166,12 +166,11 @@ def test_a_monitor_that_dies_costs_neither_result_nor_verdict(home, monkeypatch)
     np.testing.assert_array_equal(walkers(results), walkers(expected))
 
 
+# The run is stopped first, so the adapter may or may not hear the verdict before it goes.
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_removed_run_still_returns_the_draws():
     remove = [*COMMAND, "rm", "--force", "removed"]
-    with (
-        once_sampling("removed", lambda: subprocess.run(remove, check=True)),
-        pytest.warns(RuntimeWarning),
-    ):
+    with once_sampling("removed", lambda: subprocess.run(remove, check=True)):
         results, verdict = sample(*ensembles(2), rule=ENDLESS, name="removed")
     assert verdict.status == "stopped"
     assert walkers(results).shape[1] == verdict.draws
