@@ -59,9 +59,7 @@ def checked_names(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(map(str, given))
 
 
-def from_array(
-    draws: ArrayLike | Sequence[ArrayLike], names: Iterable[str] | None = None
-) -> Draws:
+def from_array(draws: ArrayLike | Sequence[ArrayLike], names: Iterable[str] | None = None) -> Draws:
     """Name a (chains, draws, parameters) array, or a list of chains of any lengths.
 
     As in ArviZ, two axes are (chains, draws) of one parameter, and one axis is one chain.

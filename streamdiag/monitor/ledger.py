@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from streamdiag.store.chains import ChainFiles
 from streamdiag.store.journal import Journal
+from streamdiag.text import plural
 from streamdiag.wire.events import ChainClosed, ChainStarted, Event
 from streamdiag.wire.messages import Push, Refusal
 
@@ -92,10 +93,11 @@ class Ledger:
         account = self.accounts[chain]
         stored = account.warmup if push.warmup else account.draws
         if push.start > stored:
+            held = plural(stored, "warm-up draw" if push.warmup else "draw")
             raise Refusal(
                 "gap",
-                f"Chain {chain} has {stored:,} {'warm-up ' * push.warmup}draws stored, so it "
-                f"cannot go on from draw {push.start:,}. Go on from draw {stored:,} or earlier.",
+                f"Chain {chain} has {held} stored, so it cannot go on from draw {push.start:,}. "
+                f"Go on from draw {stored:,} or earlier.",
             )
         if account.writer not in (None, push.writer):
             if push.close and not push.rows:
