@@ -43,7 +43,7 @@ class ExactCheck:
         exact = Exact(spec.chains, draws - burn_in, spec.groups)
         each = spec.chains * (draws - burn_in)
         done, parts, failed = [], [], False
-        for slab in self._slabs(worst_first, each):
+        for slab in self._slabs(worst_first, each, at_least):
             figures = self._figures(exact, slab, burn_in, draws)
             done.append(slab)
             parts.append(figures)
@@ -55,11 +55,11 @@ class ExactCheck:
         columns, figures = np.concatenate(done), _joined(parts)
         return Findings(self._measures(columns, figures), np.sort(columns[figures["rare"] > 0]))
 
-    def _slabs(self, worst_first: Indices, each: int) -> Iterator[Indices]:
+    def _slabs(self, worst_first: Indices, each: int, at_least: int) -> Iterator[Indices]:
         """Ever more of the worst columns; then the rest in stored order, which reads faster."""
         order = worst_first[np.argsort(worst_first != self._culprit, kind="stable")]
         widest = max(THREADS, _SLAB_VALUES // each)
-        for part in np.split(order, [1, 5, 17, 33]):
+        for part in np.split(order, [max(cut, at_least) for cut in (1, 5, 17, 33)]):
             part = np.sort(part)
             yield from (part[first : first + widest] for first in range(0, len(part), widest))
 
