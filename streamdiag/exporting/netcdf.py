@@ -55,7 +55,9 @@ def write_netcdf(draws: Draws, path: Path) -> None:
         import h5netcdf  # noqa: F401
         import xarray
     except ImportError:
-        raise InputError("Writing NetCDF needs: pip install 'streamdiag[netcdf]'") from None
+        raise InputError(
+            "Writing NetCDF needs an extra. In the streamdiag folder: pip install '.[netcdf]'"
+        ) from None
     chains, length, _ = draws.values.shape
     groups: dict[str, dict[str, Any]] = {"posterior": {}, "sample_stats": {}}
     for variable in variables(draws.names):

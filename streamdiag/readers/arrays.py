@@ -99,7 +99,9 @@ def read_netcdf(path: Path) -> Draws:
         import h5netcdf
         import h5py
     except ImportError:
-        raise InputError("Reading NetCDF needs: pip install 'streamdiag[netcdf]'") from None
+        raise InputError(
+            "Reading NetCDF needs an extra. In the streamdiag folder: pip install '.[netcdf]'"
+        ) from None
 
     def variables(group: Any) -> dict[str, tuple[Any, Any]]:
         found = group.variables if group is not None else {}
