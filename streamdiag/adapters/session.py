@@ -20,7 +20,7 @@ from streamdiag.errors import InputError, StreamdiagError
 from streamdiag.text import size
 from streamdiag.views.progress import showing_progress
 from streamdiag.views.status import console
-from streamdiag.wire.rule import Rule
+from streamdiag.wire.rule import Rule, checked_rule
 from streamdiag.wire.verdict import Blocker, Verdict
 
 BATCH_SECONDS = 0.2  # of sampling between sends
@@ -45,9 +45,7 @@ class Session:
     ) -> None:
         """`draws` is the sampler's own setting for its length, which serves as a cap."""
         self._name, self._monitor, self._progress = name, monitor, progress
-        if not isinstance(rule, Rule | None):
-            raise InputError(f"rule is {rule!r}. Give a Rule, such as streamdiag.Rule(ess=1000).")
-        self._rule = rule or Rule()
+        self._rule = checked_rule(rule)
         if draws is not None:
             draws = whole("The number of draws", draws)
             self._rule = self._rule.changed(max_draws=min(draws, self._rule.max_draws or draws))

@@ -9,7 +9,7 @@ import numpy as np
 from streamdiag.draws import Array, Indices
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.text import listing, number, plural, printable
-from streamdiag.tracking.measures import Measure
+from streamdiag.tracking.measures import Measure, length_factor
 from streamdiag.wire.verdict import Blocker
 
 _TRENDS = {"trend": "early against late draws", "slow": "stretches of the chains"}
@@ -40,7 +40,7 @@ class Judgement:
 def shortfall(figures: Mapping[str, Array], rhat: float, ess: float) -> Array:
     """About how many times longer the run must be for each parameter; NaN where undefined."""
     least = np.fmin(figures["ess_bulk"], figures["ess_either_tail"])
-    return np.asarray(np.maximum(ess / least, (figures["rhat"] - 1) / (rhat - 1)))
+    return length_factor(least, figures["rhat"], ess, rhat)
 
 
 def judge(

@@ -13,12 +13,12 @@ from streamdiag.tracking.source import Source
 from streamdiag.wire.spec import RunSpec
 
 _SLAB_VALUES = 1 << 23  # read at once; wide enough to use the pages it touches
-_ONE_CHAIN_FACTOR = 1.5
+ONE_CHAIN_FACTOR = 1.5
 _TIMES_PER_WALKER = 50  # autocorrelation times, for a chain that depends on others
 
 
 def ess_target(spec: RunSpec) -> float:
-    return spec.rule.ess * (_ONE_CHAIN_FACTOR if spec.independent == 1 else 1)
+    return spec.rule.ess * (ONE_CHAIN_FACTOR if spec.independent == 1 else 1)
 
 
 def exact_ess_target(spec: RunSpec) -> float:

@@ -10,7 +10,7 @@ from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.text import listing, printable
 from streamdiag.tracking import faults
 from streamdiag.tracking.exact_check import ExactCheck, ess_target, exact_ess_target
-from streamdiag.tracking.measures import Measure
+from streamdiag.tracking.measures import Measure, length_factor
 from streamdiag.tracking.source import Source
 from streamdiag.tracking.survey import (
     Survey,
@@ -187,7 +187,6 @@ class Judge:
 
 
 def shortfall(table: Table, spec: RunSpec) -> Array:
-    """How many times its present length each column seems to need."""
+    """How many times longer each column must run, by the running estimates."""
     wanted = max(exact_ess_target(spec), (spec.rule.mcse or 1) ** -2)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return np.maximum(wanted / table["ess"], (table["rhat"] - 1) / (spec.rule.rhat - 1))
+    return length_factor(table["ess"], table["rhat"], wanted, spec.rule.rhat)

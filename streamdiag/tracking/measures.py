@@ -31,6 +31,12 @@ _KINDS = {
 }
 
 
+def length_factor(ess: Array, rhat: Array, least_ess: float, most_rhat: float) -> Array:
+    """About how many times its present length each column needs; NaN where undefined."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.maximum(least_ess / ess, (rhat - 1) / (most_rhat - 1))
+
+
 class Measure(NamedTuple):
     condition: str
     columns: Indices

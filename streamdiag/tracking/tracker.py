@@ -8,6 +8,7 @@ from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS, next_checkpoint
 from streamdiag.tracking import faults
 from streamdiag.tracking.alarms import Alarms
+from streamdiag.tracking.exact_check import ONE_CHAIN_FACTOR
 from streamdiag.tracking.judge import Judge, Look
 from streamdiag.tracking.source import Source
 from streamdiag.wire.events import Converged, ConvergenceLost, Event, TransientEnded
@@ -160,5 +161,7 @@ def _lead_spec(spec: RunSpec) -> RunSpec:
     rule = spec.rule
     wanted = max(rule.ess, (rule.mcse or 1) ** -2)
     ess = max(2 * wanted / spec.chains, 3 / (rule.rhat - 1))
-    alone = rule.changed(ess=ess / 1.5, rhat=np.finfo(np.float32).max, psrf=None, mcse=None)
+    alone = rule.changed(
+        ess=ess / ONE_CHAIN_FACTOR, rhat=np.finfo(np.float32).max, psrf=None, mcse=None
+    )
     return spec.model_copy(update={"chains": 1, "sequential": False, "rule": alone})

@@ -67,6 +67,12 @@ class Rule(Record):
         return Rule(**{**self.model_dump(), **settings})
 
 
+def checked_rule(rule: Rule | None) -> Rule:
+    if not isinstance(rule, Rule | None):
+        raise InputError(f"rule is {rule!r}. Give a Rule, such as streamdiag.Rule(ess=1000).")
+    return rule or Rule()
+
+
 def _explain(error: ValidationError) -> str:
     problem = error.errors()[0]
     name = str(problem["loc"][0])

@@ -21,7 +21,7 @@ from streamdiag.wire.model import (
     Record,
     first_problem,
 )
-from streamdiag.wire.rule import Rule
+from streamdiag.wire.rule import Rule, checked_rule
 
 Name = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
 
@@ -43,15 +43,14 @@ class RunSpec(Record):
         **fields: Any,
     ) -> Self:
         """Build a spec from a user's arguments, or say what to change."""
-        if not isinstance(rule, Rule | None):
-            raise InputError(f"rule is {rule!r}. Give a Rule, such as streamdiag.Rule(ess=1000).")
+        rule = checked_rule(rule)
         if groups is not None:
             if not isinstance(groups, Iterable):
                 raise InputError(f"groups is {groups!r}. Give a label a chain, as in [0, 0, 1, 1].")
             numbers: dict[Hashable, int] = {}
             fields["groups"] = [numbers.setdefault(label, len(numbers)) for label in groups]
         try:
-            return cls(names=checked_names(names), rule=rule or Rule(), **fields)
+            return cls(names=checked_names(names), rule=rule, **fields)
         except ValidationError as error:
             raise InputError(first_problem(error)) from None
 
