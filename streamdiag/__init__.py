@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from streamdiag.analysis.inputs import summary
+    from streamdiag.analysis.result import Summary
     from streamdiag.client.chain import Chain
     from streamdiag.client.run import Run, open, start
-    from streamdiag.errors import InputError, MonitorError, StreamdiagError, UndeliveredError
-    from streamdiag.summarising import Summary, summary
-    from streamdiag.tracking.replay import replay
-    from streamdiag.wire.rule import Rule
-    from streamdiag.wire.verdict import Blocker, Verdict
+    from streamdiag.model.errors import InputError, MonitorError, StreamdiagError, UndeliveredError
+    from streamdiag.model.rule import Rule
+    from streamdiag.model.verdict import Blocker, Verdict
+    from streamdiag.tracking.tracker import replay
 
 __all__ = [
     "Blocker",
@@ -33,11 +34,12 @@ __all__ = [
 _EXPORTS = {
     "client.chain": ("Chain",),
     "client.run": ("Run", "open", "start"),
-    "errors": ("InputError", "MonitorError", "StreamdiagError", "UndeliveredError"),
-    "summarising": ("Summary", "summary"),
-    "tracking.replay": ("replay",),
-    "wire.rule": ("Rule",),
-    "wire.verdict": ("Blocker", "Verdict"),
+    "model.errors": ("InputError", "MonitorError", "StreamdiagError", "UndeliveredError"),
+    "analysis.inputs": ("summary",),
+    "analysis.result": ("Summary",),
+    "tracking.tracker": ("replay",),
+    "model.rule": ("Rule",),
+    "model.verdict": ("Blocker", "Verdict"),
 }
 _SUBMODULES = ("adapters", "lineup")
 

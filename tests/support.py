@@ -22,8 +22,8 @@ COMMAND = [sys.executable, "-m", "streamdiag"]
 def missing(what):
     """Skip on a user's machine; fail in CI, which installs everything."""
     if os.environ.get("STREAMDIAG_TEST_EVERYTHING"):
-        pytest.fail(f"{what} is not installed")
-    pytest.skip(f"{what} is not installed", allow_module_level=True)
+        pytest.fail(f"{what} is missing")
+    pytest.skip(f"{what} is missing", allow_module_level=True)
 
 
 def need_module(name):
@@ -51,7 +51,7 @@ def rscript(code, *packages):
 def shared(relative):
     path = ROOT.parent / "shared" / relative
     if not path.exists():
-        pytest.skip(f"../shared/{relative} is absent")
+        missing(f"../shared/{relative}")
     return path
 
 

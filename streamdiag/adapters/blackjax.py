@@ -3,13 +3,13 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from streamdiag.adapters.checks import needing, whole
+from streamdiag.adapters.checks import whole
 from streamdiag.adapters.columns import renamed_statistics
 from streamdiag.adapters.session import Session
 from streamdiag.client.locator import MonitorArgument
-from streamdiag.errors import InputError
-from streamdiag.wire.rule import Rule
-from streamdiag.wire.verdict import Verdict
+from streamdiag.model.errors import InputError, needing
+from streamdiag.model.rule import Rule
+from streamdiag.model.verdict import Verdict
 
 with needing("blackjax"):
     import jax

@@ -1,26 +1,10 @@
-"""Clear errors for a missing sampler and for arguments that an adapter cannot honour."""
+"""Clear errors for arguments that an adapter cannot honour."""
 
-import contextlib
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from streamdiag.errors import InputError
-
-
-class MissingSamplerError(InputError, ImportError):
-    """An adapter's sampler is not installed."""
-
-
-@contextlib.contextmanager
-def needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise MissingSamplerError(
-            f"The {extra} adapter needs {error.name}, which is not installed. "
-            f'In the streamdiag folder, run: pip install ".[{extra}]"'
-        ) from error
+from streamdiag.model.errors import InputError
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import psutil
 
-from streamdiag.adapters.checks import needing, refuse, whole
+from streamdiag.adapters.checks import refuse, whole
 from streamdiag.adapters.session import BATCH_SECONDS, Session
 from streamdiag.client.locator import MonitorArgument
-from streamdiag.draws import Array
-from streamdiag.errors import InputError
-from streamdiag.exporting.stan import mend_in_place
-from streamdiag.readers.follower import Follower
-from streamdiag.wire.rule import Rule
-from streamdiag.wire.verdict import Verdict
+from streamdiag.formats.follower import Follower
+from streamdiag.formats.stan_mending import mend_in_place
+from streamdiag.model.draws import Array
+from streamdiag.model.errors import InputError, needing
+from streamdiag.model.rule import Rule
+from streamdiag.model.verdict import Verdict
 
 with needing("cmdstan"):
     import cmdstanpy

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from streamdiag.draws import Array
-from streamdiag.wire.model import LONGEST_NAME
+from streamdiag.model.draws import Array
+from streamdiag.model.record import LONGEST_NAME
 
 Variables = Mapping[str, Any]  # arrays whose first axes are draws, or chains and draws
 

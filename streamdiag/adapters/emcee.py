@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from streamdiag.adapters.checks import needing, refuse, whole
+from streamdiag.adapters.checks import refuse, whole
 from streamdiag.adapters.columns import as_rows
 from streamdiag.adapters.session import BATCH_SECONDS, Session
 from streamdiag.client.locator import MonitorArgument
-from streamdiag.draws import Array, checked_names
-from streamdiag.errors import InputError
-from streamdiag.wire.rule import Rule
-from streamdiag.wire.verdict import Verdict
+from streamdiag.model.draws import Array
+from streamdiag.model.errors import InputError, needing
+from streamdiag.model.names import checked_names
+from streamdiag.model.rule import Rule
+from streamdiag.model.verdict import Verdict
 
 with needing("emcee"):
     import emcee

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from streamdiag.adapters.checks import needing
 from streamdiag.adapters.columns import renamed_statistics
 from streamdiag.adapters.session import DEFAULT_CAP, Session
 from streamdiag.client.locator import MonitorArgument
-from streamdiag.errors import InputError
-from streamdiag.wire.rule import Rule
-from streamdiag.wire.verdict import Verdict
+from streamdiag.model.errors import InputError, needing
+from streamdiag.model.rule import Rule
+from streamdiag.model.verdict import Verdict
 
 with needing("numpyro"):
     import jax

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from streamdiag.adapters.checks import needing, refuse, whole
+from streamdiag.adapters.checks import refuse, whole
 from streamdiag.adapters.columns import Variables, as_rows, column_names, renamed_statistics
 from streamdiag.adapters.session import Session
 from streamdiag.client.locator import MonitorArgument
-from streamdiag.draws import Array
-from streamdiag.errors import InputError
-from streamdiag.wire.rule import Rule
-from streamdiag.wire.verdict import Verdict
+from streamdiag.model.draws import Array
+from streamdiag.model.errors import InputError, needing
+from streamdiag.model.rule import Rule
+from streamdiag.model.verdict import Verdict
 
 with needing("nutpie"):
     import pyarrow

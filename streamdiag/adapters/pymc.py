@@ -10,12 +10,12 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from streamdiag.adapters.checks import needing, refuse, whole
+from streamdiag.adapters.checks import refuse, whole
 from streamdiag.adapters.session import Session
 from streamdiag.client.locator import MonitorArgument
-from streamdiag.errors import InputError
-from streamdiag.wire.rule import Rule
-from streamdiag.wire.verdict import Verdict
+from streamdiag.model.errors import InputError, needing
+from streamdiag.model.rule import Rule
+from streamdiag.model.verdict import Verdict
 
 with needing("pymc"):
     import pymc as pm

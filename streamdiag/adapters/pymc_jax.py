@@ -8,9 +8,9 @@ from pymc.backends.arviz import coords_and_dims_for_inferencedata
 from pymc.sampling.jax import _numpyro_stats_to_dict, get_jaxified_graph
 from pymc.util import get_default_varnames
 
-from streamdiag.adapters.checks import needing
 from streamdiag.adapters.jax_chunks import Tree, run_chunks
 from streamdiag.adapters.session import Session
+from streamdiag.model.errors import needing
 
 _NUMPYRO_FIELDS = (
     "num_steps",

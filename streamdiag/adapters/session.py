@@ -15,13 +15,13 @@ from streamdiag.adapters.checks import whole
 from streamdiag.adapters.interrupts import Interrupts
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.run import Run, start
-from streamdiag.draws import Array
-from streamdiag.errors import InputError, StreamdiagError
-from streamdiag.text import size
+from streamdiag.model.draws import Array
+from streamdiag.model.errors import InputError, StreamdiagError
+from streamdiag.model.rule import Rule, checked_rule
+from streamdiag.model.text import size
+from streamdiag.model.verdict import Blocker, Verdict
 from streamdiag.views.progress import showing_progress
 from streamdiag.views.status import console
-from streamdiag.wire.rule import Rule, checked_rule
-from streamdiag.wire.verdict import Blocker, Verdict
 
 BATCH_SECONDS = 0.2  # of sampling between sends
 DEFAULT_CAP = 100_000  # draws a chain
@@ -186,7 +186,7 @@ class Session:
 
     def _judge_here(self, rows_of: Callable[[int], Array]) -> Verdict:
         """A verdict depends on the draws and the rule alone, so the monitor would give the same."""
-        from streamdiag.tracking.replay import replay  # loads numba
+        from streamdiag.tracking.tracker import replay  # loads numba
 
         run, common = self.run, min(self.sent)
         if not common:

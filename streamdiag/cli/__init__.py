@@ -7,8 +7,8 @@ from collections.abc import Callable
 import typer
 
 from streamdiag.cli import clients, files, runs, visual
-from streamdiag.errors import StreamdiagError
-from streamdiag.text import printable
+from streamdiag.model.errors import StreamdiagError
+from streamdiag.model.text import printable
 
 app = typer.Typer(
     help="Live MCMC diagnostics that stop your samplers when the draws are good enough.",

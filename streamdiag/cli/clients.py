@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from streamdiag.cli.options import EXIT_CODES, TIMED_OUT, MonitorOption, with_rule
-from streamdiag.wire.rule import Rule
+from streamdiag.model.rule import Rule
 
 
 @with_rule
@@ -36,8 +36,7 @@ def pipe(
 
     Exits as `wait` does, or with 124 if the verdict depends on chains that are not running.
     """
-    from streamdiag.piping.joining import Plan
-    from streamdiag.piping.session import run_pipe
+    from streamdiag.adapters.pipe import Plan, run_pipe
 
     plan = Plan(name, chains, chain, rule, sequential, start, key)
     verdict = run_pipe(plan, names, warmup, monitor)

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from streamdiag.cli.options import MonitorOption, finish, with_rule
-from streamdiag.errors import InputError
-from streamdiag.text import printable
-from streamdiag.wire.rule import Rule
+from streamdiag.model.errors import InputError
+from streamdiag.model.rule import Rule
+from streamdiag.model.text import printable
 
 Sources = Annotated[
     list[str], typer.Argument(metavar="SOURCE", help="A run, or a sampler's files.")
@@ -54,8 +54,8 @@ def summary(
     monitor: MonitorOption = None,
 ) -> None:
     """Exact diagnostics of finished draws, and a judgement."""
-    from streamdiag.sources import load
-    from streamdiag.summarising import summary as summarise
+    from streamdiag.analysis.inputs import summary as summarise
+    from streamdiag.analysis.sources import load
 
     given = {"rhat": rhat, "ess": ess, "only": only, "ignore": ignore}
     settings = {key: value for key, value in given.items() if value is not None}
@@ -96,7 +96,7 @@ def export(
     monitor: MonitorOption = None,
 ) -> None:
     """Write draws for ArviZ, posterior or cmdstanpy."""
-    from streamdiag.exporting.export import export as write
+    from streamdiag.analysis.export import export as write
 
     for sentence in write(
         sources, out, burn_in=burn_in, draws=draws, force=force, format=format, monitor=monitor
@@ -126,8 +126,8 @@ def watch(
 
     Give the samplers by --pid, or launch one: streamdiag watch FILE... -- COMMAND
     """
-    from streamdiag.watching.samplers import Samplers, signal_named
-    from streamdiag.watching.watch import watch as follow
+    from streamdiag.adapters.processes import Samplers, signal_named
+    from streamdiag.adapters.watch import watch as follow
 
     # The parser drops the "--", and leaves the command at the end of the files.
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from streamdiag.wire.rule import Rule
+from streamdiag.model.rule import Rule
 
 if TYPE_CHECKING:
-    from streamdiag.wire.verdict import Verdict
+    from streamdiag.model.verdict import Verdict
 
 # 1 is any error, and 2 a wrong command line.
 EXIT_CODES = {

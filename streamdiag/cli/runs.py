@@ -15,9 +15,9 @@ from streamdiag.cli.options import (
     finish,
     with_rule,
 )
+from streamdiag.model.rule import Rule
+from streamdiag.model.text import plural, printable
 from streamdiag.monitor.settings import KEEP_FREE_MB, SILENT_AFTER, Settings
-from streamdiag.text import plural, printable
-from streamdiag.wire.rule import Rule
 
 
 @with_rule
@@ -33,7 +33,7 @@ def demo(
     monitor: MonitorOption = None,
 ) -> None:
     """Sample a logistic regression in four processes until the monitor stops them."""
-    from streamdiag.demo.session import run_demo
+    from streamdiag.demo import run_demo
 
     raise typer.Exit(EXIT_CODES[run_demo(name, data, rule, seed, pace, monitor).status])
 
@@ -54,7 +54,7 @@ def serve(
 ) -> None:
     """Run a monitor in the foreground."""
     from streamdiag.monitor import launch
-    from streamdiag.wire.home import Home
+    from streamdiag.store.home import Home
 
     launch.serve(
         Home(), Settings(bind, advertise, silent_after=silent_after, keep_free_mb=keep_free)

@@ -9,8 +9,8 @@ import typer
 
 from streamdiag.cli.files import BurnIn, Format, Sources
 from streamdiag.cli.options import MonitorOption
-from streamdiag.errors import InputError
-from streamdiag.text import printable
+from streamdiag.model.errors import InputError
+from streamdiag.model.text import printable
 
 Out = Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")]
 Panels = Annotated[int, typer.Option("--panels", "-m", min=2, max=200, help="Panels in a lineup.")]
@@ -52,7 +52,7 @@ def report(
     from rich.console import Console
     from rich.progress import track
 
-    from streamdiag.sources import load
+    from streamdiag.analysis.sources import load
     from streamdiag.views.extras import need_plot_extra
 
     need_plot_extra()
@@ -92,10 +92,10 @@ def make(
     from streamdiag.views.extras import need_plot_extra
 
     need_plot_extra()
+    from streamdiag.analysis.inputs import kept_range
+    from streamdiag.analysis.sources import load
     from streamdiag.lineup import make as hide
     from streamdiag.lineup.page import write_page
-    from streamdiag.sources import load
-    from streamdiag.summarising.inputs import kept_range
     from streamdiag.views.selection import column_named
 
     draws = load(sources, format=format, monitor=monitor)

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from streamdiag.client.courier import courier
 from streamdiag.client.link import Link, Ticket
 from streamdiag.client.writer import Writer
-from streamdiag.draws import Array, as_numbers
-from streamdiag.errors import InputError, StreamdiagError
+from streamdiag.model.draws import Array, as_numbers
+from streamdiag.model.errors import InputError, StreamdiagError
 from streamdiag.stats.checkpoints import next_checkpoint
 
 _LISTEN_SECONDS = 0.005  # how often a sampler looks for the stop

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from streamdiag.client.link import Link, Ticket
 from streamdiag.client.writer import Writer
-from streamdiag.errors import StreamdiagError
+from streamdiag.model.errors import StreamdiagError
 
 _ROUND_SECONDS = 0.1
 _BACKLOG_ROUND_SECONDS = 0.005

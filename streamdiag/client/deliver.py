@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from streamdiag.client.locator import Locator, MonitorArgument
 from streamdiag.client.outbox import saved_batches
 from streamdiag.client.requests import ask
-from streamdiag.errors import InputError
+from streamdiag.model.errors import InputError
 from streamdiag.wire.messages import Ack
 
 

@@ -13,7 +13,7 @@ from streamdiag.client.locator import Locator
 from streamdiag.client.outbox import Batch
 from streamdiag.client.requests import error_for
 from streamdiag.client.writer import Writer
-from streamdiag.errors import StreamdiagError, UndeliveredError
+from streamdiag.model.errors import StreamdiagError, UndeliveredError
 from streamdiag.wire import messages as m
 
 _SEND_SECONDS = 0.25  # the longest that a draw waits for company

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import zmq
 
-from streamdiag.errors import MonitorError
+from streamdiag.model.errors import MonitorError
+from streamdiag.store.home import Home
 from streamdiag.wire.connection import ConnectionInfo, read_connection
-from streamdiag.wire.home import Home
 
 Socket = zmq.Socket[bytes]
 MonitorArgument = str | os.PathLike[str] | None

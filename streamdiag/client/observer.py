@@ -11,14 +11,13 @@ from pydantic import ValidationError
 
 from streamdiag.client.locator import Locator, MonitorArgument
 from streamdiag.client.requests import TIMEOUT, R, Unreachable, ask
-from streamdiag.draws import Array
-from streamdiag.errors import InputError, MonitorError
+from streamdiag.model.draws import Array
+from streamdiag.model.errors import InputError, MonitorError
+from streamdiag.model.events import Event, VerdictReached
+from streamdiag.model.record import Record, first_problem
+from streamdiag.model.status import ParameterDetail, ParameterTable, RunOverview, RunStatus
+from streamdiag.model.verdict import Verdict
 from streamdiag.wire import messages as m
-from streamdiag.wire.events import Event, VerdictReached
-from streamdiag.wire.model import Record, first_problem
-from streamdiag.wire.parameters import ParameterDetail, ParameterTable
-from streamdiag.wire.status import RunOverview, RunStatus
-from streamdiag.wire.verdict import Verdict
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Record)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from streamdiag.errors import MonitorError
-from streamdiag.wire.home import Home
+from streamdiag.model.errors import MonitorError
+from streamdiag.store.home import Home
 from streamdiag.wire.messages import Push, encode
 
 MEMORY_BYTES = 64 << 20

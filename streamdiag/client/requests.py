@@ -7,7 +7,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from streamdiag.client.locator import Locator, Socket
-from streamdiag.errors import InputError, MonitorError
+from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.wire import messages as m
 
 R = TypeVar("R", bound=m.Reply)

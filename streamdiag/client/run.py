@@ -12,16 +12,15 @@ from streamdiag.client.chain import Chain, flush_chains
 from streamdiag.client.link import Ticket
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.observer import Observer
-from streamdiag.draws import Array, Draws, as_numbers
-from streamdiag.errors import InputError, StreamdiagError
+from streamdiag.model.draws import Array, Draws, as_numbers
+from streamdiag.model.errors import InputError, StreamdiagError
+from streamdiag.model.events import Event
+from streamdiag.model.record import LARGEST_FRAME
+from streamdiag.model.rule import Rule
+from streamdiag.model.spec import RunSpec
+from streamdiag.model.status import ParameterDetail, ParameterRow, RunStatus
+from streamdiag.model.verdict import Verdict
 from streamdiag.wire import messages as m
-from streamdiag.wire.events import Event
-from streamdiag.wire.model import LARGEST_FRAME
-from streamdiag.wire.parameters import ParameterDetail, ParameterRow
-from streamdiag.wire.rule import Rule
-from streamdiag.wire.spec import RunSpec
-from streamdiag.wire.status import RunStatus
-from streamdiag.wire.verdict import Verdict
 
 _ROWS_A_REQUEST = 1_000
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from streamdiag.client.outbox import Batch
-from streamdiag.draws import Array
-from streamdiag.errors import StreamdiagError
+from streamdiag.model.draws import Array
+from streamdiag.model.errors import StreamdiagError
 from streamdiag.wire.messages import FLOAT, Push
 
 _BUFFER_BYTES = 1 << 19

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import optimize, special
 
-from streamdiag.draws import Array, as_numbers
-from streamdiag.errors import InputError
+from streamdiag.model.draws import Array, as_numbers
+from streamdiag.model.errors import InputError
 
 LOGIT_LIMIT = 30.0
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from streamdiag.errors import InputError
+from streamdiag.model.errors import InputError
 
 
 class Answer(BaseModel):

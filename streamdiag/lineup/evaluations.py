@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 from typing import NamedTuple
 
-from streamdiag.errors import InputError
+from streamdiag.model.errors import InputError
 
 SEPARATORS = ",;\t| "
 _OUTCOMES = dict.fromkeys(("1", "1.0", "1,0", "true", "t", "yes", "y"), True) | dict.fromkeys(

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 from scipy import fft, stats
 from scipy.cluster.hierarchy import DisjointSet
 
-from streamdiag.draws import Array, Indices, as_numbers
-from streamdiag.errors import InputError
 from streamdiag.lineup.scoring import PANELS, whole_number
+from streamdiag.model.draws import Array, Indices, as_numbers
+from streamdiag.model.errors import InputError
 
 MIN_DRAWS = 32
 PIECES_PER_CHAIN = 10

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from streamdiag.draws import Array
 from streamdiag.lineup import answers
 from streamdiag.lineup.nulls import Lineup
+from streamdiag.model.draws import Array
 from streamdiag.views.canvas import draw_trace
 from streamdiag.views.pages import image_address, page_path, render
 

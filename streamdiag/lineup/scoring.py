@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.stats import binom
 
-from streamdiag.draws import as_numbers
-from streamdiag.errors import InputError
+from streamdiag.model.draws import as_numbers
+from streamdiag.model.errors import InputError
 
 PANELS = 20
 ALPHA = 0.05

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from streamdiag.lineup.ability import Abilities
 from streamdiag.lineup.scoring import Score, power
-from streamdiag.text import plural, printable
+from streamdiag.model.text import plural, printable
 
 
 def score_lines(score: Score, answer: int, alpha: float) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from streamdiag.monitor.launch import serve
 from streamdiag.monitor.settings import Settings
-from streamdiag.wire.home import Home
+from streamdiag.store.home import Home
 
 if __name__ == "__main__":
     serve(Home(), Settings(on_demand=True))

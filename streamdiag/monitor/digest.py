@@ -5,14 +5,14 @@ import threading
 
 import numpy as np
 
-from streamdiag.draws import Array, Indices
+from streamdiag.model.draws import Array, Indices
+from streamdiag.model.spec import RunSpec
+from streamdiag.model.status import ParameterMilestone
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
-from streamdiag.stats.envelope import envelope
+from streamdiag.stats.distribution import envelope
+from streamdiag.tracking.running_stats import RunningStats, classical_figures, mixing_figures
 from streamdiag.tracking.source import Source
-from streamdiag.tracking.survey import Survey, classical_figures, mixing_figures
-from streamdiag.wire.parameters import ParameterMilestone
-from streamdiag.wire.spec import RunSpec
 
 TRACED_CHAINS = 8
 _MOST_BINS = 4096
@@ -21,13 +21,13 @@ _SPAN_VALUES = 1 << 20  # read at once
 _MILESTONE_GROWTH = 1.3
 
 
-class Digest:
+class TraceSummary:
     def __init__(self, spec: RunSpec, column: int) -> None:
         self.column = column
         self.lock = threading.Lock()
         self._chains = spec.chains
         self._accumulator = Accumulator(spec.chains, 1, np.arange(1))
-        self._survey = Survey(self._accumulator, np.arange(1), spec.groups)
+        self._survey = RunningStats(self._accumulator, np.arange(1), spec.groups)
         self._milestones: list[ParameterMilestone] = []
         self._next_milestone = FEWEST_BLOCKS
         # The least and greatest of every `_width` draws, and every `_stride`-th draw.

@@ -6,15 +6,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from streamdiag.draws import Array, Indices
-from streamdiag.monitor.digest import TRACED_CHAINS, Digest
-from streamdiag.monitor.judging import Figures
-from streamdiag.monitor.ordering import Ordering
-from streamdiag.monitor.run import ServedRun
-from streamdiag.stats.autocorrelation import autocorrelation
-from streamdiag.stats.distribution import MOST_BARS, central_range
-from streamdiag.wire.messages import Refusal
-from streamdiag.wire.parameters import (
+from streamdiag.model.draws import Array, Indices
+from streamdiag.model.status import (
     ChainFigures,
     DetailQuery,
     ParameterDetail,
@@ -23,6 +16,13 @@ from streamdiag.wire.parameters import (
     TableQuery,
     Window,
 )
+from streamdiag.monitor.digest import TRACED_CHAINS, TraceSummary
+from streamdiag.monitor.judging import Figures
+from streamdiag.monitor.ordering import Ordering
+from streamdiag.monitor.run import ServedRun
+from streamdiag.stats.autocorrelation import autocorrelation
+from streamdiag.stats.distribution import MOST_BARS, central_range
+from streamdiag.wire.messages import Refusal
 
 _SPARK_POINTS = 48
 _MOST_BINS = 120
@@ -30,7 +30,7 @@ _WINDOW_VALUES = 1 << 22  # read at once
 _KEPT_DIGESTS = 4  # a run, so that a few people can each watch their own parameter
 
 _orderings: WeakKeyDictionary[ServedRun, Ordering] = WeakKeyDictionary()
-_digests: WeakKeyDictionary[ServedRun, list[Digest]] = WeakKeyDictionary()
+_digests: WeakKeyDictionary[ServedRun, list[TraceSummary]] = WeakKeyDictionary()
 
 
 def table(run: ServedRun, query: TableQuery) -> ParameterTable:
@@ -76,9 +76,11 @@ def detail(run: ServedRun, query: DetailQuery) -> ParameterDetail:
     )
 
 
-def _digest(run: ServedRun, column: int) -> Digest:
+def _digest(run: ServedRun, column: int) -> TraceSummary:
     kept = _digests.get(run, [])
-    digest = next((one for one in kept if one.column == column), None) or Digest(run.spec, column)
+    digest = next((one for one in kept if one.column == column), None) or TraceSummary(
+        run.spec, column
+    )
     _digests[run] = [digest, *(one for one in kept if one is not digest)][:_KEPT_DIGESTS]
     return digest
 

@@ -7,16 +7,16 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from streamdiag.draws import Array
+from streamdiag.model.draws import Array
+from streamdiag.model.events import VerdictReached
+from streamdiag.model.spec import RunSpec
+from streamdiag.model.status import RuleProgress
+from streamdiag.model.verdict import Blocker, Status
 from streamdiag.stats.checkpoints import next_checkpoint
 from streamdiag.store import cache
 from streamdiag.store.chains import ChainFiles
 from streamdiag.store.folder import RunFolder
 from streamdiag.store.journal import Journal
-from streamdiag.wire.events import VerdictReached
-from streamdiag.wire.spec import RunSpec
-from streamdiag.wire.status import Standing
-from streamdiag.wire.verdict import Blocker, Status
 
 if TYPE_CHECKING:
     from streamdiag.tracking.tracker import Tracker
@@ -37,7 +37,7 @@ class Ending(NamedTuple):
 
 
 class Figures(NamedTuple):
-    standing: Standing
+    standing: RuleProgress
     table: dict[str, Array]
     chains: dict[str, Array]
 
@@ -55,7 +55,7 @@ class Judging:
         self._tracker: Tracker | None = None
         self._seen = self._lead_seen = 0
         self._refresh_at = 0.0
-        standing = cache.load(folder, "standing", Standing) or Standing()
+        standing = cache.load(folder, "standing", RuleProgress) or RuleProgress()
         tables = [cache.load_table(folder, name) if self.verdict else None for name in _TABLES]
         self.figures = Figures(standing, tables[0] or {}, tables[1] or {})
 

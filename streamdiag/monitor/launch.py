@@ -11,10 +11,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from streamdiag.errors import InputError, MonitorError
+from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.monitor.settings import Settings
+from streamdiag.store.home import Home
 from streamdiag.wire.connection import ConnectionInfo, read_connection, write_private
-from streamdiag.wire.home import Home
 
 log = logging.getLogger("streamdiag")
 

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, field
 
+from streamdiag.model.events import ChainClosed, ChainStarted, Event
+from streamdiag.model.text import plural
 from streamdiag.store.chains import ChainFiles
 from streamdiag.store.journal import Journal
-from streamdiag.text import plural
-from streamdiag.wire.events import ChainClosed, ChainStarted, Event
 from streamdiag.wire.messages import Push, Refusal
 
 _RATE_SECONDS, _RATE_DRAWS = 10.0, 10  # the least that a speed is measured over
 
 
 @dataclass
-class Account:
+class ChainState:
     draws: int
     warmup: int
     heard: float  # when it last grew, or when the run was loaded
@@ -49,10 +49,10 @@ def chain_started(chain: int) -> ChainStarted:
     return ChainStarted(chain=chain, message=f"Chain {chain} started.")
 
 
-class Ledger:
+class ChainStates:
     def __init__(self, chains: int, files: ChainFiles, journal: Journal, now: float) -> None:
         self.accounts = [
-            Account(files.length(chain, False), files.length(chain, True), now)
+            ChainState(files.length(chain, False), files.length(chain, True), now)
             for chain in range(chains)
         ]
         self.closed: dict[int, int] = {}

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from streamdiag.draws import Array, Indices, Mask
-from streamdiag.wire.parameters import TableQuery
-from streamdiag.wire.spec import RunSpec
+from streamdiag.model.draws import Array, Indices, Mask
+from streamdiag.model.spec import RunSpec
+from streamdiag.model.status import TableQuery
 
 Table = dict[str, Array]
 

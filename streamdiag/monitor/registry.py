@@ -3,16 +3,16 @@
 import contextlib
 from pathlib import Path
 
+from streamdiag.model.record import MOST_LIVE_RUNS
+from streamdiag.model.status import RunOverview
+from streamdiag.model.text import listing
 from streamdiag.monitor import reporting
 from streamdiag.monitor.run import ServedRun
 from streamdiag.monitor.settings import Settings
 from streamdiag.store import cache
 from streamdiag.store.folder import Label, RunFolder
-from streamdiag.text import listing
-from streamdiag.wire.home import Home
+from streamdiag.store.home import Home
 from streamdiag.wire.messages import Refusal, Start
-from streamdiag.wire.model import MOST_LIVE_RUNS
-from streamdiag.wire.status import RunOverview
 
 _KEEP_FINISHED = 3.0  # seconds after the last request
 _KEEP_FOREIGN = 1.0  # seconds after loading; another host's run changes under us

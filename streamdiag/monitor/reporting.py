@@ -3,11 +3,11 @@
 import math
 import time
 
-from streamdiag.monitor.ledger import Account
+from streamdiag.model.events import VerdictReached
+from streamdiag.model.status import ChainStatus, Phase, RunOverview, RunStatus, State
+from streamdiag.model.verdict import Blocker
+from streamdiag.monitor.ledger import ChainState
 from streamdiag.monitor.run import ServedRun
-from streamdiag.wire.events import VerdictReached
-from streamdiag.wire.status import ChainStatus, Phase, RunOverview, RunStatus, State
-from streamdiag.wire.verdict import Blocker
 
 
 def overview(run: ServedRun) -> RunOverview:
@@ -70,7 +70,7 @@ def _state(run: ServedRun) -> State:
     return "warmup" if any(account.warmup for account in run.ledger.accounts) else "waiting"
 
 
-def _phase(run: ServedRun, chain: int, account: Account) -> Phase:
+def _phase(run: ServedRun, chain: int, account: ChainState) -> Phase:
     if account.closed or run.verdict:
         return "closed"
     if not account.total:

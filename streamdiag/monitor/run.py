@@ -3,16 +3,16 @@
 import time
 from collections.abc import Hashable
 
+from streamdiag.model.events import RunStarted
+from streamdiag.model.text import duration, plural, printable
+from streamdiag.model.verdict import MOST_BLOCKERS, Blocker, Verdict
 from streamdiag.monitor.judging import Ending, Judging
-from streamdiag.monitor.ledger import Ledger, chain_started
+from streamdiag.monitor.ledger import ChainStates, chain_started
 from streamdiag.monitor.silence import Silence
 from streamdiag.store.chains import ChainFiles
 from streamdiag.store.folder import RunFolder
 from streamdiag.store.journal import Journal
-from streamdiag.text import duration, plural, printable
-from streamdiag.wire.events import RunStarted
 from streamdiag.wire.messages import Ack
-from streamdiag.wire.verdict import MOST_BLOCKERS, Blocker, Verdict
 
 _RESEND_GRACE = 5.0  # seconds in which samplers deliver what they made while the monitor was away
 
@@ -27,7 +27,7 @@ class ServedRun:
         try:
             self.journal = Journal(folder)
             self.files = ChainFiles(folder, len(self.spec.names))
-            self.ledger = Ledger(self.spec.chains, self.files, self.journal, self.loaded)
+            self.ledger = ChainStates(self.spec.chains, self.files, self.journal, self.loaded)
         except BaseException:
             folder.unlock()
             raise

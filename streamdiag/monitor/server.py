@@ -15,8 +15,8 @@ from streamdiag.monitor.service import Later, Response, Service
 from streamdiag.monitor.settings import Settings
 from streamdiag.monitor.sockets import Listener
 from streamdiag.monitor.workers import Workers, sync_quietly
+from streamdiag.store.home import Home
 from streamdiag.wire import messages as m
-from streamdiag.wire.home import Home
 from streamdiag.wire.messages import Refusal
 
 log = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 
+from streamdiag.model.events import Trouble
+from streamdiag.model.text import size
 from streamdiag.monitor import reporting
 from streamdiag.monitor.registry import Registry
 from streamdiag.monitor.run import ServedRun
 from streamdiag.monitor.settings import Settings
-from streamdiag.text import size
 from streamdiag.wire import messages as m
-from streamdiag.wire.events import Trouble
 from streamdiag.wire.messages import Answer, Refusal
 
 Response = m.Reply | tuple[m.Reply, memoryview]

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from streamdiag.monitor.ledger import Ledger
-from streamdiag.text import duration
-from streamdiag.wire.events import Trouble
-from streamdiag.wire.spec import RunSpec
+from streamdiag.model.events import Trouble
+from streamdiag.model.spec import RunSpec
+from streamdiag.model.text import duration
+from streamdiag.monitor.ledger import ChainStates
 
 _LONGER_THAN_USUAL = 5  # times the chain's longest pause so far
 _SOONER_WHEN_AHEAD = 0.2  # of the patience, once another chain has the draws for a verdict
@@ -13,7 +13,7 @@ SEQUENTIAL_HINT = "If the chains run one after another, pass sequential=True to 
 
 
 class Silence:
-    def __init__(self, spec: RunSpec, ledger: Ledger, patience: float) -> None:
+    def __init__(self, spec: RunSpec, ledger: ChainStates, patience: float) -> None:
         self.troubles: dict[int, Trouble] = {}
         self._spec = spec
         self._ledger = ledger

@@ -10,9 +10,9 @@ import zmq
 from pydantic import ValidationError
 from zmq.utils import z85
 
-from streamdiag.errors import InputError, MonitorError
+from streamdiag.model.errors import InputError, MonitorError
+from streamdiag.model.record import LARGEST_FRAME, Record
 from streamdiag.wire.connection import KeyPair, write_private
-from streamdiag.wire.model import LARGEST_FRAME, Record
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]

@@ -99,6 +99,6 @@ def _load_kernels() -> None:
     """Judge a toy run, so that the first real check does not wait for numba."""
     import numpy as np
 
-    from streamdiag.tracking.replay import replay
+    from streamdiag.tracking.tracker import replay
 
     replay(np.random.default_rng(0).standard_normal((2, 64, 2)))

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from streamdiag.draws import Array, Indices
+from streamdiag.model.draws import Array, Indices
 from streamdiag.stats.blocks import Blocks
 from streamdiag.stats.checkpoints import SLOTS
-from streamdiag.stats.kernel import kernel
-from streamdiag.stats.parallel import column_chunks
+from streamdiag.stats.compute import column_chunks, kernel
 
 _MEAN, _SQUARES, _LOW, _HIGH = range(4)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streamdiag.draws import Array
+from streamdiag.model.draws import Array
 
 
 def autocovariance(series: Array, lags: int, pool_axis: int | None = None) -> Array:

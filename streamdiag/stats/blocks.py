@@ -6,8 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from streamdiag.draws import Array, Mask
+from streamdiag.model.draws import Array, Mask
 from streamdiag.stats.degenerate import is_fixed
+from streamdiag.stats.ess import mixing
+from streamdiag.stats.rhat import halves_rhat
 
 
 @dataclass(frozen=True)
@@ -89,3 +91,23 @@ def by_group(series: Array, groups: Sequence[int] | None) -> Array:
         return series
     members = np.argsort(groups, kind="stable").reshape(len(set(groups)), -1)
     return np.asarray(series[:, members].mean(axis=2))
+
+
+def block_rhat(blocks: Blocks, groups: Sequence[int] | None) -> Array:
+    half = len(blocks) // 2
+    halves = blocks[:half], blocks[len(blocks) - half :]
+    shape = (-1, blocks.means.shape[2])
+    means = np.stack([part.chain_means for part in halves], axis=1).reshape(shape)
+    variances = np.stack([part.chain_variances for part in halves], axis=1).reshape(shape)
+    return halves_rhat(means, variances, halves[0].draws, groups)
+
+
+def block_ess(blocks: Blocks, groups: Sequence[int] | None) -> Array:
+    """Geyer's sum on block means gives the error of the mean, and so the ESS."""
+    half = len(blocks) // 2
+    series = by_group(blocks.levels[len(blocks) - 2 * half :], groups).T
+    mixed = mixing(series.reshape(len(series), -1, half))
+    spread = mixed.variances.mean(axis=0) * (half - 1) / half + mixed.means.var(axis=0, ddof=1)
+    total = blocks.draws * blocks.means.shape[1]
+    estimate = np.minimum(mixed.ess * blocks.variance / spread, total * np.log10(total))
+    return np.asarray(estimate)

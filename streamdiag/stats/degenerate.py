@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streamdiag.draws import Array, Mask
+from streamdiag.model.draws import Array, Mask
 
 _LAST_BITS = 32 * np.finfo(np.float64).eps
 FEWEST_MINORITY = 10

@@ -1,8 +1,8 @@
-"""What a picture of a marginal distribution needs, in a terminal or on a page."""
+"""What a picture of draws needs, in a terminal or on a page."""
 
 import numpy as np
 
-from streamdiag.draws import Array
+from streamdiag.model.draws import Array, Indices
 
 MOST_BARS = 60
 FENCE = 5.0  # interquartile ranges beyond a quartile
@@ -37,3 +37,12 @@ def rank_shares(chains: Array, bins: int) -> Array:
     tied = np.array([np.searchsorted(chain, at_edge, "right") for chain in ordered]) - below
     counts = below + tied * (edges - below.sum(axis=0)) / tied.sum(axis=0)
     return np.asarray(np.diff(counts, axis=1) * bins / chains.shape[1])
+
+
+def envelope(series: Array, bins: int) -> tuple[Indices, Array, Array]:
+    """Each bin's first index, least and greatest value along the last axis; NaN is passed over."""
+    length = series.shape[-1]
+    bins = min(bins, length)
+    starts = np.arange(bins) * length // max(bins, 1)
+    low = np.fmin.reduceat(series, starts, axis=-1)
+    return starts, low, np.fmax.reduceat(series, starts, axis=-1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streamdiag.draws import Array
+from streamdiag.model.draws import Array
 
 LOWEST_EBFMI = 0.3
 

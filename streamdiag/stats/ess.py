@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamdiag.draws import Array
+from streamdiag.model.draws import Array
 from streamdiag.stats.autocorrelation import autocovariance
-from streamdiag.stats.kernel import kernel, summing_kernel
+from streamdiag.stats.compute import kernel, summing_kernel
 
 _UNFINISHED = -1.0  # Geyer's sum needs more lags than it was given
 _DIRECT_LAGS = 96  # past this the FFT is cheaper than lagged products

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamdiag.draws import Array
+from streamdiag.model.draws import Array
+from streamdiag.stats.compute import column_chunks, parallel_map
 from streamdiag.stats.degenerate import is_fixed, is_rare
 from streamdiag.stats.ess import mixing
-from streamdiag.stats.parallel import column_chunks, parallel_map
 from streamdiag.stats.ranks import normal_scores, quantile, rank
 from streamdiag.stats.rhat import halves_rhat, nested_rhat
 

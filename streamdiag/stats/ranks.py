@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from streamdiag.draws import Array, Mask
-from streamdiag.stats.kernel import kernel
+from streamdiag.model.draws import Array, Mask
+from streamdiag.stats.compute import kernel
 
 Keys = NDArray[np.int64]
 

@@ -6,7 +6,7 @@
 import numpy as np
 from scipy.special import fdtrc, stdtr
 
-from streamdiag.draws import Array
+from streamdiag.model.draws import Array
 
 _MOST_CARRY_OVER = 0.8
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 from pydantic import BaseModel
 
-from streamdiag.draws import Array
+from streamdiag.model.draws import Array
 from streamdiag.store.folder import RunFolder
 from streamdiag.wire.connection import write_private
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from streamdiag.draws import Array, Indices
+from streamdiag.model.draws import Array, Indices
 from streamdiag.store.folder import RunFolder, sync, write_at
 from streamdiag.wire.messages import FLOAT
 

@@ -10,10 +10,10 @@ from typing import Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from streamdiag.model.record import Record, first_problem
+from streamdiag.model.spec import RunSpec
 from streamdiag.wire.connection import write_private
 from streamdiag.wire.messages import Refusal
-from streamdiag.wire.model import Record, first_problem
-from streamdiag.wire.spec import RunSpec
 
 FORMAT = 1
 M = TypeVar("M", bound=BaseModel)

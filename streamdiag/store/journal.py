@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from pydantic import ValidationError
 
+from streamdiag.model.events import Event, VerdictReached, event_reader, identity
+from streamdiag.model.verdict import Verdict
 from streamdiag.store.folder import RunFolder, sync, write_at
-from streamdiag.wire.events import Event, VerdictReached, event_reader, identity
-from streamdiag.wire.verdict import Verdict
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ from typing import cast
 
 import numpy as np
 
-from streamdiag.draws import Array
+from streamdiag.model.draws import Array
+from streamdiag.model.events import Event, Trouble, TroubleKind
+from streamdiag.model.spec import RunSpec
+from streamdiag.model.verdict import MOST_BLOCKERS, Blocker
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.tracking import faults
-from streamdiag.wire.events import Event, Trouble, TroubleKind
-from streamdiag.wire.spec import RunSpec
-from streamdiag.wire.verdict import MOST_BLOCKERS, Blocker
 
 _EARLIEST_CHAIN_FAULT = 256  # draws; before this, a run of rejections may be chance
 _PATIENCE = 8  # three doublings

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamdiag.draws import Indices
+from streamdiag.model.draws import Indices
+from streamdiag.model.spec import RunSpec
+from streamdiag.stats.compute import THREADS, column_chunks, parallel_map
 from streamdiag.stats.exact import Exact, Figures
-from streamdiag.stats.parallel import THREADS, column_chunks, parallel_map
 from streamdiag.tracking.measures import Measure
 from streamdiag.tracking.source import Source
-from streamdiag.wire.spec import RunSpec
 
 _SLAB_VALUES = 1 << 23  # read at once; wide enough to use the pages it touches
 ONE_CHAIN_FACTOR = 1.5

@@ -4,15 +4,15 @@ import hashlib
 
 import numpy as np
 
-from streamdiag.draws import Array, Indices
+from streamdiag.model.draws import Array, Indices
+from streamdiag.model.spec import RunSpec
+from streamdiag.model.text import plural, printable
+from streamdiag.model.verdict import MOST_BLOCKERS, Blocker
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import SLOTS
+from streamdiag.stats.compute import column_chunks
 from streamdiag.stats.degenerate import is_fixed
 from streamdiag.stats.energy import LOWEST_EBFMI, ebfmi
-from streamdiag.stats.parallel import column_chunks
-from streamdiag.text import plural, printable
-from streamdiag.wire.spec import RunSpec
-from streamdiag.wire.verdict import MOST_BLOCKERS, Blocker
 
 _FIRST_LOOK = 16  # columns; nearly always enough to clear every chain
 

@@ -4,23 +4,23 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from streamdiag.draws import Array, Indices
+from streamdiag.model.draws import Array, Indices
+from streamdiag.model.spec import RunSpec
+from streamdiag.model.text import listing, printable
+from streamdiag.model.verdict import MOST_BLOCKERS, Blocker
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
-from streamdiag.text import listing, printable
 from streamdiag.tracking import faults
 from streamdiag.tracking.exact_check import ExactCheck, ess_target, exact_ess_target
 from streamdiag.tracking.measures import Measure, length_factor
-from streamdiag.tracking.source import Source
-from streamdiag.tracking.survey import (
-    Survey,
+from streamdiag.tracking.running_stats import (
+    RunningStats,
     Table,
     classical_figures,
     mixing_figures,
     trend_figures,
 )
-from streamdiag.wire.spec import RunSpec
-from streamdiag.wire.verdict import MOST_BLOCKERS, Blocker
+from streamdiag.tracking.source import Source
 
 _LEVELS = {"trend": 0.016, "slow": 0.011}  # each is shared between the parameters
 _EXPLAINED_VALUES = 1 << 21
@@ -42,7 +42,7 @@ class Look:
 
 class Judge:
     def __init__(self, spec: RunSpec, accumulator: Accumulator, source: Source) -> None:
-        self.survey = Survey(accumulator, spec.watched, spec.groups)
+        self.survey = RunningStats(accumulator, spec.watched, spec.groups)
         self._spec = spec
         self._accumulator = accumulator
         self._source = source
@@ -98,7 +98,9 @@ class Judge:
         """One parameter far from its targets settles a look, whatever the others do."""
         if self._laggard is None:
             return False
-        survey = Survey(self._accumulator, self._spec.watched[self._laggard], self._spec.groups)
+        survey = RunningStats(
+            self._accumulator, self._spec.watched[self._laggard], self._spec.groups
+        )
         table = survey.table(dropped, mixing_figures)
         return np.isfinite(table["rhat"][0]) and any(
             len(measure.misses()) for measure in self.estimates(table, np.arange(1), _SLACK)

@@ -1,15 +1,16 @@
 """One look at finished draws, for summaries and reports."""
 
-from streamdiag.draws import Draws, is_parameter
+from streamdiag.model.draws import Draws
+from streamdiag.model.names import is_parameter
+from streamdiag.model.rule import Rule
+from streamdiag.model.spec import RunSpec
+from streamdiag.model.verdict import Blocker
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS, block_width
-from streamdiag.stats.parallel import THREADS, column_chunks, parallel_map
+from streamdiag.stats.compute import THREADS, column_chunks, parallel_map
 from streamdiag.tracking import faults
+from streamdiag.tracking.running_stats import mixing_figures, trend_figures
 from streamdiag.tracking.source import ArraySource
-from streamdiag.tracking.survey import mixing_figures, trend_figures
 from streamdiag.tracking.tracker import Tracker
-from streamdiag.wire.rule import Rule
-from streamdiag.wire.spec import RunSpec
-from streamdiag.wire.verdict import Blocker
 
 _FEWEST_COLUMNS = 16  # for a thread of their own
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamdiag.draws import Array, Indices
-from streamdiag.text import number, printable
-from streamdiag.wire.status import Condition
-from streamdiag.wire.verdict import MOST_BLOCKERS, Blocker
+from streamdiag.model.draws import Array, Indices
+from streamdiag.model.status import Condition
+from streamdiag.model.text import number, printable
+from streamdiag.model.verdict import MOST_BLOCKERS, Blocker
 
 
 class _Kind(NamedTuple):

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamdiag.draws import Array
+from streamdiag.model.draws import Array
+from streamdiag.model.status import Condition, Milestone, RuleProgress
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.stats.energy import ebfmi
 from streamdiag.tracking import faults
 from streamdiag.tracking.judge import shortfall
-from streamdiag.tracking.survey import (
-    Survey,
+from streamdiag.tracking.running_stats import (
+    RunningStats,
     Table,
     classical_figures,
     mixing_figures,
@@ -18,7 +19,6 @@ from streamdiag.tracking.survey import (
     trend_figures,
 )
 from streamdiag.tracking.tracker import Tracker, too_short
-from streamdiag.wire.status import Condition, Milestone, Standing
 
 _ENERGY_WINDOW = 4096  # draws; keeps the cost of a look flat
 _MILESTONE_GROWTH = 1.05
@@ -26,7 +26,7 @@ _MILESTONE_GROWTH = 1.05
 
 @dataclass(frozen=True)
 class Running:
-    standing: Standing
+    standing: RuleProgress
     table: Table  # a column for each of `spec.parameters`
     chains: Table  # acceptance, divergences and ebfmi; NaN where the sampler does not say
 
@@ -37,7 +37,7 @@ def running_figures(tracker: Tracker, history: list[Milestone], burn_in: int | N
     dropped = judge.survey.burn_in()[0] if burn_in is None else burn_in // accumulator.width
     burn_in, count = dropped * accumulator.width, accumulator.count
     parts = mixing_figures, trend_figures, classical_figures, moment_figures
-    table = Survey(accumulator, spec.parameters, spec.groups).table(dropped, *parts)
+    table = RunningStats(accumulator, spec.parameters, spec.groups).table(dropped, *parts)
     table["shortfall"] = shortfall(table, spec)
     table["undefined"] = np.isin(
         spec.parameters, faults.undefined_columns(accumulator, spec.parameters)
@@ -58,7 +58,9 @@ def running_figures(tracker: Tracker, history: list[Milestone], burn_in: int | N
         )
     ]
     if count < FEWEST_BLOCKS:
-        standing = Standing(judged=count, conditions=conditions, blockers=[too_short(count, least)])
+        standing = RuleProgress(
+            judged=count, conditions=conditions, blockers=[too_short(count, least)]
+        )
         return Running(standing, table, _chain_figures(tracker, dropped))
 
     blockers = [*tracker.alarms.standing, *blockers]
@@ -78,7 +80,7 @@ def running_figures(tracker: Tracker, history: list[Milestone], burn_in: int | N
         if not history or count >= _MILESTONE_GROWTH * history[-1].draws:
             worst = {key: watched[key][places].max() for key in ("rhat", "psrf", "psrf_upper")}
             history = [*history, Milestone(draws=count, ess=watched["ess"][places].min(), **worst)]
-    standing = Standing(
+    standing = RuleProgress(
         burn_in=burn_in,
         judged=count,
         draws_needed=needed,

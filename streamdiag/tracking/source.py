@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from streamdiag.draws import Array, Indices
+from streamdiag.model.draws import Array, Indices
 from streamdiag.stats.accumulator import as_slice
 
 

@@ -1,19 +1,22 @@
 """Feeds the draws that all chains have to the rule, checkpoint by checkpoint, to a verdict."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from streamdiag.model.draws import from_array
+from streamdiag.model.events import Converged, ConvergenceLost, Event, TransientEnded
+from streamdiag.model.rule import Rule
+from streamdiag.model.spec import RunSpec
+from streamdiag.model.verdict import Blocker, Status, Verdict
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS, next_checkpoint
 from streamdiag.tracking import faults
 from streamdiag.tracking.alarms import Alarms
 from streamdiag.tracking.exact_check import ONE_CHAIN_FACTOR
 from streamdiag.tracking.judge import Judge, Look
-from streamdiag.tracking.source import Source
-from streamdiag.wire.events import Converged, ConvergenceLost, Event, TransientEnded
-from streamdiag.wire.spec import RunSpec
-from streamdiag.wire.verdict import Blocker, Status, Verdict
+from streamdiag.tracking.source import ArraySource, Source
 
 _SPAN_VALUES = 1 << 19  # read at once
 _SHORTEST_FINAL_LOOK = 1000  # lets the usual run of 1,000 draws be judged when it ends
@@ -165,3 +168,27 @@ def _lead_spec(spec: RunSpec) -> RunSpec:
         ess=ess / ONE_CHAIN_FACTOR, rhat=np.finfo(np.float32).max, psrf=None, mcse=None
     )
     return spec.model_copy(update={"chains": 1, "sequential": False, "rule": alone})
+
+
+def replay(
+    draws: ArrayLike,
+    rule: Rule | None = None,
+    *,
+    names: Iterable[str] | None = None,
+    sequential: bool = False,
+    groups: Iterable[Hashable] | None = None,
+) -> Verdict:
+    """Judge post-warm-up (chains, draws, parameters) as if they were arriving live.
+
+    The verdict names the first length at which the rule passes, and says nothing of later draws.
+    To judge a finished run as a whole, use `summary`.
+    """
+    named = from_array(draws, names)
+    chains, length, _ = named.values.shape
+    spec = RunSpec.checked(
+        named.names, rule, groups, name="replay", chains=chains, sequential=sequential
+    )
+    tracker = Tracker(spec, ArraySource(named.values))
+    while tracker.verdict is None:
+        tracker.step([length] * chains, closed=[length])
+    return tracker.verdict

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from matplotlib.typing import ColorType
 
-from streamdiag.draws import Array
-from streamdiag.stats.envelope import envelope
+from streamdiag.model.draws import Array
+from streamdiag.stats.distribution import envelope
 from streamdiag.views.palette import CHAIN_COLOURS
 
 INK, FAINT, ALARM = "#333b47", "#9aa3af", "#b42318"

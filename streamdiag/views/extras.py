@@ -2,8 +2,8 @@
 
 from importlib.util import find_spec
 
-from streamdiag.errors import InputError
-from streamdiag.text import listing
+from streamdiag.model.errors import InputError
+from streamdiag.model.text import listing
 
 
 def need_plot_extra() -> None:

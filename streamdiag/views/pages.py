@@ -9,8 +9,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from streamdiag.errors import InputError
-from streamdiag.text import number, plural, printable
+from streamdiag.model.errors import InputError
+from streamdiag.model.text import number, plural, printable
 
 DPI = 130
 

@@ -11,10 +11,10 @@ from rich.text import Text
 
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.observer import Observer
-from streamdiag.errors import StreamdiagError
-from streamdiag.text import printable
+from streamdiag.model.errors import StreamdiagError
+from streamdiag.model.status import RunStatus
+from streamdiag.model.text import printable
 from streamdiag.views.status import console, headline
-from streamdiag.wire.status import RunStatus
 
 _REDRAW_SECONDS = 0.5
 _FIRST_LINE_SECONDS, _LONGEST_LINE_SECONDS = 1.0, 300.0

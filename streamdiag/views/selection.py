@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from streamdiag.errors import InputError
-from streamdiag.text import listing
-from streamdiag.wire.spec import matcher
+from streamdiag.model.errors import InputError
+from streamdiag.model.names import matcher
+from streamdiag.model.text import listing
 
 
 def column_named(names: Sequence[str], name: str) -> int:

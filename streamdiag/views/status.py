@@ -6,9 +6,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from streamdiag.text import duration, number, plural, printable, size
-from streamdiag.wire.parameters import ParameterTable
-from streamdiag.wire.status import Condition, RunOverview, RunStatus
+from streamdiag.model.status import Condition, ParameterTable, RunOverview, RunStatus
+from streamdiag.model.text import duration, number, plural, printable, size
 
 _MOST_CHAINS = 16
 _MOST_BLOCKERS = 6

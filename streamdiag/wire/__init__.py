@@ -1,1 +1,1 @@
-"""What crosses a socket or is written down: messages, events, rules and keys."""
+"""What crosses a socket: messages, and the connection files that hold addresses and keys."""

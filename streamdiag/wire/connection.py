@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import Field, ValidationError
 
-from streamdiag.errors import MonitorError
-from streamdiag.wire.model import Record, first_problem
+from streamdiag.model.errors import MonitorError
+from streamdiag.model.record import Record, first_problem
 
 _Z85_KEY = r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$"
 

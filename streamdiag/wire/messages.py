@@ -6,12 +6,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from streamdiag.wire.events import Event
-from streamdiag.wire.model import MOST_CHAINS, Record, first_problem
-from streamdiag.wire.parameters import DetailQuery, ParameterDetail, ParameterTable, TableQuery
-from streamdiag.wire.spec import Name, RunSpec
-from streamdiag.wire.status import RunOverview, RunStatus
-from streamdiag.wire.verdict import Verdict
+from streamdiag.model.events import Event
+from streamdiag.model.record import MOST_CHAINS, Record, first_problem
+from streamdiag.model.spec import Name, RunSpec
+from streamdiag.model.status import (
+    DetailQuery,
+    ParameterDetail,
+    ParameterTable,
+    RunOverview,
+    RunStatus,
+    TableQuery,
+)
+from streamdiag.model.verdict import Verdict
 
 VERSION = 1
 FLOAT = "<f8"

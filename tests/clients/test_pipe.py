@@ -9,7 +9,7 @@ import pytest
 from support import COMMAND, ROOT, ar, cli, eventually, need_program
 
 import streamdiag as sd
-from streamdiag.piping.rows import RowReader, split_names
+from streamdiag.formats.rows import RowReader, split_names
 
 DRAWS = ar(chains=1, draws=40)[0]
 

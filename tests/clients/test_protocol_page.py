@@ -9,7 +9,9 @@ import pytest
 from support import ROOT, cli
 
 import streamdiag as sd
-from streamdiag.wire import connection, messages, model, spec
+from streamdiag.model import record as model
+from streamdiag.model import spec
+from streamdiag.wire import connection, messages
 
 PAGE = (ROOT / "docs/protocol.md").read_text()
 

@@ -8,7 +8,7 @@ from scipy.stats import cramervonmises
 from support import ar, rscript
 
 import streamdiag as sd
-from streamdiag.stats.heidelberger import cramer_von_mises_tail
+from streamdiag.stats.classical import cramer_von_mises_tail
 
 SCALE_FREE = ("psrf", "psrf_upper", "ess_spectral", "geweke", "autocorr_5", "heidel_p")
 

@@ -5,9 +5,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from streamdiag.errors import InputError
-from streamdiag.readers.parser import Parser
-from streamdiag.sources import load
+from streamdiag.analysis.sources import load
+from streamdiag.formats.parser import Parser
+from streamdiag.model.errors import InputError
 
 NAMES = ("mu", "theta[1,2]", "log sigma")
 VALUES = np.random.default_rng(0).normal([0, 5000, -3], [1, 2000, 0.1], (70, 3)).round(5)

@@ -10,9 +10,9 @@ from stan_support import cmdstan, compiled
 from support import ar, cli, need_module, rscript
 
 import streamdiag as sd
-from streamdiag.errors import InputError
-from streamdiag.exporting.export import export
-from streamdiag.sources import load
+from streamdiag.analysis.export import export
+from streamdiag.analysis.sources import load
+from streamdiag.model.errors import InputError
 
 NAMES = ["lp__", "divergent__", "mu", "Z[1,1]", "Z[2,1]", "Z[1,2]", "Z[2,2]", "b[0]", "b[1]"]
 

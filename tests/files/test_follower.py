@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from support import ar, shared
 
-from streamdiag.readers.follower import Follower, Replaced
-from streamdiag.sources import load
+from streamdiag.analysis.sources import load
+from streamdiag.formats.follower import Follower, Replaced
 
 OLD, NEW = ar(chains=2, draws=300).round(6)
 HEADER = "state\ta\tb\n"

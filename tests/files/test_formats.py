@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from support import ar, need_module, rscript, shared
 
-from streamdiag.errors import InputError
-from streamdiag.sources import load
+from streamdiag.analysis.sources import load
+from streamdiag.model.errors import InputError
 
 X = ar(chains=2, draws=30, parameters=2).round(6)
 

@@ -13,7 +13,7 @@ from stan_support import compiled
 from support import COMMAND, ar, cli, eventually, need_module, shared
 
 import streamdiag as sd
-from streamdiag.sources import load
+from streamdiag.analysis.sources import load
 
 SLEEP = [sys.executable, "-c", "import time; time.sleep(120)"]
 

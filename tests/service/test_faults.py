@@ -18,8 +18,8 @@ from support import anonymous_memory, ar, cli, eventually, monitor_pid, push_all
 
 import streamdiag as sd
 from streamdiag.client import link, outbox
-from streamdiag.wire.events import identity
-from streamdiag.wire.home import Home
+from streamdiag.model.events import identity
+from streamdiag.store.home import Home
 
 AB = ["a", "b"]
 NEVER = sd.Rule(min_draws=10**9)

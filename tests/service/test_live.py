@@ -12,7 +12,7 @@ import pytest
 from support import anonymous_memory, ar, eventually, push_all
 
 import streamdiag as sd
-from streamdiag.stats.psrf import psrf
+from streamdiag.stats.rhat import psrf
 
 AB = ["a", "b"]
 NEVER = sd.Rule(min_draws=10**9)

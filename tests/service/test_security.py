@@ -11,8 +11,8 @@ from support import ar, cli, push_all
 
 import streamdiag as sd
 from streamdiag.client.observer import Observer
+from streamdiag.model.spec import RunSpec
 from streamdiag.wire import messages as m
-from streamdiag.wire.spec import RunSpec
 
 AB = ["a", "b"]
 

@@ -7,7 +7,7 @@ from support import ar, rscript
 
 from streamdiag.stats.autocorrelation import autocorrelation
 from streamdiag.stats.exact import diagnose
-from streamdiag.stats.psrf import psrf
+from streamdiag.stats.rhat import psrf
 
 DIAGNOSTICS = ("rhat", "ess_bulk", "ess_tail", "mcse_mean")
 

@@ -6,9 +6,9 @@ import pytest
 from support import ar
 
 import streamdiag as sd
+from streamdiag.model.spec import RunSpec
 from streamdiag.tracking.source import ArraySource
 from streamdiag.tracking.tracker import Tracker
-from streamdiag.wire.spec import RunSpec
 
 
 def conditions(verdict):

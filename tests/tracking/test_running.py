@@ -7,8 +7,13 @@ from support import ar
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import next_checkpoint
 from streamdiag.stats.exact import diagnose
-from streamdiag.stats.psrf import psrf
-from streamdiag.tracking.survey import Survey, classical_figures, mixing_figures, moment_figures
+from streamdiag.stats.rhat import psrf
+from streamdiag.tracking.running_stats import (
+    RunningStats,
+    classical_figures,
+    mixing_figures,
+    moment_figures,
+)
 
 
 def fed(values, cuts=()):
@@ -22,7 +27,7 @@ def fed(values, cuts=()):
 
 
 def figures(values, dropped=0):
-    survey = Survey(fed(values), np.arange(values.shape[2]), None)
+    survey = RunningStats(fed(values), np.arange(values.shape[2]), None)
     return survey.table(dropped, mixing_figures, classical_figures, moment_figures)
 
 

@@ -4,9 +4,9 @@ from support import ar, eventually
 
 import streamdiag as sd
 from streamdiag.client.observer import Observer
+from streamdiag.model.spec import RunSpec
 from streamdiag.monitor import digest
 from streamdiag.tracking.source import ArraySource
-from streamdiag.wire.spec import RunSpec
 
 
 class CountingSource(ArraySource):
@@ -25,7 +25,7 @@ def test_a_digest_fed_in_pieces_reads_each_draw_once_and_loses_no_extreme(seed, 
     length = int(rng.integers(1, 3000))
     draws = ar(chains=2, draws=length, seed=seed)
     source = CountingSource(draws)
-    column = digest.Digest(RunSpec(name="r", names=("a", "b"), chains=2), 1)
+    column = digest.TraceSummary(RunSpec(name="r", names=("a", "b"), chains=2), 1)
     for stop in [*np.sort(rng.integers(0, length, 9)).tolist(), length]:
         column.catch_up(source, stop)
     assert source.read == length

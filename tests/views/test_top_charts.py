@@ -3,11 +3,11 @@ import pytest
 from rich.cells import cell_len
 from support import ar
 
+from streamdiag.model.status import ParameterDetail, ParameterMilestone
 from streamdiag.monitor.inspection import _histogram
-from streamdiag.stats.envelope import envelope
+from streamdiag.stats.distribution import envelope
 from streamdiag.views.top import cells, charts
 from streamdiag.views.top.plot import Plot, sparkline
-from streamdiag.wire.parameters import ParameterDetail, ParameterMilestone
 
 
 def detail_of(chains, burn_in=0):

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.colors import to_hex
 
-from streamdiag.draws import Indices
-from streamdiag.summarising import Summary, contents, summary
-from streamdiag.summarising.printing import FLAG, Grid
+from streamdiag.analysis import contents
+from streamdiag.analysis.inputs import summary
+from streamdiag.analysis.printing import FLAG, Grid
+from streamdiag.analysis.result import Summary
+from streamdiag.model.draws import Indices
 from streamdiag.views.canvas import chain_colours
 from streamdiag.views.pages import image_address, page_path, render
 from streamdiag.views.report.plots import KINDS, Series, UndefinedError, plot

@@ -9,13 +9,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from scipy.ndimage import gaussian_filter1d
 
-from streamdiag.draws import Array, Indices, Mask
+from streamdiag.model.draws import Array, Indices, Mask
+from streamdiag.model.text import plural
 from streamdiag.stats.autocorrelation import autocorrelation
+from streamdiag.stats.classical import CRITICAL, geweke_by_start
 from streamdiag.stats.degenerate import is_fixed
 from streamdiag.stats.distribution import central_range, discrete_levels, rank_shares
-from streamdiag.stats.geweke import CRITICAL, geweke_by_start
-from streamdiag.stats.psrf import psrf
-from streamdiag.text import plural
+from streamdiag.stats.rhat import psrf
 from streamdiag.views.canvas import (
     ALARM,
     FAINT,

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from streamdiag.draws import Draws
-from streamdiag.summarising.inputs import as_draws, kept_range
-from streamdiag.text import printable
+from streamdiag.analysis.inputs import kept_range
+from streamdiag.analysis.sources import as_draws
+from streamdiag.model.draws import Draws
+from streamdiag.model.text import printable
 from streamdiag.views.canvas import INK, new_axes
 from streamdiag.views.report.plots import KINDS, Series, UndefinedError, plot
 from streamdiag.views.selection import column_named

@@ -12,8 +12,10 @@ from textual.message import Message
 from textual.widget import Widget
 
 from streamdiag.client.observer import Observer
-from streamdiag.errors import StreamdiagError
-from streamdiag.text import duration
+from streamdiag.model.errors import StreamdiagError
+from streamdiag.model.record import LONGEST_NAME
+from streamdiag.model.status import RunOverview
+from streamdiag.model.text import duration
 from streamdiag.views.top import bars
 from streamdiag.views.top.feed import Feed
 from streamdiag.views.top.panel import Drawing, Panel
@@ -23,8 +25,6 @@ from streamdiag.views.top.runs_view import RunsView
 from streamdiag.views.top.sheet import Sheet, help_lines
 from streamdiag.views.top.view import Key, View
 from streamdiag.wire.messages import Ack, Stop
-from streamdiag.wire.model import LONGEST_NAME
-from streamdiag.wire.status import RunOverview
 
 PATIENCE = 5.0  # seconds before a question is asked again
 LATE = 2.5  # seconds before the header says that no answer has come

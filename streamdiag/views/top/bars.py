@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from streamdiag.model.status import RunOverview
 from streamdiag.views.top.cells import ACCENT, BAD, GOOD, QUIET, Cell, Lines, fit, line, wrapped
 from streamdiag.views.top.view import Key
-from streamdiag.wire.status import RunOverview
 
 
 def header(crumbs: Sequence[str], trouble: str, width: int) -> Text:

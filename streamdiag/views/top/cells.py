@@ -8,7 +8,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from streamdiag.text import number, printable
+from streamdiag.model.text import number, printable
 
 # The terminal's own colours, so that light and dark backgrounds both work.
 GOOD, WARN, BAD, ACCENT, QUIET = "green", "yellow", "red", "cyan", "dim"

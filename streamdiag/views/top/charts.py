@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamdiag.draws import Array
-from streamdiag.stats.envelope import envelope
+from streamdiag.model.draws import Array
+from streamdiag.model.status import Milestone, ParameterDetail
+from streamdiag.stats.distribution import envelope
 from streamdiag.views.palette import CHAIN_COLOURS
 from streamdiag.views.top.cells import ACCENT, GOOD, QUIET, WARN, Lines, count, line, rhat
 from streamdiag.views.top.plot import Plot, as_array
-from streamdiag.wire.parameters import ParameterDetail
-from streamdiag.wire.status import Milestone
 
 NORMAL_95 = 1.96
 NARROWEST_LANE = 12

@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from streamdiag.client.observer import Observer
 from streamdiag.client.requests import Unreachable
-from streamdiag.errors import StreamdiagError
+from streamdiag.model.errors import StreamdiagError
 
 Answer = TypeVar("Answer", covariant=True)
 

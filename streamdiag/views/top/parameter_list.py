@@ -4,13 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from streamdiag.model.status import ParameterRow, ParameterTable, RunOverview, RunStatus, SortKey
 from streamdiag.views.top.cells import ACCENT, QUIET, line
 from streamdiag.views.top.panel import Drawing
 from streamdiag.views.top.parameter_panels import LEGEND, parameter_table
 from streamdiag.views.top.questions import Order, Rows
 from streamdiag.views.top.view import Cursor, Key
-from streamdiag.wire.parameters import ParameterRow, ParameterTable, SortKey
-from streamdiag.wire.status import RunOverview, RunStatus
 
 _WINDOW, _SHORTEST_WINDOW = 1024, 24  # draws in a sparkline
 _TOO_EARLY = "Figures appear once every chain has a draw after warm-up."

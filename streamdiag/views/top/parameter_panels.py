@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from streamdiag.text import number
+from streamdiag.model.status import ParameterRow, RunStatus
+from streamdiag.model.text import number
 from streamdiag.views.top.cells import (
     ACCENT,
     BAD,
@@ -20,8 +21,6 @@ from streamdiag.views.top.cells import (
 )
 from streamdiag.views.top.plot import sparkline
 from streamdiag.views.top.run_panels import PASSED
-from streamdiag.wire.parameters import ParameterRow
-from streamdiag.wire.status import RunStatus
 
 LEGEND = "~ estimate · ! misses the rule"
 

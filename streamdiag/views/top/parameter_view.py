@@ -7,14 +7,13 @@ from typing import Any
 from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
 
+from streamdiag.model.status import ParameterDetail, RunStatus
 from streamdiag.views.top import charts
 from streamdiag.views.top.cells import QUIET, line
 from streamdiag.views.top.panel import Drawing, Panel
 from streamdiag.views.top.parameter_panels import LEGEND, parameter_figures
 from streamdiag.views.top.questions import OneParameter, OneRun, ParameterQuestion, RunQuestion
 from streamdiag.views.top.view import Host, Key, View, stop_key
-from streamdiag.wire.parameters import ParameterDetail
-from streamdiag.wire.status import RunStatus
 
 Chart = Callable[[ParameterDetail, int, int], Drawing]
 

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import ArrayLike
 
-from streamdiag.draws import Array
+from streamdiag.model.draws import Array
 from streamdiag.views.top.cells import QUIET, Cell, Lines, line
 
 EIGHTHS = " ▁▂▃▄▅▆▇█"

@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 from streamdiag.client.observer import Observer
-from streamdiag.wire.events import Event
-from streamdiag.wire.parameters import ParameterDetail, ParameterTable, SortKey
-from streamdiag.wire.status import RunOverview, RunStatus
+from streamdiag.model.events import Event
+from streamdiag.model.status import ParameterDetail, ParameterTable, RunOverview, RunStatus, SortKey
 
 
 class AllRuns(NamedTuple):

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from streamdiag.text import duration, number, plural, size
+from streamdiag.model.events import Event
+from streamdiag.model.status import ChainStatus, Condition, RunOverview, RunStatus
+from streamdiag.model.text import duration, number, plural, size
 from streamdiag.views.top.cells import (
     ACCENT,
     BAD,
@@ -23,8 +25,6 @@ from streamdiag.views.top.cells import (
     row,
     wrapped,
 )
-from streamdiag.wire.events import Event
-from streamdiag.wire.status import ChainStatus, Condition, RunOverview, RunStatus
 
 # A sign and a word go with every colour.
 _STATES = {

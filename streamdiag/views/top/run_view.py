@@ -9,6 +9,8 @@ from rich.text import Text
 from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
 
+from streamdiag.model.events import Event
+from streamdiag.model.status import RunOverview, RunStatus
 from streamdiag.views.top import charts, run_panels
 from streamdiag.views.top.panel import Drawing, Panel
 from streamdiag.views.top.parameter_list import ParameterList
@@ -16,8 +18,6 @@ from streamdiag.views.top.parameter_view import ParameterView
 from streamdiag.views.top.questions import OneRun, ParameterQuestion, Rows, RunQuestion
 from streamdiag.views.top.sheet import Sheet
 from streamdiag.views.top.view import Host, Key, View, stop_key
-from streamdiag.wire.events import Event
-from streamdiag.wire.status import RunOverview, RunStatus
 
 _EVENTS_IN_PANEL, _EVENTS_IN_SHEET = 10, 500
 

@@ -5,14 +5,14 @@ from typing import Any
 from textual.containers import Vertical
 from textual.widget import Widget
 
-from streamdiag.text import plural
+from streamdiag.model.status import RunOverview
+from streamdiag.model.text import plural
 from streamdiag.views.top import run_panels
 from streamdiag.views.top.cells import QUIET, line, wrapped
 from streamdiag.views.top.panel import Drawing, Panel
 from streamdiag.views.top.questions import AllRuns, ParameterQuestion, RunQuestion
 from streamdiag.views.top.run_view import RunView, overview
 from streamdiag.views.top.view import Cursor, Host, Key, View, stop_key
-from streamdiag.wire.status import RunOverview
 
 _EMPTY = "No runs yet. One shows here as soon as it starts; try `streamdiag demo`."
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol
 
 from textual.widget import Widget
 
+from streamdiag.model.status import RunOverview
 from streamdiag.views.top.cells import Lines
 from streamdiag.views.top.questions import ParameterQuestion, RunQuestion
 from streamdiag.views.top.run_panels import UNFINISHED
-from streamdiag.wire.status import RunOverview
 
 
 class Key(NamedTuple):

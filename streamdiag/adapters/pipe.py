@@ -1,0 +1,271 @@
+"""`streamdiag pipe`: rows of text from any program become the draws of a run."""
+
+import contextlib
+import hashlib
+import os
+import secrets
+import select
+import signal
+import sys
+import time
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from streamdiag.client.chain import Chain
+from streamdiag.client.locator import MonitorArgument
+from streamdiag.client.observer import Observer
+from streamdiag.client.run import Run
+from streamdiag.formats.base import Block
+from streamdiag.formats.rows import RowReader, split_names
+from streamdiag.model.errors import InputError
+from streamdiag.model.rule import Rule
+from streamdiag.model.spec import RunSpec
+from streamdiag.model.status import RunStatus
+from streamdiag.model.text import listing, plural, printable
+from streamdiag.model.verdict import Verdict
+from streamdiag.wire import messages as m
+
+SIBLING_SECONDS = 3.0  # pipes that are launched together reach the monitor within this
+
+
+class Plan(NamedTuple):
+    name: str
+    chains: int
+    chain: int | None  # None if this pipe carries them all
+    rule: Rule
+    sequential: bool
+    start: int | None
+    key: str | None
+
+
+def join(observer: Observer, plan: Plan, names: tuple[str, ...]) -> Run:
+    spec = RunSpec.checked(
+        names, plan.rule, None, name=plan.name, chains=plan.chains, sequential=plan.sequential
+    )
+    if plan.key is not None:
+        run = _started(observer, spec, "key", plan.key)
+    elif plan.start is not None:
+        run = plan.name
+    elif plan.chain is None or plan.chains == 1:
+        run = _started(observer, spec, "alone", secrets.token_hex(16))
+    else:
+        run = _shared(observer, spec, plan.chain)
+    opened = observer.open(run)
+    assert opened.spec
+    _check_same(opened.spec, spec)
+    return Run(observer, opened, spec, started_here=False)
+
+
+def _started(observer: Observer, spec: RunSpec, *seed: str) -> str:
+    """Requests with the same key start one run between them."""
+    key = hashlib.sha256(repr((spec.name, *seed)).encode()).hexdigest()
+    return observer.ask(m.Start(key=key, spec=spec), m.Opened).run
+
+
+def _shared(observer: Observer, spec: RunSpec, chain: int) -> str:
+    """The newest run of the name if it lacks this chain, or else the run that follows it."""
+    newest = _newest(observer, spec.name)
+    if newest and _lacks(newest, chain) and newest.seconds > SIBLING_SECONDS:
+        # It may be left from a failed launch; if so, a sibling is about to start the next.
+        time.sleep(SIBLING_SECONDS)
+        newest = _newest(observer, spec.name)
+    if newest and _lacks(newest, chain):
+        return newest.id
+    return _started(observer, spec, "after", newest.id if newest else "")
+
+
+def _newest(observer: Observer, name: str) -> RunStatus | None:
+    named = (run for run in observer.runs() if run.name == name and run.state != "damaged")
+    return next((observer.status(run.id) for run in named), None)
+
+
+def _lacks(run: RunStatus, chain: int) -> bool:
+    if run.verdict or chain >= len(run.chains):
+        return False
+    own = run.chains[chain]
+    return not (own.draws or own.warmup or own.phase == "closed")
+
+
+def _check_same(found: RunSpec, wanted: RunSpec) -> None:
+    if found.names != wanted.names:
+        difference = f"the columns {listing(found.names)}, not {listing(wanted.names)}"
+    else:
+        has, wants = (
+            {"chains": spec.chains, "sequential": spec.sequential, **spec.rule.model_dump()}
+            for spec in (found, wanted)
+        )
+        difference = listing([f"{k}={has[k]}, not {wants[k]}" for k in has if has[k] != wants[k]])
+    if difference:
+        raise InputError(
+            f"Run {found.name!r} has {difference}. Give all its pipes the same columns and "
+            "options, or choose another --name."
+        )
+
+
+class Feed:
+    def __init__(self, run: Run, plan: Plan, warmup: int) -> None:
+        self.run = run
+        indices = range(plan.chains) if plan.chain is None else [plan.chain]
+        self.chains = [run.chain(index, start=plan.start) for index in indices]
+        # A sampler that rejoins after its first draw has its warm-up behind it.
+        self._warmup_left = dict.fromkeys(self.chains, 0 if plan.start else warmup)
+        self._by_label: dict[str, Chain] = {}
+
+    def add(self, block: Block) -> None:
+        chain = self._by_label.get(block.chain) or self._next_chain(block.chain)
+        warmup, draws = np.split(block.values, [self._warmup_left[chain]])
+        if len(warmup):
+            self._warmup_left[chain] -= len(warmup)
+            chain.extend(warmup, warmup=True)
+        if len(draws):
+            chain.extend(draws)
+
+    def should_stop(self) -> bool:
+        """Asks with no draws, so that a stop also reaches a sampler that is between rows."""
+        return all(chain.extend([]) for chain in self.chains)
+
+    def close(self) -> None:
+        for chain in self.chains:
+            chain.extend([])  # a chain that was given no row is ended too
+        self.run.close()
+
+    def _next_chain(self, label: str) -> Chain:
+        if len(self._by_label) == len(self.chains):
+            raise InputError(
+                f"The rows belong to chains {listing([*self._by_label, label])}, but this pipe "
+                f"carries {plural(len(self.chains), 'chain')}. Give their number as --chains, "
+                "with no --chain."
+            )
+        return self._by_label.setdefault(label, self.chains[len(self._by_label)])
+
+
+_STDIN, _STDOUT = 0, 1
+_CHUNK_BYTES = 1 << 20
+_LISTEN_SECONDS = 0.05
+# A sampler has this long to end by itself, or this many of its longest pauses between rows.
+_GRACE_SECONDS, _GRACE_PAUSES = 2.0, 3
+_FADING = 0.99  # a pause long ago says little of the next
+
+
+def run_pipe(
+    plan: Plan, names: str | None, warmup: int, monitor: MonitorArgument
+) -> Verdict | None:
+    if not (sys.stdin and sys.stdout):  # a socket would take the closed descriptor's number
+        raise InputError("Standard input or output is closed. Use /dev/null for one not needed.")
+    if plan.chain is not None and plan.chain >= plan.chains:
+        raise InputError(
+            f"There is no chain {plan.chain} with --chains {plan.chains}. Number the chains "
+            "from 0, and give every pipe their count as --chains."
+        )
+    reader = RowReader(None if names is None else split_names(names))
+    observer = Observer(monitor)
+    observer.runs()  # a wrong connection file fails now, and not at the first rows
+    warnings.showwarning = lambda message, *_, **__: _say(str(message))
+    session = _Session(observer, plan, reader, warmup)
+    feed = session.relay()
+    verdict = _verdict(observer, feed, plan.sequential)
+    if verdict:
+        print(verdict, file=sys.stderr)
+    else:
+        _say(f"No verdict until the other chains have run. See `streamdiag wait {feed.run.id}`.")
+    return verdict
+
+
+class _Session:
+    def __init__(self, observer: Observer, plan: Plan, reader: RowReader, warmup: int) -> None:
+        self._observer, self._plan, self._reader, self._warmup = observer, plan, reader, warmup
+        self._feed: Feed | None = None
+        self._heard: float | None = None
+        self._longest_pause = 0.0
+        self._ended = False
+        self._signal = 0
+
+    def relay(self) -> Feed:
+        """Send rows until they end or there are enough, and close the chains.
+
+        After an error or SIGTERM, the rows are delivered at exit and the chains stay open, to be
+        rejoined with --start.
+        """
+        try:
+            self._take_rows()
+        finally:
+            with contextlib.suppress(OSError):  # the sampler may be gone, or may never read
+                os.write(_STDOUT, b"stop\n")
+            for note in self._reader.notes():
+                _say(note)
+            self._let_sampler_end()
+        if self._feed and self._signal == signal.SIGINT:
+            self._feed.run.stop()
+        elif self._signal:
+            sys.exit(128 + self._signal)
+        if not self._feed:
+            raise InputError(
+                "No row of numbers came on standard input. Print one draw a line, and check "
+                "that the sampler started."
+            )
+        self._feed.close()
+        return self._feed
+
+    def _take_rows(self) -> None:
+        """Signals are noted and not raised, so that no row is lost."""
+        before = {
+            number: signal.signal(number, lambda caught, _: setattr(self, "_signal", caught))
+            for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        try:
+            last = False
+            while not (last or self._ended or (self._feed and self._feed.should_stop())):
+                last = bool(self._signal)  # one more read takes what was printed before it
+                if (data := self._read()) is not None:
+                    for block in self._reader.read(data):
+                        self._feed = self._feed or self._join()
+                        self._feed.add(block)
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _read(self) -> bytes | None:
+        """None if nothing comes for a moment."""
+        if not select.select([_STDIN], [], [], _LISTEN_SECONDS)[0]:
+            return None
+        now = time.monotonic()
+        if self._feed and self._heard:
+            self._longest_pause = max(_FADING * self._longest_pause, now - self._heard)
+        self._heard = now if self._feed else None
+        data = os.read(_STDIN, _CHUNK_BYTES)
+        self._ended = not data
+        return data
+
+    def _join(self) -> Feed:
+        plan = self._plan
+        if plan.chains > 1 and plan.chain is None and not self._reader.labels_chains:
+            raise InputError(
+                f"The run has {plan.chains} chains. Say which one this pipe carries with --chain, "
+                "or print a column named chain."
+            )
+        assert self._reader.names
+        return Feed(join(self._observer, plan, self._reader.names), plan, self._warmup)
+
+    def _let_sampler_end(self) -> None:
+        """Leaving at once would kill, by SIGPIPE, a sampler that is about to read the stop."""
+        deadline = time.monotonic() + max(_GRACE_SECONDS, _GRACE_PAUSES * self._longest_pause)
+        while not (self._ended or self._signal) and time.monotonic() < deadline:
+            self._read()
+
+
+def _verdict(observer: Observer, feed: Feed, sequential: bool) -> Verdict | None:
+    """Wait for the other chains while they run; those yet to start may be waiting for this one."""
+    patience = time.monotonic() + 2 * SIBLING_SECONDS * (not sequential)
+    while not (status := observer.status(feed.run.id)).verdict:
+        idle = any(chain.phase in ("waiting", "silent") for chain in status.chains)
+        if idle and time.monotonic() > patience:
+            return None
+        with contextlib.suppress(TimeoutError):
+            return feed.run.wait(timeout=1)
+    return status.verdict
+
+
+def _say(text: str) -> None:
+    print(f"streamdiag: {printable(text)}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""The summary of finished draws, and their export."""

@@ -1,0 +1,55 @@
+"""Export a run or a sampler's files, in the form that the destination's name asks for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from streamdiag.analysis.sources import existing, load, names_a_run
+from streamdiag.formats.csv_writing import write_csv
+from streamdiag.formats.destination import check_free, staged
+from streamdiag.formats.files import without_companions
+from streamdiag.formats.netcdf import write_netcdf
+from streamdiag.formats.stan_mending import mend_stan
+from streamdiag.model.errors import InputError
+from streamdiag.model.text import plural
+
+_WRITERS = {".nc": write_netcdf, ".netcdf": write_netcdf, ".csv": write_csv}
+
+
+def export(
+    sources: Sequence[str],
+    out: Path,
+    *,
+    burn_in: int | None = None,
+    draws: int | None = None,
+    force: bool = False,
+    format: str | None = None,
+    monitor: str | Path | None = None,
+) -> list[str]:
+    """Write draws [burn_in, draws): by default a verdict's range, or all. Says what was done."""
+    paths = [Path(source) for source in sources]
+    write = None if out.is_dir() else _WRITERS.get(out.suffix.lower())
+    if write is None:
+        if (out.suffix and not out.is_dir()) or names_a_run(sources):
+            raise InputError(
+                f"Cannot tell what to write to {out}. End its name in .nc for NetCDF or .csv for "
+                "CSV; a folder takes mended copies of Stan's own files."
+            )
+        chains = without_companions(existing(sources))
+        copies = mend_stan(chains, out, burn_in=burn_in or 0, draws=draws, force=force)
+        return [f"Wrote {plural(len(copies), 'mended Stan file')} to {out}."]
+
+    check_free(out, paths, force=force)
+    named = load(sources, format=format, monitor=monitor)
+    chain_count, length, _ = named.values.shape
+    start, stop = (named.verdict.burn_in, named.verdict.draws) if named.verdict else (0, length)
+    start, stop = start if burn_in is None else burn_in, stop if draws is None else draws
+    if not 0 <= start < stop <= length:
+        raise InputError(
+            f"Each chain has {plural(length, 'draw')}, so draws {start:,} to {stop:,} cannot be "
+            "kept. Change --burn-in or --draws."
+        )
+    with staged(out.parent) as scratch:
+        write(replace(named, values=named.values[:, start:stop]), scratch / out.name)
+    done = f"Wrote draws {start:,} to {stop:,} of {plural(chain_count, 'chain')} to {out}."
+    return [*named.notes, done]

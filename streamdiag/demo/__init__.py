@@ -1,1 +1,0 @@
-"""`streamdiag demo`: a real sampler on a real model."""

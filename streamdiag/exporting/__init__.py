@@ -1,1 +1,0 @@
-"""Draws written for other tools: NetCDF for ArviZ, CSV for posterior, mended Stan files."""

@@ -1,0 +1,118 @@
+"""QUESO's chains in Matlab or text form, with their log-likelihood and log-target."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from streamdiag.formats.base import Block, Reader
+from streamdiag.formats.cells import Dialect
+from streamdiag.formats.layout import Layout, Line, damaged
+from streamdiag.formats.table import Table
+from streamdiag.model.draws import Array
+
+DECLARATION = re.compile(r"\s*(\w+)\s*=\s*zeros\(\s*([\d.]+(?:e\+?\d+)?)\s*,\s*(\d+)\s*\)")
+SIZE = re.compile(r"\s*(\d+|[\d.]+e\+\d+) (\d+)\s*$")
+_OPENING = re.compile(r"\s*\w+\s*=\s*\[")
+_SCALAR_FILE = re.compile(r"_(?:log)?(likelihood|target)(?=(?:_sub\d+)?$)")
+_SCALAR_VARIABLE = re.compile(r"(?:log|_)(like|target)(?:lihood)?(?:_unified|_sub\d+)?$", re.I)
+_REJECTED = re.compile(r"^\s*\w*rejected\s*=\s*([\d.eE+-]+)\s*;", re.MULTILINE)
+_COLUMNS = {"like": "loglik__", "likelihood": "loglik__", "target": "lp__"}
+
+
+class QuesoReader(Reader):
+    """Gives the chain as blocks, and keeps the scalar series, which QUESO writes later, apart."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._scalars: dict[str, tuple[int, list[Array]]] = {}
+        self._table: Table | None = None
+        self._scalar: str | None = None
+        self._is_matlab = False
+        self._planned = self._rows = self._arrays = 0
+
+    def scalars(self) -> dict[str, Array]:
+        found = {}
+        for name, (planned, parts) in self._scalars.items():
+            series = np.concatenate([np.empty(0), *parts])
+            # Periodic output appends the whole array each time, with zeros in what is to come.
+            last = max(len(series) // planned - 1, 0) * planned
+            found[name] = np.trim_zeros(series[last : last + planned], "b")
+        return found
+
+    def finish(self, rest: str = "") -> list[Block]:
+        return self.feed([rest]) if "]" in rest else super().finish(rest)
+
+    def _take(self, first: int, lines: list[str]) -> Iterator[Block]:
+        numbers: list[int] = []
+        rows: list[str] = []
+        for number, line in enumerate(lines, first):
+            declared = DECLARATION.match(line) if "zeros" in line else None
+            sized = None if self._is_matlab else SIZE.match(line)
+            if declared or (sized and self._is_size(sized)):
+                yield from self._flush(numbers, rows)
+                if declared:
+                    self._is_matlab = True
+                    yield from self._begin(declared[1], declared[2], int(declared[3]))
+                elif sized:
+                    yield from self._begin("", sized[1], int(sized[2]))
+                continue
+            if "=" in line and not _OPENING.match(line):
+                continue
+            row = line.rpartition("[")[2].partition("]")[0].strip(" \t;")
+            if row and not row.startswith("%") and number > self.ignored_lines:
+                numbers.append(number)
+                rows.append(row)
+        yield from self._flush(numbers, rows)
+
+    def _is_size(self, sized: re.Match[str]) -> bool:
+        """Rows are written with 17 digits, so only a rerun's first line is two integers."""
+        return self._table is None or int(sized[2]) == self._table.layout.width
+
+    def _begin(self, variable: str, planned: str, width: int) -> Iterator[Block]:
+        self._table = Table(self.path, Layout(Dialect(None), width, None, Line(0, "")))
+        scalar = _SCALAR_VARIABLE.search(variable) or _SCALAR_FILE.search(self.path.stem)
+        self._scalar = _COLUMNS[scalar[1].lower()] if scalar and width == 1 else None
+        if self._scalar:
+            self._scalars[self._scalar] = (max(int(float(planned)), 1), [])
+            return
+        self.names = tuple(f"x[{column + 1}]" for column in range(width))
+        self._planned, self._rows, self.finished = int(float(planned)), 0, False
+        self._arrays += 1
+        if self._arrays > 1:
+            self._scalars.clear()
+            self._notes = [f"{self.path.name} holds {self._arrays} runs; the last is used."]
+            yield Block(np.empty((0, width)), restart=True)
+
+    def _flush(self, numbers: list[int], rows: list[str]) -> Iterator[Block]:
+        if not rows:
+            return
+        if self._table is None:
+            cause = "QUESO's opening line, 'name = zeros(N,d);' or 'N d', is missing. Restore it."
+            raise damaged(self.path, numbers[0], cause)
+        values = self._table.parse(numbers, rows)
+        numbers.clear()
+        rows.clear()
+        if self._scalar:
+            self._scalars[self._scalar][1].append(values[:, 0])
+        else:
+            self._rows += len(values)
+            self.finished = self._rows >= self._planned
+            yield Block(values)
+
+
+def scalar_files(chain: Path) -> list[Path]:
+    root, sub = re.split(r"(?=(?:_sub\d+)?$)", chain.stem, maxsplit=1)
+    kinds = ("likelihood", "target", "loglikelihood", "logtarget")
+    paths = (chain.with_name(f"{root}_{kind}{sub}{chain.suffix}") for kind in kinds)
+    return [path for path in paths if path.is_file()]
+
+
+def rejection_notes(chain: Path) -> list[str]:
+    sub = re.search(r"_sub\d+$", chain.stem)
+    notes = []
+    for path in sorted(chain.parent.glob(f"sipOutput{sub[0] if sub else '*'}.m")):
+        if found := _REJECTED.findall(path.read_text("utf-8-sig", "backslashreplace")):
+            notes.append(f"{path.name} gives a rejection proportion of {found[-1]}.")
+    return notes

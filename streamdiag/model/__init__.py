@@ -1,0 +1,1 @@
+"""Plain data: rules, specs, verdicts, events, draws, names and errors."""

@@ -1,0 +1,36 @@
+"""Errors whose message names the cause and the remedy; commands print them without a traceback."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+class StreamdiagError(Exception):
+    """Base of every error that streamdiag raises on purpose."""
+
+
+class InputError(StreamdiagError, ValueError):
+    """A draw, name, rule, option or file is not usable as given."""
+
+
+class MonitorError(StreamdiagError, RuntimeError):
+    """The monitor cannot be reached, or it refused a request."""
+
+
+class UndeliveredError(MonitorError):
+    """A chain was closed while some of its draws had not reached the monitor."""
+
+
+class MissingExtraError(InputError, ImportError):
+    """An optional dependency is not installed."""
+
+
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Wraps the imports that an extra provides."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"This needs the {extra} extra, and {error.name} is not installed. "
+            f'In the streamdiag folder, run: pip install ".[{extra}]"'
+        ) from error

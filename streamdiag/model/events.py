@@ -1,0 +1,88 @@
+"""The events of a run, as published and as logged in its folder."""
+
+from functools import cache
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from streamdiag.model.record import Record
+from streamdiag.model.verdict import Verdict
+
+TroubleKind = Literal[
+    "stuck", "duplicate", "silent", "never_started", "non_finite", "divergences", "disk_full"
+]
+
+
+class _Event(Record):
+    type: str
+    seq: int = 0  # the place in the run's log
+    time: float = 0.0  # seconds since 1970
+    message: str
+
+
+class RunStarted(_Event):
+    type: Literal["run_started"] = "run_started"
+
+
+class ChainStarted(_Event):
+    type: Literal["chain_started"] = "chain_started"
+    chain: int
+
+
+class ChainClosed(_Event):
+    type: Literal["chain_closed"] = "chain_closed"
+    chain: int
+    draws: int
+
+
+class TransientEnded(_Event):
+    type: Literal["transient_ended"] = "transient_ended"
+    burn_in: int
+    draws: int
+
+
+class Converged(_Event):
+    type: Literal["converged"] = "converged"
+    burn_in: int
+    draws: int
+
+
+class ConvergenceLost(_Event):
+    type: Literal["convergence_lost"] = "convergence_lost"
+    draws: int
+
+
+class Trouble(_Event):
+    type: Literal["trouble"] = "trouble"
+    kind: TroubleKind
+    chain: int | None = None
+    parameter: str | None = None
+    draws: int
+
+
+class VerdictReached(_Event):
+    type: Literal["verdict"] = "verdict"
+    verdict: Verdict
+
+
+Event = Annotated[
+    RunStarted
+    | ChainStarted
+    | ChainClosed
+    | TransientEnded
+    | Converged
+    | ConvergenceLost
+    | Trouble
+    | VerdictReached,
+    Field(discriminator="type"),
+]
+
+
+@cache
+def event_reader() -> TypeAdapter[Event]:
+    return TypeAdapter(Event)
+
+
+def identity(event: Event) -> str:
+    """The same for an event and for its repeat when a run is rebuilt from its draws."""
+    return event.model_dump_json(exclude={"seq", "time", "message"})

@@ -1,0 +1,122 @@
+"""What a run is: its columns, chains and rule, fixed at the start."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from functools import cached_property
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import Field, ValidationError, model_validator
+
+from streamdiag.model.draws import Indices
+from streamdiag.model.errors import InputError
+from streamdiag.model.names import checked_names, is_parameter, matcher
+from streamdiag.model.record import (
+    LONGEST_NAME,
+    MOST_CHAINS,
+    MOST_COLUMNS,
+    MOST_SERIES,
+    Record,
+    first_problem,
+)
+from streamdiag.model.rule import Rule, checked_rule
+from streamdiag.model.text import listing
+
+Name = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
+
+
+class RunSpec(Record):
+    name: Name
+    names: tuple[Name, ...] = Field(min_length=1, max_length=MOST_COLUMNS, fail_fast=True)
+    chains: int = Field(ge=1, le=MOST_CHAINS)
+    rule: Rule = Field(default_factory=Rule)
+    sequential: bool = False
+    groups: tuple[int, ...] | None = Field(default=None, max_length=MOST_CHAINS)
+
+    @classmethod
+    def checked(
+        cls,
+        names: Iterable[str],
+        rule: Rule | None,
+        groups: Iterable[Hashable] | None,
+        **fields: Any,
+    ) -> Self:
+        """Build a spec from a user's arguments, or say what to change."""
+        rule = checked_rule(rule)
+        if groups is not None:
+            if not isinstance(groups, Iterable):
+                raise InputError(f"groups is {groups!r}. Give a label a chain, as in [0, 0, 1, 1].")
+            numbers: dict[Hashable, int] = {}
+            fields["groups"] = [numbers.setdefault(label, len(numbers)) for label in groups]
+        try:
+            return cls(names=checked_names(names), rule=rule, **fields)
+        except ValidationError as error:
+            raise InputError(first_problem(error)) from None
+
+    @cached_property
+    def parameters(self) -> Indices:
+        return np.flatnonzero([is_parameter(name) for name in self.names])
+
+    @cached_property
+    def watched(self) -> Indices:
+        """The columns that the rule judges."""
+        if not (self.rule.only or self.rule.ignore):
+            return self.parameters
+        only, ignore = matcher(self.rule.only or ["*"]), matcher(self.rule.ignore)
+        named = [(column, self.names[column]) for column in self.parameters.tolist()]
+        chosen = [column for column, name in named if only.match(name) and not ignore.match(name)]
+        return np.array(chosen, np.intp)
+
+    @cached_property
+    def _statistics(self) -> dict[str, int]:
+        return {name: column for column, name in enumerate(self.names) if name.endswith("__")}
+
+    def statistic(self, name: str) -> int | None:
+        """The column of a sampler statistic, if the run has it."""
+        return self._statistics.get(name)
+
+    @property
+    def independent(self) -> int:
+        """How many independent chains, or groups of chains, there are."""
+        return self.chains if self.groups is None else len(set(self.groups))
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        checked_names(self.names)
+        if self.chains * len(self.names) > MOST_SERIES:
+            raise ValueError(
+                f"{self.chains:,} chains of {len(self.names):,} columns pass the limit of "
+                f"{MOST_SERIES:,} chains times columns. Send fewer columns or chains."
+            )
+        parameters = [self.names[column] for column in self.parameters]
+        for pattern in self.rule.only:
+            if not any(map(matcher([pattern]).match, parameters)):
+                raise ValueError(
+                    f"only={pattern!r} matches no parameter. Choose from {listing(parameters, 8)}."
+                )
+        if not len(self.watched):
+            raise ValueError(
+                "No parameter is left to judge: every column is ignored, or is a sampler statistic "
+                "(its name ends in '__'). Narrow ignore=, or add a parameter."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_chains(self) -> Self:
+        if self.rule.psrf and self.chains < 2:
+            raise ValueError("psrf compares chains, and there is one. Add chains or drop psrf.")
+        if self.rule.max_divergences is not None and self.statistic("divergent__") is None:
+            raise ValueError(
+                "max_divergences needs a column named 'divergent__'. Send it, or drop the setting."
+            )
+        if self.groups is None:
+            return self
+        if len(self.groups) != self.chains:
+            raise ValueError(
+                f"groups has {len(self.groups)} labels for {self.chains} chains. Give one a chain."
+            )
+        if len(sizes := set(Counter(self.groups).values())) > 1:
+            raise ValueError(f"Groups have sizes {listing(sorted(sizes))}. Make them all one size.")
+        if self.sequential:
+            raise ValueError("Grouped chains move together. Drop either groups or sequential.")
+        return self

@@ -1,0 +1,157 @@
+"""What an observer sees of a run and its parameters. R-hat, ESS and MCSE here are estimates."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from streamdiag.model.record import LONGEST_NAME, Figure, Record
+from streamdiag.model.rule import Rule
+from streamdiag.model.verdict import Blocker, Status, Verdict
+
+State = Literal["waiting", "warmup", "sampling", "idle", "damaged"] | Status
+Phase = Literal["waiting", "warmup", "sampling", "silent", "closed"]
+
+
+class Condition(Record):
+    """One part of the rule, with the parameter that is furthest from meeting it."""
+
+    condition: str
+    label: str
+    parameter: str | None = None
+    value: Figure = None
+    target: float
+    at_least: bool
+    met: bool
+    estimate: bool = False
+
+
+class Milestone(Record):
+    """The worst figures over the watched parameters at one length."""
+
+    draws: int
+    rhat: Figure
+    psrf: Figure
+    psrf_upper: Figure
+    ess: Figure
+
+
+class ChainStatus(Record):
+    chain: int
+    phase: Phase
+    warmup: int
+    draws: int
+    draws_per_second: Figure = None
+    acceptance: Figure = None
+    divergences: int | None = None
+    ebfmi: Figure = None
+
+
+class RunOverview(Record):
+    id: str
+    name: str
+    state: State  # `idle`: unfinished, and no sampler has called since the monitor started
+    started: float = 0.0
+    seconds: float = 0.0
+    chain_count: int = 0
+    parameter_count: int = 0
+    draws: int = 0  # after warm-up, that every chain has
+    progress: float = 0.0  # 0 to 1, an estimate
+    draws_per_second: Figure = None  # of the slowest running chain
+    seconds_left: Figure = None
+    bytes_on_disk: int = 0
+    reason: str = ""  # a sentence: what blocks the stop, or the verdict
+
+
+class RuleProgress(Record):
+    """How draws [burn_in, judged) stand against the rule."""
+
+    burn_in: int = 0
+    judged: int = 0
+    draws_needed: int | None = None  # an estimate of the length at the stop
+    conditions: list[Condition] = []
+    blockers: list[Blocker] = []
+    history: list[Milestone] = []
+
+
+class RunStatus(RuleProgress, RunOverview):
+    rule: Rule
+    event_count: int = 0
+    chains: list[ChainStatus] = []
+    verdict: Verdict | None = None
+
+
+SortKey = Literal["worst", "column", "name", "mean", "sd", "rhat", "ess", "geweke"]
+
+
+class Window(Record):
+    """The latest draws, over which autocorrelation is measured."""
+
+    window: int = Field(default=1024, ge=2, le=1 << 20)
+    lags: int = Field(default=100, ge=0, le=10_000)  # 0 leaves autocorrelation out
+
+
+class TableQuery(Window):
+    sort: SortKey = "worst"
+    reverse: bool = False
+    match: str = Field(default="", max_length=LONGEST_NAME)  # part of a name, or a glob
+    offset: int = Field(default=0, ge=0)
+    limit: int = Field(default=20, ge=0, le=1_000)
+    by_chain: bool = False
+
+
+class DetailQuery(Window):
+    name: str = Field(max_length=LONGEST_NAME)
+    points: int = Field(default=200, ge=1, le=4_000)
+
+
+class ChainFigures(Record):
+    mean: Figure
+    sd: Figure
+    min: Figure
+    max: Figure
+    geweke: Figure
+
+
+class ParameterRow(ChainFigures):
+    """Pooled figures; `geweke` is that of the chain furthest from zero."""
+
+    name: str
+    watched: bool
+    note: str = ""  # why it has no diagnostics: fixed, undefined or non-finite
+    rhat: Figure
+    psrf: Figure
+    psrf_upper: Figure
+    ess: Figure
+    mcse: Figure
+    chains: list[ChainFigures] = []
+    autocorrelation: list[Figure] = []  # from lag 0, over the window, averaged over chains
+    sparkline: list[Figure] = []  # means of stretches of the window, over the first few chains
+
+
+class ParameterTable(Record):
+    total: int  # how many parameters match
+    burn_in: int
+    judged: int
+    window: int
+    rows: list[ParameterRow]
+
+
+class ParameterMilestone(Milestone):
+    geweke: Figure
+
+
+class ParameterDetail(Record):
+    name: str
+    row: ParameterRow
+    burn_in: int
+    draws: int
+    trace_starts: list[int]
+    trace_low: list[list[Figure]]  # a list a chain, of the first few chains
+    trace_high: list[list[Figure]]
+    histogram_edges: list[float]
+    histogram_counts: list[int]  # of the draws after the burn-in, thinned if they are very many
+    histogram_outside: float = 0.0  # the share of them in far tails, beyond the edges
+    discrete: bool = False  # each bin holds one value
+    window: int
+    autocorrelation: list[Figure]
+    history: list[ParameterMilestone]

@@ -1,1 +1,0 @@
-"""Other programs' files, as draws. One incremental reader serves finished and growing files."""

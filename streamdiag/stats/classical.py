@@ -1,0 +1,291 @@
+"""The classical diagnostics of whole chains, as coda defines them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack, solve_triangular
+from scipy.special import gamma, kv
+
+from streamdiag.model.draws import Array, Indices, Mask
+from streamdiag.stats.autocorrelation import autocorrelation, autocovariance
+from streamdiag.stats.compute import column_chunks, parallel_map
+from streamdiag.stats.degenerate import is_fixed
+from streamdiag.stats.rhat import psrf
+
+
+def spectrum_at_zero(series: Array) -> Array:
+    """Along the last axis; divided by the length, it is the variance of the series' mean."""
+    length = series.shape[-1]
+    if length < 3:
+        return np.full(series.shape[:-1], np.nan)
+    highest = min(length - 1, int(10 * math.log10(length)))
+    rows = series.reshape(-1, length)
+    covariance = np.ascontiguousarray(autocovariance(rows, highest).T)
+    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+        innovation, totals = _yule_walker(covariance / covariance[0])
+        criterion = length * np.log(innovation) + 2 * np.arange(highest + 1)[:, None]
+        order = np.nan_to_num(criterion, nan=np.inf).argmin(axis=0)
+        chosen = order, np.arange(len(rows))
+        variance = covariance[0] * innovation[chosen] * length / (length - order - 1)
+        density = variance / (1 - totals[chosen]) ** 2
+    density[~np.isfinite(density)] = np.nan
+    density[is_fixed(rows.min(axis=1), rows.max(axis=1))] = 0
+    return np.reshape(density, series.shape[:-1])
+
+
+def _yule_walker(correlation: Array) -> tuple[Array, Array]:
+    """Levinson's recursion: each order's share of unexplained variance and sum of coefficients."""
+    innovation, totals = np.ones_like(correlation), np.zeros_like(correlation)
+    coefficients = np.zeros_like(correlation)
+    for order in range(1, len(correlation)):
+        earlier = coefficients[1:order]
+        explained = np.einsum("ij,ij->j", earlier, correlation[order - 1 : 0 : -1])
+        partial = (correlation[order] - explained) / innovation[order - 1]
+        earlier -= partial * earlier[::-1]
+        coefficients[order] = partial
+        innovation[order] = innovation[order - 1] * (1 - partial**2)
+        totals[order] = totals[order - 1] * (1 - partial) + partial
+    return innovation, totals
+
+
+CRITICAL = 1.96
+
+
+def geweke(series: Array, first: float = 0.1, last: float = 0.5) -> Array:
+    """z along the last axis, for the `first` share of the draws against the `last`."""
+    length = series.shape[-1]
+    if length < 3:
+        return np.full(series.shape[:-1], np.nan)
+    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+        early = series[..., : math.ceil(1 + first * (length - 1))]
+        late = series[..., math.floor(length - last * (length - 1)) - 1 :]
+        # Means are taken about one draw, to keep their digits at a large offset.
+        origin = series[..., -1:]
+        gap = (early - origin).mean(axis=-1) - (late - origin).mean(axis=-1)
+        variance = sum(spectrum_at_zero(part) / part.shape[-1] for part in (early, late))
+        return np.asarray(gap / np.sqrt(variance))
+
+
+def geweke_by_start(
+    series: Array, first: float = 0.1, last: float = 0.5, points: int = 20
+) -> tuple[Indices, Array]:
+    """How many draws are dropped, up to half, and z after each drop along a new last axis."""
+    starts = np.unique(np.ceil(np.linspace(0, max(series.shape[-1] - 1, 0) / 2, points)))
+    dropped = starts.astype(np.intp)
+    return dropped, np.stack([geweke(series[..., n:], first, last) for n in dropped], axis=-1)
+
+
+_LEVEL = 0.05
+_ACCURACY = 0.1
+_CERTAIN = 8.0  # beyond this statistic the p-value is under 1e-16
+
+
+class Heidelberger(NamedTuple):
+    """Flags are 1 or 0. Anything undefined is NaN."""
+
+    stationary: Array
+    start: Array  # the first draw kept, counted from 1
+    p: Array
+    halfwidth: Array  # of the 95% interval for the mean of the kept draws
+    halfwidth_ok: Array  # within a tenth of that mean
+
+
+def heidelberger(series: Array) -> Heidelberger:
+    """Along the last axis: drop tenths, up to half, until the rest passes Cramer-von Mises."""
+    length = series.shape[-1]
+    result = Heidelberger(*np.full((5, int(np.prod(series.shape[:-1]))), np.nan))
+    if length >= 4:
+        _test(series.reshape(-1, length), result)
+    return Heidelberger(*(figure.reshape(series.shape[:-1]) for figure in result))
+
+
+def _test(rows: Array, result: Heidelberger) -> None:
+    length = rows.shape[1]
+    density = spectrum_at_zero(rows[:, (length - 1) // 2 :])
+    undecided = np.flatnonzero((density > 0) & np.isfinite(rows).all(axis=1))
+    result.stationary[undecided] = 0
+    for tenths in range(5):
+        if 10 + tenths * length > 5 * length or not len(undecided):
+            break
+        dropped = -(-tenths * length // 10)
+        kept, count = rows[undecided, dropped:], length - dropped
+        centred = kept - kept[:, :1]
+        centred -= centred.mean(axis=1, keepdims=True)
+        bridge = np.cumsum(centred, axis=1, out=centred)
+        statistic = np.einsum("ij,ij->i", bridge, bridge) / density[undecided] / count**2
+        result.p[undecided] = cramer_von_mises_tail(statistic)
+        passes = result.p[undecided] > _LEVEL
+        passed, kept = undecided[passes], kept[passes]
+        halfwidth = 1.96 * np.sqrt(spectrum_at_zero(kept) / count)
+        result.stationary[passed] = 1
+        result.start[passed] = dropped + 1
+        result.halfwidth[passed] = halfwidth
+        result.halfwidth_ok[passed] = halfwidth <= _ACCURACY * np.abs(kept.mean(axis=1))
+        undecided = undecided[~passes]
+
+
+def cramer_von_mises_tail(statistic: Array) -> Array:
+    """The limiting upper tail, by the series of Anderson and Darling (1952)."""
+    bounded = np.clip(statistic, 1e-3, _CERTAIN)[:, None]
+    terms = np.arange(14)
+    weights = gamma(terms + 0.5) / gamma(terms + 1) * np.sqrt(4 * terms + 1) / np.pi**1.5
+    argument = (4 * terms + 1) ** 2 / (16 * bounded)
+    bessel = np.zeros_like(argument)
+    matters = argument < 20
+    bessel[matters] = np.exp(-argument[matters]) * kv(0.25, argument[matters])
+    tail = 1 - (weights * bessel / np.sqrt(bounded)).sum(axis=1)
+    return np.where(statistic >= _CERTAIN, 0.0, np.where(np.isnan(statistic), np.nan, tail.clip(0)))
+
+
+QUANTILE = 0.025
+ACCURACY = 0.005
+_SETTLED = 0.001
+_Z = 1.959963984540054  # the accuracy holds with probability 0.95
+MINIMUM = math.ceil(QUANTILE * (1 - QUANTILE) * (_Z / ACCURACY) ** 2)
+
+
+class Raftery(NamedTuple):
+    burn_in: Array
+    total: Array
+    minimum: Array  # what independent draws would need
+    dependence: Array  # total / minimum
+
+
+def raftery(series: Array) -> Raftery:
+    """Along the last axis. All is NaN for a chain shorter than `MINIMUM`."""
+    length = series.shape[-1]
+    burn_in, total = np.full((2, int(np.prod(series.shape[:-1]))), np.nan)
+    if length >= MINIMUM:
+        rows = series.reshape(-1, length)
+        place = math.floor(1 + (length - 1) * QUANTILE) - 1
+        below = rows <= np.partition(rows, place, axis=1)[:, place, None]
+        undecided = np.flatnonzero(np.isfinite(rows).all(axis=1) & ~below.all(axis=1))
+        for thin in range(1, length // 4):
+            if not len(undecided):
+                break
+            thinned = below[undecided, ::thin]
+            markov = _is_first_order(thinned)
+            found, undecided = undecided[markov], undecided[~markov]
+            burn_in[found], total[found] = thin * _lengths(thinned[markov])
+    burn_in[~np.isfinite(total)] = total[~np.isfinite(total)] = np.nan
+    minimum = np.where(np.isnan(total), np.nan, MINIMUM)
+    figures = (burn_in, total, minimum, total / MINIMUM)
+    return Raftery(*(figure.reshape(series.shape[:-1]) for figure in figures))
+
+
+def _patterns(flags: Mask, span: int) -> Array:
+    """How often each run of `span` flags occurs: (rows, 2, ..., 2), earliest flag first."""
+    count = flags.shape[1] - span + 1
+    codes = np.zeros((len(flags), count), np.uint8)
+    for offset in range(span):
+        codes += codes + flags[:, offset : offset + count]
+    counts = [np.count_nonzero(codes == code, axis=1) for code in range(2**span)]
+    return np.stack(counts, axis=1).astype(np.float64).reshape(-1, *[2] * span)
+
+
+def _is_first_order(flags: Mask) -> Mask:
+    """Whether BIC prefers a first-order Markov chain to a second-order one."""
+    counts = _patterns(flags, 3)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        fitted = counts.sum(axis=3, keepdims=True) * counts.sum(axis=1, keepdims=True)
+        fitted /= counts.sum(axis=(1, 3), keepdims=True)
+        deviance = 2 * np.nansum(counts * np.log(counts / fitted), axis=(1, 2, 3))
+    return np.asarray(deviance < 2 * math.log(flags.shape[1] - 2))
+
+
+def _lengths(flags: Mask) -> Array:
+    """The burn-in and the whole run, in steps of this two-state chain."""
+    counts = _patterns(flags, 2)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        enter = counts[:, 0, 1] / counts[:, 0].sum(axis=1)
+        leave = counts[:, 1, 0] / counts[:, 1].sum(axis=1)
+        rate = enter + leave
+        burn_in = np.ceil(
+            np.log(_SETTLED * rate / np.maximum(enter, leave)) / np.log(np.abs(1 - rate))
+        )
+        kept = np.ceil((2 - rate) * enter * leave / rate**3 * (_Z / ACCURACY) ** 2)
+    return np.array([burn_in, burn_in + kept])
+
+
+_REDUNDANT = 1e-10  # a column with this share of its variance left is a mix of the others
+
+
+def multivariate_psrf(values: Array) -> tuple[float, int]:
+    """The factor for finite (chains, draws, columns), and the number of independent columns."""
+    chains, draws, columns = values.shape
+    if chains < 2 or not 2 <= columns < chains * (draws - 1):
+        return math.nan, 0
+    scale = np.ptp(values, axis=(0, 1))
+    means, within = np.empty((chains, columns)), np.zeros((columns, columns))
+    for mean, chain in zip(means, values, strict=True):
+        centred = (chain - values[0, 0]) / scale
+        mean[:] = centred.mean(axis=0)
+        centred -= mean
+        within += centred.T @ centred
+    within /= chains * (draws - 1)
+    spread = np.sqrt(np.diag(within))
+    if not (spread > 0).all():
+        return math.nan, 0
+    factor, pivots, rank, _ = lapack.dpstrf(within / spread / spread[:, None], _REDUNDANT, lower=1)
+    gaps = ((means - means.mean(axis=0)) / spread)[:, pivots[:rank] - 1]
+    whitened = solve_triangular(factor[:rank, :rank], gaps.T, lower=True)
+    largest = np.linalg.norm(whitened, 2) ** 2 / (chains - 1)
+    return math.sqrt((draws - 1) / draws + (1 + 1 / chains) * largest), int(rank)
+
+
+class Dic(NamedTuple):
+    mean_deviance: float
+    pV: float  # half the variance of the deviance
+    dic: float
+
+
+def dic(deviance: Array) -> Dic:
+    """From the deviance at each draw, pooled over chains."""
+    if deviance.size < 2 or not np.isfinite(deviance).all():
+        return Dic(np.nan, np.nan, np.nan)
+    mean, penalty = float(deviance.mean()), float(deviance.var(ddof=1) / 2)
+    return Dic(mean, penalty, mean + penalty)
+
+
+LAGS = (1, 5, 10, 50)
+
+
+def classical_figures(
+    values: Array, columns: Indices, fractions: tuple[float, float]
+) -> dict[str, Array]:
+    """Figures with an axis of `columns`, which vary and are finite, and for some one of chains."""
+    chains, draws, _ = values.shape
+
+    def of(chunk: slice) -> dict[str, Array]:
+        series = np.ascontiguousarray(values[:, :, columns[chunk]].transpose(2, 0, 1))
+        with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+            return _figures(series if len(series) else np.empty((0, chains, 4)), fractions)
+
+    chunks = column_chunks(len(columns), chains * draws, target=1 << 19) or [slice(0)]
+    parts = parallel_map(of, chunks)
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+
+def _figures(series: Array, fractions: tuple[float, float]) -> dict[str, Array]:
+    count, chains, draws = series.shape
+    centred = series - series[:, :1, :1]
+    means = centred.mean(axis=2)
+    squares = ((centred - means[..., None]) ** 2).sum(axis=2)
+    variances = squares / (draws - 1)
+    pooled = squares.sum(axis=1) + draws * chains * means.var(axis=1)
+    density = spectrum_at_zero(series)
+    point, upper = psrf(means.T, variances.T, draws)
+    correlation = autocorrelation(series, max(LAGS)).mean(axis=1) if count else np.empty((0, 51))
+    return {
+        "se_naive": np.sqrt(pooled / (chains * draws - 1) / (chains * draws)),
+        "se_time_series": np.sqrt(density.mean(axis=1) / (chains * draws)),
+        "ess_spectral": np.where(density == 0, 0, draws * variances / density).sum(axis=1),
+        "psrf": point,
+        "psrf_upper": upper,
+        "rejection": (series[..., 1:] == series[..., :-1]).sum(axis=(1, 2)) / chains / (draws - 1),
+        **{f"autocorr_{lag}": correlation[:, lag] for lag in LAGS},
+        "geweke": geweke(series, *fractions),
+        **{f"heidel_{key}": figure for key, figure in heidelberger(series)._asdict().items()},
+        **{f"raftery_{key}": figure for key, figure in raftery(series)._asdict().items()},
+    }

@@ -1,0 +1,44 @@
+"""How the maths is run: hot loops compiled, and chunks of columns spread over the cores."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar, cast
+
+import numba
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """Compile with every operation in the order written, so results repeat bit for bit."""
+    return cast(Callable[P, R], numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def summing_kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """Compile with sums free to be regrouped into vector lanes."""
+    compiler = numba.njit(
+        cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"}
+    )
+    return cast(Callable[P, R], compiler(function))
+
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# Each thread holds several copies of a column, and memory bandwidth runs out anyway.
+THREADS = min(CORES, 8)
+CHUNK_VALUES = 1 << 17  # a chunk and its working copies stay in cache
+
+
+def column_chunks(columns: int, values_each: int, target: int = CHUNK_VALUES) -> list[slice]:
+    width = max(1, target // max(1, values_each))
+    return [slice(first, min(first + width, columns)) for first in range(0, columns, width)]
+
+
+def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """A pool a call: one run's work never queues behind another's, and a fork inherits none."""
+    if len(items) < 2 or THREADS < 2:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(function, items))

@@ -1,1 +1,0 @@
-"""Feed growing files to the monitor, and stop their samplers at the verdict."""
