@@ -6,7 +6,7 @@ import time
 from streamdiag.model.events import VerdictReached
 from streamdiag.model.status import ChainStatus, Phase, RunOverview, RunStatus, State
 from streamdiag.model.verdict import Blocker
-from streamdiag.monitor.ledger import ChainState
+from streamdiag.monitor.chain_states import ChainState
 from streamdiag.monitor.run import ServedRun
 
 

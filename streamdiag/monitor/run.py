@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from streamdiag.model.events import RunStarted
 from streamdiag.model.text import duration, plural, printable
 from streamdiag.model.verdict import MOST_BLOCKERS, Blocker, Verdict
+from streamdiag.monitor.chain_states import ChainStates, chain_started
 from streamdiag.monitor.judging import Ending, Judging
-from streamdiag.monitor.ledger import ChainStates, chain_started
 from streamdiag.monitor.silence import Silence
 from streamdiag.store.chains import ChainFiles
 from streamdiag.store.folder import RunFolder

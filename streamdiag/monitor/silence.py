@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from streamdiag.model.events import Trouble
 from streamdiag.model.spec import RunSpec
 from streamdiag.model.text import duration
-from streamdiag.monitor.ledger import ChainStates
+from streamdiag.monitor.chain_states import ChainStates
 
 _LONGER_THAN_USUAL = 5  # times the chain's longest pause so far
 _SOONER_WHEN_AHEAD = 0.2  # of the patience, once another chain has the draws for a verdict
