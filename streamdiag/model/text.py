@@ -3,6 +3,20 @@
 import math
 from collections.abc import Sequence
 
+# By the first word of a diagnostic's key, so that "ess" serves "ess_bulk" too.
+_FORMATS = {
+    "rhat": ".4f",
+    "psrf": ".4f",
+    "mcse": ".3g",
+    "geweke": ".2f",
+    "trend": ".2g",
+    "slow": ".2g",
+    "ess": ",.0f",
+    "divergences": ",.0f",
+    "ebfmi": ".2f",
+    "acceptance": ".2f",
+}
+
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot drive a terminal."""
@@ -22,11 +36,56 @@ def number(value: float | None, spec: str = ".4g") -> str:
     return "-" if value is None or math.isnan(value) else format(value, spec)
 
 
+def diagnostic(key: str, value: float | None, *, short: bool = False) -> str:
+    """Format a diagnostic by its key, such as "rhat", "ess_bulk" or "trend".
+
+    `short` is for a narrow column: R-hat loses a decimal, and an ESS of 12,345 becomes 12.3k.
+    """
+    spec = _FORMATS.get(key.partition("_")[0], ".3g")
+    if spec == ",.0f":
+        return short_count(value) if short else number(value, spec)
+    if abs(value or 0) >= 10:
+        return estimate(value, abs(value or 0), width=5 if short else 8)
+    return number(value, ".3f" if short and spec == ".4f" else spec)
+
+
+def target(value: float) -> str:
+    """Format a threshold: 1.01, 4,000 or 0.00042."""
+    return format(value, ".3g" if value < 1 else ",.10g")
+
+
+def estimate(value: float | None, spread: float | None, width: int = 24) -> str:
+    """Format a value with the digits that show `spread` to three figures, or as fit in `width`."""
+    if value is None or not math.isfinite(value):
+        return number(value)
+    digits, exponent = 6, math.floor(math.log10(abs(value))) if value else 0
+    if spread is not None and 0 < spread < math.inf:
+        decimals = 2 - math.floor(math.log10(spread))
+        digits = min(max(exponent + decimals + 1 if value else 0, 2), 17)
+        spec = f"z.{max(decimals, 0)}f" if -3 <= decimals <= 5 else f".{digits - 1}e"
+        if len(whole := format(value, spec)) <= width:
+            return whole
+    forms = (f"{value:.{fewer}g}" for fewer in range(digits, 1, -1))
+    return next((form for form in forms if len(form) <= width), f"{value:.1g}")
+
+
+def short_count(value: float | None) -> str:
+    """Format a count or a rate in about five characters: 0.25, 1,200, 12.3k, 4.5M."""
+    if value is None or not math.isfinite(value):
+        return number(value)
+    for unit, length, least in (("G", 1e9, 1e9), ("M", 1e6, 1e6), ("k", 1e3, 1e4)):
+        if value >= 0.9995 * least:
+            return f"{value / length:.3g}{unit}"
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
 def plural(count: int, noun: str) -> str:
+    """Count a noun: "1 chain", "1,200 draws"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: float | None) -> str:
+    """Format seconds in the unit that suits them; unknown is a dash."""
     if seconds is None or not math.isfinite(seconds):
         return "-"
     for unit, length in (("d", 86_400), ("h", 3_600), ("min", 60)):
@@ -36,6 +95,7 @@ def duration(seconds: float | None) -> str:
 
 
 def size(count: float) -> str:
+    """Format a count of bytes."""
     for unit, length in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if count >= length:
             return f"{count / length:.1f} {unit}"
