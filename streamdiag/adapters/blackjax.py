@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from streamdiag.adapters.checks import whole
-from streamdiag.adapters.columns import renamed_statistics
 from streamdiag.adapters.session import Session
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.model.errors import InputError, needing
+from streamdiag.model.names import renamed_statistics
 from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Verdict
 

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from streamdiag.adapters.checks import refuse, whole
-from streamdiag.adapters.columns import as_rows
 from streamdiag.adapters.session import BATCH_SECONDS, Session
 from streamdiag.client.locator import MonitorArgument
-from streamdiag.model.draws import Array
+from streamdiag.model.draws import Array, as_rows
 from streamdiag.model.errors import InputError, needing
-from streamdiag.model.names import checked_names
+from streamdiag.model.names import checked_names, element_names
 from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Verdict
 
@@ -193,7 +192,7 @@ def _parameter_names(sampler: Any, given: Sequence[str] | None) -> Sequence[str]
     by_place = {place: f"var_{place}" for place in range(sampler.ndim)}
     for name, places in getattr(sampler, "parameter_names", {}).items():
         if isinstance(places, list):
-            by_place |= {place: f"{name}[{index}]" for index, place in enumerate(places)}
+            by_place |= dict(zip(places, element_names(name, [len(places)]), strict=True))
         else:
             by_place[places] = name
     return list(by_place.values())

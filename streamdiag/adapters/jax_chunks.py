@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from streamdiag.adapters.columns import Variables, as_rows, column_names
 from streamdiag.adapters.session import BATCH_SECONDS, DEFAULT_CAP, Session
+from streamdiag.model.draws import Variables, as_rows
+from streamdiag.model.names import column_names
 
 Tree = Any
 Mapper = Callable[[Callable[[Tree], Tree]], Callable[[Tree], Tree]]

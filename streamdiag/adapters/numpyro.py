@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from streamdiag.adapters.columns import renamed_statistics
 from streamdiag.adapters.session import DEFAULT_CAP, Session
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.model.errors import InputError, needing
+from streamdiag.model.names import renamed_statistics
 from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Verdict
 

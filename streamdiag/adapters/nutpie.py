@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from streamdiag.adapters.checks import refuse, whole
-from streamdiag.adapters.columns import Variables, as_rows, column_names, renamed_statistics
 from streamdiag.adapters.session import Session
 from streamdiag.client.locator import MonitorArgument
-from streamdiag.model.draws import Array
+from streamdiag.model.draws import Array, Variables, as_rows
 from streamdiag.model.errors import InputError, needing
+from streamdiag.model.names import column_names, renamed_statistics
 from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Verdict
 

@@ -13,8 +13,9 @@ from pymc.step_methods.arraystep import PopulationArrayStepShared
 from pymc.step_methods.compound import flatten_steps
 from pymc.util import get_default_varnames
 
-from streamdiag.adapters.columns import Variables, as_rows, column_names, renamed_statistics
 from streamdiag.adapters.session import BATCH_SECONDS, Session
+from streamdiag.model.draws import Variables, as_rows
+from streamdiag.model.names import column_names, renamed_statistics
 
 # These describe the whole transition only where one step method makes it.
 _LONE_STEP_STATISTICS = {

@@ -96,7 +96,7 @@ def make(
     from streamdiag.analysis.sources import load
     from streamdiag.lineup import make as hide
     from streamdiag.lineup.page import write_page
-    from streamdiag.views.selection import column_named
+    from streamdiag.model.names import column_named
 
     draws = load(sources, format=format, monitor=monitor)
     column = column_named(draws.names, parameter)

@@ -1,18 +1,21 @@
 """Named draws: what readers and stored runs produce, and what summaries and views take."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from streamdiag.model.errors import InputError
-from streamdiag.model.names import checked_names
+from streamdiag.model.names import checked_names, element_names
 from streamdiag.model.verdict import Verdict
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
+Variables = Mapping[str, Any]  # arrays whose first axes are draws, or chains and draws
 
 _FEW_CHAINS = 16  # with fewer draws than these, either order of the axes is too short to judge
 
@@ -41,6 +44,16 @@ def as_numbers(values: ArrayLike, what: str) -> Array:
         raise InputError(
             f"{what} must be real numbers in a regular array, but: {error}. Convert them first."
         ) from None
+
+
+def as_rows(variables: Variables, axes: int) -> Array:
+    """Keep the first `axes` axes, and lay the variables side by side in one more."""
+    flat = [
+        np.reshape(part, (*values.shape[:axes], math.prod(values.shape[axes:])))
+        for values in variables.values()
+        for part in ((values.real, values.imag) if np.iscomplexobj(values) else (values,))
+    ]
+    return np.concatenate(flat, axis=-1, dtype=np.float64)
 
 
 def check_axes(shape: tuple[int, ...], chains: int | None) -> None:
@@ -83,7 +96,7 @@ def from_array(
         raise InputError(f"Draws have shape {shape}. Give (chains, draws, parameters).")
     check_axes(shape, chains)
     columns = values.shape[2]
-    given = [f"x[{index}]" for index in range(columns)] if names is None else names
+    given = element_names("x", [columns]) if names is None else names
     named = checked_names(given)
     if len(named) != columns:
         raise InputError(

@@ -1,12 +1,49 @@
-"""How columns are named, and what a pattern means."""
+"""How columns are named, and which columns a user's name or pattern means.
 
+What comes from Python is named as ArviZ names it: `theta[Choate]`, `beta[0, 1]`. What comes from
+Stan, R or a text file keeps the name that it has there: `beta[1,2]`.
+"""
+
+import difflib
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
 from fnmatch import translate
+from itertools import product
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from streamdiag.model.errors import InputError
+from streamdiag.model.record import LONGEST_NAME
 from streamdiag.model.text import listing
+
+# Sampler statistics go by Stan's names here. These are ArviZ's for the same ones.
+ARVIZ_STATISTICS = {
+    "lp": "lp__",
+    "diverging": "divergent__",
+    "energy": "energy__",
+    "acceptance_rate": "accept_stat__",
+    "step_size": "stepsize__",
+    "tree_depth": "treedepth__",
+    "n_steps": "n_leapfrog__",
+}
+# The factor that makes each a log density. Posteriors come first, and likelihoods stand in.
+LOG_DENSITIES = {
+    **dict.fromkeys(("lp__", "lp", "logjoint", "log_density", "log_prob", "lnprob", "logp"), 1.0),
+    **dict.fromkeys(("posterior", "Posterior", "joint", "post", "logpost", "log_posterior"), 1.0),
+    **dict.fromkeys(("minuslogpost", "minusloglike__"), -1.0),
+    **dict.fromkeys(("loglik__", "loglik", "LnL", "lnL", "Lh", "likelihood", "Likelihood"), 1.0),
+    **dict.fromkeys(("deviance", "MCMCOBJ"), -0.5),
+}
+_ONLY_BESIDE_PRIOR = ("joint", "post")  # elsewhere these are likely names for a coefficient
+_MOST_COMPARED = 2000
+# An array's name may itself be part of a Stan tuple, as in `pairs[1].2[3]`.
+_ELEMENT = re.compile(r"((?:[^\[\]]|\[[\d,]+\]\.(?=\d))+)\[(.*)\]", re.DOTALL)
+# What may follow a variable's name: an index, a tuple's slot, or a complex number's part.
+_PARTS = r"(?s:(?:\.(?:\d+|real|imag))*(?:\[.*\](?:\.\d+)*)?)\Z"
 
 
 def is_parameter(name: str) -> bool:
@@ -14,7 +51,17 @@ def is_parameter(name: str) -> bool:
     return name == "lp__" or not name.endswith("__")
 
 
+def log_density(names: Sequence[str]) -> tuple[int, float] | None:
+    """The column that best stands for the log density, and the factor that turns it into one."""
+    present = set(names)
+    for name, factor in LOG_DENSITIES.items():
+        if name in present and (name not in _ONLY_BESIDE_PRIOR or "prior" in present):
+            return names.index(name), factor
+    return None
+
+
 def checked_names(names: Iterable[str]) -> tuple[str, ...]:
+    """A user's names, which must be distinct strings."""
     if isinstance(names, str) or not isinstance(names, Iterable):
         raise InputError(f"names is {names!r}. Give a list of strings, one for each column.")
     given = tuple(names)
@@ -26,7 +73,171 @@ def checked_names(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(map(str, given))
 
 
+def column_names(
+    variables: Mapping[str, Any],
+    axes: int,
+    dims: Mapping[str, Sequence[str | None]] | None = None,
+    coords: Mapping[str, Iterable[object] | None] | None = None,
+) -> list[str]:
+    """A name for each element of arrays whose first `axes` axes are draws, or chains and draws.
+
+    A complex variable `z` is two real ones, `z.real` and `z.imag`.
+    """
+    names = []
+    for name, values in variables.items():
+        labels = [(coords or {}).get(dim or "") for dim in (dims or {}).get(name, ())]
+        for part in (".real", ".imag") if np.iscomplexobj(values) else ("",):
+            names += element_names(f"{name}{part}", values.shape[axes:], labels)
+    return names
+
+
+def element_names(
+    name: str, shape: Sequence[int], labels: Sequence[Iterable[object] | None] = ()
+) -> list[str]:
+    """In C order. Labels that repeat or are too long give way to positions, counted from 0."""
+    axes = [list(map(str, range(size))) for size in shape]
+    for axis, given in enumerate(labels[: len(shape)]):
+        if given is not None and len(texts := label_texts(given)) == shape[axis]:
+            axes[axis] = texts
+    names = [f"{name}[{', '.join(index)}]" for index in product(*axes)] if axes else [name]
+    if labels and (len(set(names)) < len(names) or any(len(n) > LONGEST_NAME for n in names)):
+        return element_names(name, shape)
+    return names
+
+
+def label_texts(labels: Iterable[Any]) -> list[str]:
+    """Coordinates as ArviZ prints those of a saved file, whatever type or unit holds them now."""
+    values = list(labels)
+    if all(isinstance(x, datetime | np.datetime64) and not getattr(x, "tzinfo", 0) for x in values):
+        times = (np.datetime64(x.isoformat()) if isinstance(x, datetime) else x for x in values)
+        return [str(np.datetime_as_string(time, "ns")) for time in times]
+    if all(isinstance(value, timedelta | np.timedelta64) for value in values):
+        values = [np.timedelta64(value, "us") for value in values]
+    elif all(isinstance(value, Real) for value in values):
+        values = np.array(values).tolist()
+    return [f"{value}" for value in values]
+
+
+def renamed_statistics(found: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """Those of a sampler's statistics that `names` gives a column for."""
+    return {column: found[own] for own, column in names.items() if own in found}
+
+
+def numbered_names(count: int) -> list[str]:
+    """For the columns of a text file that names none."""
+    return [f"x[{column + 1}]" for column in range(count)]
+
+
+def stan_name(heading: str) -> str:
+    """As cmdstanpy has it: `b.1.2` is `b[1,2]`, `z.real` is `z[real]`, and `t:1` is `t.1`."""
+    slots = (slot.partition(".") for slot in heading.split(":"))
+    return ".".join(
+        f"{name}[{index.replace('.', ',')}]" if index else name for name, _, index in slots
+    )
+
+
+class Variable(NamedTuple):
+    """Columns that fill a whole array."""
+
+    name: str
+    axes: list[list[str]]  # the labels along each dimension
+    columns: list[int]  # in C order
+    separator: str = ", "  # between the labels in its elements' names
+
+
+def variables_in(names: Sequence[str]) -> Iterator[Variable]:
+    """Gather `theta[1,2]` and its like. Elements that fill no whole array stay single."""
+    families: dict[tuple[str, bool], dict[str, int]] = defaultdict(dict)
+    for column, name in enumerate(names):
+        element = _ELEMENT.fullmatch(name)
+        family, index = element.groups() if element else (name, "")
+        families[family, bool(element)][index] = column
+    for (family, is_array), members in families.items():
+        indices = list(members)
+        separator = ", " if all(", " in index for index in indices) else ","
+        axes = _axes(indices, separator) if is_array else []
+        if len(axes) == 1 and all(re.fullmatch(r"\d+(, ?\d+)+", index) for index in indices):
+            yield from (Variable(names[column], [], [column]) for column in members.values())
+        else:
+            columns = [members[separator.join(index)] for index in product(*axes)]
+            yield Variable(family, axes, columns, separator)
+
+
+def _axes(indices: list[str], separator: str) -> list[list[str]]:
+    """A separator parts two axes only if every label before it meets every label after it."""
+    first, whole = indices[0], set(indices)
+    for found in re.finditer(separator, first):
+        head, tail = first[: found.end()], first[found.start() :]
+        before = [index.removesuffix(tail) for index in indices if index.endswith(tail)]
+        after = [index.removeprefix(head) for index in indices if index.startswith(head)]
+        is_enclosed = sum(map(head.count, "([")) > sum(map(head.count, ")]"))  # as in (0, 5]
+        fits = not is_enclosed and len(before) * len(after) == len(indices)
+        if fits and whole == set(map(separator.join, product(before, after))):
+            return [before, *_axes(after, separator)]
+    return [indices]
+
+
 def matcher(patterns: Iterable[str]) -> re.Pattern[str]:
-    """Globs in which brackets stand for themselves, and `beta` also means `beta[...]`."""
-    globs = [(pattern + end).replace("[", "[[]") for pattern in patterns for end in ("", "[*]")]
-    return re.compile("|".join(map(translate, globs)) or "(?!)")
+    """Globs in which brackets stand for themselves, and `beta` also means each of its elements."""
+    choices = []
+    for pattern in patterns:
+        whole = translate(compact(pattern).replace("[", "[[]"))[:-2].replace(",", ", *")
+        choices.append(re.sub(r"\\\]\)$", r"(?:,real|,imag)?\\])", whole))
+    return re.compile(f"(?:{'|'.join(choices) or '(?!)'}){_PARTS}")
+
+
+def compact(name: str) -> str:
+    """Without the spaces after commas, which never matter in what a user types."""
+    return re.sub(", +", ",", name) if ", " in name else name
+
+
+def split_names(text: str) -> list[str]:
+    """Split a list at commas, but not at the one in `theta[1,2]` or `SIGMA(1,1)`."""
+    return [name.strip() for name in re.findall(r"(?:\[[^\]]*\]|\([^)]*\)|[^,])+", text)]
+
+
+def nearest(name: str, names: Sequence[str]) -> str | None:
+    """The one of `names` that a mistyped name or pattern most likely meant, if any is close."""
+    families: dict[str, list[str]] = defaultdict(list)
+    for each in names:
+        families[each.partition("[")[0].casefold()].append(each)
+    wanted = name[:LONGEST_NAME].partition("[")[0].casefold().strip("*")
+    alike = sorted(families, key=lambda family: family[:2] != wanted[:2])[:_MOST_COMPARED]
+    for family in [wanted] if wanted in families else difflib.get_close_matches(wanted, alike, 1):
+        members = families[family][:_MOST_COMPARED]
+        if "[" not in name:
+            return members[0]
+        return difflib.get_close_matches(name[:LONGEST_NAME], members, 1, cutoff=0)[0]
+    return None
+
+
+def column_named(names: Sequence[str], name: str) -> int:
+    """The column that a user means by one name."""
+    if name in names:
+        return names.index(name)
+    wanted = compact(str(name))
+    for column, each in enumerate(names):
+        if compact(each) == wanted:
+            return column
+    if elements := list(filter(matcher([wanted]).match, names)):
+        raise InputError(f"There is no parameter {name!r}. Choose one of {listing(elements, 8)}.")
+    raise InputError(f"There is no parameter {name!r}. {suggestion(wanted, names)}")
+
+
+def columns_matching(names: Sequence[str], patterns: Iterable[str]) -> set[int]:
+    """Each pattern is a name, a glob, or several of those with commas between."""
+    chosen: set[int] = set()
+    known = set(map(compact, names))
+    for given in patterns:
+        for pattern in [given] if compact(given) in known else split_names(given) or [given]:
+            matches = matcher([pattern]).match
+            if not (found := {column for column, name in enumerate(names) if matches(name)}):
+                raise InputError(f"{pattern!r} matches no parameter. {suggestion(pattern, names)}")
+            chosen |= found
+    return chosen
+
+
+def suggestion(name: str, names: Sequence[str]) -> str:
+    """The remedy for a name or pattern that matches none of `names`."""
+    choices = f"Choose from {listing(names, 8)}."
+    return f"Did you mean {near!r}? {choices}" if (near := nearest(name, names)) else choices

@@ -7,8 +7,9 @@ from stan_support import compiled
 from support import ROOT, need_module
 
 import streamdiag as sd
-from streamdiag.adapters.columns import as_rows, column_names
 from streamdiag.adapters.session import Session
+from streamdiag.model.draws import as_rows
+from streamdiag.model.names import column_names
 
 EXAMPLES = ROOT / "clients/python"
 

@@ -13,11 +13,11 @@ from streamdiag.analysis.inputs import summary
 from streamdiag.analysis.printing import FLAG, Grid
 from streamdiag.analysis.result import Summary
 from streamdiag.model.draws import Indices
+from streamdiag.model.names import columns_matching
 from streamdiag.views.canvas import chain_colours
 from streamdiag.views.pages import image_address, page_path, render
 from streamdiag.views.report.plots import KINDS, Series, UndefinedError, plot
 from streamdiag.views.report.titled import series_of
-from streamdiag.views.selection import columns_matching
 
 MOST_ROWS = 2000
 # Unless parameters are named, plots stop at a number that keeps the page small and quick.

@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from streamdiag.analysis.inputs import kept_range
 from streamdiag.analysis.sources import as_draws
 from streamdiag.model.draws import Draws
+from streamdiag.model.names import column_named
 from streamdiag.model.text import printable
 from streamdiag.views.canvas import INK, new_axes
 from streamdiag.views.report.plots import KINDS, Series, UndefinedError, plot
-from streamdiag.views.selection import column_named
 
 
 def figures(
