@@ -3,10 +3,9 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from streamdiag.adapters.checks import whole
 from streamdiag.adapters.session import Session
 from streamdiag.client.locator import MonitorArgument
-from streamdiag.model.errors import InputError, needing
+from streamdiag.model.errors import InputError, needing, whole_number
 from streamdiag.model.names import renamed_statistics
 from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Verdict
@@ -49,7 +48,7 @@ def sample(
     its keywords, with a first axis of chains. `transform` takes one position to the constrained
     scale. Returns the transformed positions, with leaves of shape (chains, draws, ...).
     """
-    warmup, thin = whole("warmup", warmup, 0), whole("thin", thin)
+    warmup, thin = whole_number("warmup", warmup, 0), whole_number("thin", thin)
     step = getattr(algorithm, "step", algorithm)
     if not callable(step):
         raise InputError(f"algorithm is {algorithm!r:.80}. Give one such as blackjax.nuts(...).")

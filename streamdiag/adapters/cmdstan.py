@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import psutil
 
-from streamdiag.adapters.checks import refuse, whole
+from streamdiag.adapters.checks import refuse
 from streamdiag.adapters.session import BATCH_SECONDS, Session
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.formats.follower import Follower
 from streamdiag.formats.stan_mending import mend_in_place
 from streamdiag.model.draws import Array
-from streamdiag.model.errors import InputError, needing
+from streamdiag.model.errors import InputError, needing, whole_number
 from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Verdict
 
@@ -43,9 +43,9 @@ def sample(
     if not isinstance(model, cmdstanpy.CmdStanModel):
         raise InputError(f"model is {model!r:.80}. Give a cmdstanpy.CmdStanModel.")
     refuse(options, "timeout", "Use Rule(max_time=...), which keeps the draws.")
-    chains, thin = whole("chains", chains), whole("thin", options.get("thin") or 1)
+    chains, thin = whole_number("chains", chains), whole_number("thin", options.get("thin") or 1)
     iterations = options.pop("iter_sampling", None)
-    draws = None if iterations is None else -(-whole("iter_sampling", iterations) // thin)
+    draws = None if iterations is None else -(-whole_number("iter_sampling", iterations) // thin)
     progress = options.pop("show_progress", True) and progress
     keeps_warmup = options.get("save_warmup", False)
 

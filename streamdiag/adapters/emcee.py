@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from streamdiag.adapters.checks import refuse, whole
+from streamdiag.adapters.checks import refuse
 from streamdiag.adapters.session import BATCH_SECONDS, Session
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.model.draws import Array, as_rows
-from streamdiag.model.errors import InputError, needing
+from streamdiag.model.errors import InputError, needing, whole_number
 from streamdiag.model.names import checked_names, element_names
 from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Verdict
@@ -46,7 +46,7 @@ def sample(
     given, starts = ([samplers], [initial_states]) if is_lone else (samplers, initial_states)
     _check_alike(given, starts)
     warmup, steps = (
-        whole("warmup", warmup, 0),
+        whole_number("warmup", warmup, 0),
         options.pop("iterations", options.pop("nsteps", None)),
     )
     ensembles = [_Ensemble(*pair, options) for pair in zip(given, starts, strict=True)]

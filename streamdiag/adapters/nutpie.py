@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from streamdiag.adapters.checks import refuse, whole
+from streamdiag.adapters.checks import refuse
 from streamdiag.adapters.session import Session
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.model.draws import Array, Variables, as_rows
-from streamdiag.model.errors import InputError, needing
+from streamdiag.model.errors import InputError, needing, whole_number
 from streamdiag.model.names import column_names, renamed_statistics
 from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Verdict
@@ -61,7 +61,7 @@ def sample_in(session: Session, model: Any, *, chains: int | None = None, **opti
     refuse(options, "blocking", "It returns at the verdict.", allowed=True)
     refuse(options, "return_raw_trace", "It returns a DataTree.", allowed=False)
     refuse(options, "zarr_store", "The monitor stores the draws; or save the result with to_zarr.")
-    chains = whole("chains", 4 if chains is None else chains)
+    chains = whole_number("chains", 4 if chains is None else chains)
     options |= {
         "draws": session.reserve(chains, _width(model, options) + _OWN_STATISTICS),
         "cores": chains,  # or some chains would not start until others end

@@ -10,10 +10,10 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from streamdiag.adapters.checks import refuse, whole
+from streamdiag.adapters.checks import refuse
 from streamdiag.adapters.session import Session
 from streamdiag.client.locator import MonitorArgument
-from streamdiag.model.errors import InputError, needing
+from streamdiag.model.errors import InputError, needing, whole_number
 from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Verdict
 
@@ -44,7 +44,7 @@ def sample(
     model = pm.Model.get_context(error_if_none=False) if model is None else model
     if not hasattr(model, "free_RVs"):
         raise InputError(f"model is {model!r:.80}. Give a PyMC model, or call this inside one.")
-    chains = whole("chains", chains)
+    chains = whole_number("chains", chains)
     progress = options.pop("progressbar", True) and progress and not options.get("quiet")
     # With fewer cores, some chains would not start until others end.
     options |= {"chains": chains, "cores": chains, "progressbar": False}

@@ -11,12 +11,11 @@ import numpy as np
 import psutil
 from rich.text import Text
 
-from streamdiag.adapters.checks import whole
 from streamdiag.adapters.interrupts import Interrupts
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.run import Run, start
 from streamdiag.model.draws import Array
-from streamdiag.model.errors import InputError, StreamdiagError
+from streamdiag.model.errors import InputError, StreamdiagError, whole_number
 from streamdiag.model.rule import Rule, checked_rule
 from streamdiag.model.text import size
 from streamdiag.model.verdict import Blocker, Verdict
@@ -47,7 +46,7 @@ class Session:
         self._name, self._monitor, self._progress = name, monitor, progress
         self._rule = checked_rule(rule)
         if draws is not None:
-            draws = whole("The number of draws", draws)
+            draws = whole_number("The number of draws", draws)
             self._rule = self._rule.changed(max_draws=min(draws, self._rule.max_draws or draws))
         self._interrupts = Interrupts()
         self._scope, self._display = contextlib.ExitStack(), contextlib.ExitStack()

@@ -123,8 +123,8 @@ def score(
 ) -> None:
     """The p-value of judges' picks, the smallest level reachable, and the estimated power."""
     from streamdiag.lineup import score as judged
-    from streamdiag.lineup.answers import look_up
-    from streamdiag.lineup.telling import score_lines
+    from streamdiag.lineup.page import look_up
+    from streamdiag.lineup.scoring import score_lines
 
     words = " ".join(picks).replace(",", " ").split()
     if wrong := [word for word in words if not word.isdecimal()]:
@@ -144,7 +144,7 @@ def abilities(
 ) -> None:
     """Estimate each judge's ability from repeated evaluations, and their power together."""
     from streamdiag.lineup import fit_abilities, power, read_evaluations
-    from streamdiag.lineup.telling import ability_lines
+    from streamdiag.lineup.scoring import ability_lines
 
     fit = fit_abilities(*read_evaluations(table))
     figures = {**fit._asdict(), "power": power(fit.by_judge, panels, alpha)}

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 from scipy import fft, stats
 from scipy.cluster.hierarchy import DisjointSet
 
-from streamdiag.lineup.scoring import PANELS, whole_number
+from streamdiag.lineup.scoring import PANELS
 from streamdiag.model.draws import Array, Indices, as_numbers
-from streamdiag.model.errors import InputError
+from streamdiag.model.errors import InputError, whole_number
 
 MIN_DRAWS = 32
 PIECES_PER_CHAIN = 10
@@ -26,12 +26,17 @@ TREND_COSINES = 8
 
 
 class Lineup(NamedTuple):
-    panels: Array  # (panels, chains, draws)
-    answer: int  # the real panel's number, counted from 1 as on the page
+    """`panels` is (panels, chains, draws); `answer` is the real one's number, counted from 1."""
+
+    panels: Array
+    answer: int
 
 
 def make(chains: ArrayLike, panels: int = PANELS, seed: int | None = None) -> Lineup:
-    """Hide one parameter's (chains, draws) among `panels - 1` nulls."""
+    """Hide one parameter's (chains, draws) among `panels - 1` well-mixed shuffles of them.
+
+    A `seed` repeats the lineup, so whoever knows it can find the answer.
+    """
     panels = whole_number("panels", panels, least=2)
     real = _checked(chains)
     rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, least=0))

@@ -16,6 +16,7 @@ Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 Variables = Mapping[str, Any]  # arrays whose first axes are draws, or chains and draws
+Figures = dict[str, Array]
 
 _FEW_CHAINS = 16  # with fewer draws than these, either order of the axes is too short to judge
 

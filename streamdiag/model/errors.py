@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 
 class StreamdiagError(Exception):
@@ -22,6 +23,14 @@ class UndeliveredError(MonitorError):
 
 class MissingExtraError(InputError, ImportError):
     """An optional dependency is not installed."""
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """An argument as an `int`; 20.0 and numpy's integers will do."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if value == (number := int(value)) and number >= least:
+            return number
+    raise InputError(f"{name} is {value!r:.80}. Give a whole number, {least} or more.")
 
 
 @contextlib.contextmanager

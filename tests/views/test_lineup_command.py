@@ -7,12 +7,10 @@ import pytest
 from support import ar, cli, need_module
 
 from streamdiag import InputError, lineup
-from streamdiag.lineup.answers import look_up
+from streamdiag.lineup.page import look_up, write_page
 
 need_module("matplotlib")
 need_module("jinja2")
-
-from streamdiag.lineup.page import write_page  # noqa: E402
 
 
 def test_make_then_judge_in_a_browser_then_score(tmp_path, visit):

@@ -122,3 +122,14 @@ def test_a_damaged_table_names_the_cause(content, message, tmp_path):
     (tmp_path / "table.csv").write_bytes(content)
     with pytest.raises(InputError, match=message):
         lineup.read_evaluations(tmp_path / "table.csv")
+
+
+@pytest.mark.parametrize("judges", [5, 5.0, np.int32(5), np.array(5)])
+def test_a_count_may_be_any_whole_number(judges):
+    assert lineup.p_value(5, judges) == pytest.approx(20.0**-5)
+
+
+@pytest.mark.parametrize("judges", [0, 5.5, "5", None, np.nan, np.inf, [5], np.array([5, 5])])
+def test_a_count_that_is_no_whole_number_is_refused(judges):
+    with pytest.raises(InputError, match="Give a whole number, 1 or more"):
+        lineup.p_value(0, judges)
