@@ -4,8 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from streamdiag.analysis.inputs import summary
-    from streamdiag.analysis.result import Summary
+    from streamdiag.analysis.summary import Summary, summary
     from streamdiag.client.chain import Chain
     from streamdiag.client.run import Run, open, start
     from streamdiag.model.errors import InputError, MonitorError, StreamdiagError, UndeliveredError
@@ -35,8 +34,7 @@ _EXPORTS = {
     "client.chain": ("Chain",),
     "client.run": ("Run", "open", "start"),
     "model.errors": ("InputError", "MonitorError", "StreamdiagError", "UndeliveredError"),
-    "analysis.inputs": ("summary",),
-    "analysis.result": ("Summary",),
+    "analysis.summary": ("Summary", "summary"),
     "tracking.tracker": ("replay",),
     "model.rule": ("Rule",),
     "model.verdict": ("Blocker", "Verdict"),

@@ -135,7 +135,7 @@ def run_demo(
     verdict = run.wait()
     print(verdict, end="\n\n")
     if verdict.draws:
-        from streamdiag.analysis.inputs import summary
+        from streamdiag.analysis.summary import summary
 
         console().print(summary(run))
     return verdict

@@ -2,16 +2,18 @@
 
 import contextlib
 import math
+import signal
+import threading
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from types import FrameType
 from typing import Any, Self
 
 import numpy as np
 import psutil
 from rich.text import Text
 
-from streamdiag.adapters.interrupts import Interrupts
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.run import Run, start
 from streamdiag.model.draws import Array
@@ -206,3 +208,44 @@ def _in_brief(verdict: Verdict) -> str:
     text = str(verdict.model_copy(update={"blockers": list(worst.values())}))
     more = len(verdict.blockers) - len(worst)
     return f"{text}\n  verdict.blockers has {more} more like these." if more else text
+
+
+class Interrupts:
+    """The first Ctrl-C is only noted; a second is raised, for a draw that takes too long."""
+
+    def __init__(self) -> None:
+        self.seen = False
+        self._is_patient = True
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """A program's own handler is left in charge."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if not (is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
+            yield
+            return
+        signal.signal(signal.SIGINT, self._note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    @contextlib.contextmanager
+    def ending_only_this(self) -> Iterator[None]:
+        """Ctrl-C ends the block and not the call, so that the draws so far are returned."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.seen = True
+        except Exception:
+            # A terminal interrupts worker processes too, and samplers take that for a crash.
+            if not self.seen:
+                raise
+        finally:
+            self._is_patient = True
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.seen = True
+        if not self._is_patient:
+            raise KeyboardInterrupt
+        self._is_patient = False

@@ -2,31 +2,27 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from streamdiag.analysis.diagnostics import Diagnostics
 from streamdiag.analysis.printing import FLAG, Column, Grid, Sentence
 from streamdiag.model.draws import Array, Indices, Mask
-from streamdiag.model.text import listing, number, plural
+from streamdiag.model.text import estimate, listing, number, plural
 from streamdiag.stats.classical import ACCURACY, CRITICAL, MINIMUM, QUANTILE
-from streamdiag.tracking.look import find_transient
-
-if TYPE_CHECKING:
-    from streamdiag.analysis.result import Summary
 
 _MANY = 20
 _MOST_CHAINS = 8
 _STYLES = {"converged": "bold green", "not_converged": "bold red"}
 
 
-def contents(summary: "Summary") -> list[Sentence | Grid]:
+def contents(summary: Diagnostics) -> list[Sentence | Grid]:
     count, series = len(summary.names), summary.series
     is_sorted = count > min(_MANY, summary.rows or _MANY)
     shown = (summary.worst_first if is_sorted else np.arange(count))[: summary.rows or None]
     parts: list[Sentence | Grid] = [*opening(summary), Sentence("")]
     title = "Worst first" if len(shown) == count else f"The worst {len(shown):,} of {count:,}"
-    parts.append(estimates(summary, shown, title * is_sorted))
+    parts.append(estimates(summary, shown, title if is_sorted else ""))
     if summary.all:
         parts += classical(summary, shown)
         series = series or [summary.names[p] for p in summary.worst_first[:1] if summary.varies[p]]
@@ -34,7 +30,7 @@ def contents(summary: "Summary") -> list[Sentence | Grid]:
     return [*parts, *_closing(summary)]
 
 
-def opening(summary: "Summary") -> Iterator[Sentence]:
+def opening(summary: Diagnostics) -> Iterator[Sentence]:
     source, end = summary.source, summary.burn_in + summary.draws
     shape = f"{plural(summary.chains, 'chain')}, {plural(len(summary.names), 'parameter')}"
     yield Sentence(f"{source.origin}: {shape}" if source.origin else shape, "bold")
@@ -47,51 +43,43 @@ def opening(summary: "Summary") -> Iterator[Sentence]:
     yield from map(Sentence, source.notes)
 
 
-def _names(summary: "Summary", shown: Indices) -> Column:
+def _names(summary: Diagnostics, shown: Indices) -> Column:
     return Column("", [summary.names[place] for place in shown])
 
 
 def _column(heading: str, values: Array, spec: str, flagged: Mask | None = None) -> Column:
     flags = np.zeros(len(values), np.bool_) if flagged is None else flagged
     pairs = zip(values.tolist(), flags.tolist(), strict=True)
-    return Column(heading, [number(value, spec) + FLAG * flag for value, flag in pairs])
+    return Column(heading, [number(value, spec) + (FLAG if flag else "") for value, flag in pairs])
 
 
-def _estimate(value: float, scale: float) -> str:
-    """With the digits that show `scale` to three figures."""
-    if not (math.isfinite(value) and 0 < scale < math.inf):
-        return number(value, ".6g")
-    decimals = 2 - math.floor(math.log10(scale))
-    if -3 <= decimals <= 5:
-        return f"{value:z.{max(decimals, 0)}f}"
-    digits = math.floor(math.log10(abs(value))) + decimals if value else 0
-    return f"{value:.{min(max(digits, 1), 16)}e}"
-
-
-def estimates(summary: "Summary", shown: Indices, title: str) -> Grid:
+def estimates(summary: Diagnostics, shown: Indices, title: str) -> Grid:
     figures = {key: summary[key][shown] for key in summary.keys()[:9]}
+    judged = summary.judged[shown]
     # A heavy tail inflates the sd, so the interval may ask for more digits.
     quarter = (figures["q97.5"] - figures["q2.5"]) / 4
     scales = np.where(quarter > 0, np.fmin(figures["sd"], quarter), figures["sd"]).tolist()
 
-    def estimate(heading: str, key: str) -> Column:
-        return Column(heading, list(map(_estimate, figures[key].tolist(), scales)))
+    def located(heading: str, key: str) -> Column:
+        return Column(heading, list(map(estimate, figures[key].tolist(), scales)))
 
     def ess(heading: str, key: str) -> Column:
-        return _column(heading, figures[key], ".0f", figures[key] < summary.ess_target)
+        return _column(
+            heading, figures[key], ".0f", judged & (figures[key] < summary.spec.least_ess)
+        )
 
     headings = {"mean": "mean", "sd": "sd", "q2.5": "2.5%", "q50": "50%", "q97.5": "97.5%"}
     diagnostics = [
         _column("MCSE", figures["mcse_mean"], ".2g"),
-        _column("R-hat", figures["rhat"], ".3f", figures["rhat"] > summary.rule.rhat),
+        _column("R-hat", figures["rhat"], ".3f", judged & (figures["rhat"] > summary.rule.rhat)),
         ess("bulk", "ess_bulk"),
         ess("tail", "ess_tail"),
     ]
-    groups = [[estimate(heading, key) for key, heading in headings.items()], diagnostics]
+    groups = [[located(heading, key) for key, heading in headings.items()], diagnostics]
     return Grid(title, _names(summary, shown), groups)
 
 
-def classical(summary: "Summary", shown: Indices) -> Iterator[Sentence | Grid]:
+def classical(summary: Diagnostics, shown: Indices) -> Iterator[Sentence | Grid]:
     names = _names(summary, shown)
     chains = range(min(summary.chains, _MOST_CHAINS))
 
@@ -104,8 +92,10 @@ def classical(summary: "Summary", shown: Indices) -> Iterator[Sentence | Grid]:
         column("spectral ESS", "ess_spectral", ".0f"),
     ]
     factors = [column("PSRF", "psrf", ".3f"), column("upper", "psrf_upper", ".3f")]
-    groups = [errors, factors] if summary.chains > 1 else [errors]
-    yield Grid("Standard errors" + " and Gelman-Rubin" * (summary.chains > 1), names, groups)
+    if summary.chains > 1:
+        yield Grid("Standard errors and Gelman-Rubin", names, [errors, factors])
+    else:
+        yield Grid("Standard errors", names, [errors])
     lags = [key for key in summary if key.startswith("autocorr_")]
     groups = [[column(key.replace("autocorr_", "lag "), key, ".3f") for key in lags]]
     groups.append([column("rejection", "rejection", ".3f")])
@@ -143,7 +133,7 @@ def _scores(by_chain: Array) -> list[Column]:
     ]
 
 
-def _heidelberger(summary: "Summary", shown: Indices, chain: int) -> list[Column]:
+def _heidelberger(summary: Diagnostics, shown: Indices, chain: int) -> list[Column]:
     def figure(key: str) -> Array:
         return summary[f"heidel_{key}"][:, chain][shown]
 
@@ -155,29 +145,34 @@ def _heidelberger(summary: "Summary", shown: Indices, chain: int) -> list[Column
     return [starts, _column("p", figure("p"), ".3f"), narrow]
 
 
-def _geweke_series(summary: "Summary", name: str) -> Grid:
+def _geweke_series(summary: Diagnostics, name: str) -> Grid:
     starts, scores = summary.geweke_series(name)
     dropped = Column("dropped", [f"{start:,}" for start in starts])
     return Grid(f"Geweke z of {name} against the start point", dropped, [_scores(scores)])
 
 
-def classical_remarks(summary: "Summary") -> Iterator[str]:
+def geweke_counts(summary: Diagnostics) -> tuple[int, int]:
+    """How many scores are beyond the critical value, and how many there are."""
+    scores = np.abs(summary["geweke"])
+    return int((scores > CRITICAL).sum()), int((~np.isnan(scores)).sum())
+
+
+def classical_remarks(summary: Diagnostics) -> Iterator[str]:
     if summary.chains > _MOST_CHAINS:
         yield f"Per-chain tables show the first {_MOST_CHAINS} chains; JSON has them all."
-    scores = np.abs(summary["geweke"])
-    tested = int((~np.isnan(scores)).sum())
+    flagged, tested = geweke_counts(summary)
     yield (
-        f"Geweke: {(scores > CRITICAL).sum():,} of {tested:,} scores are beyond {CRITICAL}; "
+        f"Geweke: {flagged:,} of {tested:,} scores are beyond {CRITICAL}; "
         f"{0.05 * tested:,.1f} are expected by chance."
     )
     factor, remark = summary.multivariate
     value = "undefined" if math.isnan(factor) else f"{factor:.3f}"
-    yield f"Multivariate PSRF: {value}{f' ({remark})' * bool(remark)}."
+    yield f"Multivariate PSRF: {value}{f' ({remark})' if remark else ''}."
     rate = number(summary.rejection_rate, ".3f")
     yield f"Rejection rate: {rate} (draws that repeat the one before in every parameter)."
 
 
-def overall(summary: "Summary") -> Iterator[str]:
+def overall(summary: Diagnostics) -> Iterator[str]:
     if summary.dic:
         deviance, penalty, total = (number(figure, ".1f") for figure in summary.dic)
         yield f"DIC: {total} (mean deviance {deviance}, pV {penalty})."
@@ -186,11 +181,13 @@ def overall(summary: "Summary") -> Iterator[str]:
         yield f"No R-hat or ESS ({reason}): {listing(names)}."
     if rare := [summary.names[place] for place in np.flatnonzero(summary["rare"])]:
         yield f"Poorly estimated, as under 10 draws differ from the rest: {listing(rare)}."
+    if ignored := [summary.names[place] for place in np.flatnonzero(~summary.judged)]:
+        yield f"Not judged, by the run's rule: {listing(ignored)}."
     if summary.source.verdict:
         yield f"The run's verdict was {summary.source.verdict.headline}."
 
 
-def _closing(summary: "Summary") -> Iterator[Sentence]:
+def _closing(summary: Diagnostics) -> Iterator[Sentence]:
     judgement = summary.judgement
     yield from map(Sentence, classical_remarks(summary) if summary.all else ())
     yield from map(Sentence, overall(summary))
@@ -199,7 +196,7 @@ def _closing(summary: "Summary") -> Iterator[Sentence]:
     yield Sentence("Trend tests, which a healthy run sometimes fails by chance:")
     yield from (Sentence(f"  {line}") for line in judgement.trends)
     is_whole = not (summary.burn_in or judgement.status == "converged")
-    if is_whole and not summary.source.verdict and (transient := find_transient(summary.source)):
+    if is_whole and not summary.source.verdict and (transient := summary.transient):
         yield Sentence(
             f"The first {plural(transient, 'draw')} of each chain hold a clear transient, "
             "which a burn-in of 'auto' drops."

@@ -106,7 +106,7 @@ def _grid_html(grid: Grid) -> str:
     head = "".join(f"<th>{_escaped(column.heading)}</th>" for column in columns)
     rows = []
     for name, *cells in zip(*(column.cells for column in columns), strict=True):
-        styles = [' style="color:#d33"' * cell.endswith(FLAG) for cell in cells]
+        styles = [' style="color:#d33"' if cell.endswith(FLAG) else "" for cell in cells]
         data = "".join(f"<td{s}>{_escaped(c)}</td>" for s, c in zip(styles, cells, strict=True))
         rows.append(f'<tr><th style="text-align:left">{_escaped(name)}</th>{data}</tr>')
     title = f"<p><b>{_escaped(grid.title)}</b></p>" if grid.title else ""

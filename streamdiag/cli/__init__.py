@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import warnings
 from collections.abc import Callable
 
 import typer
@@ -30,6 +31,9 @@ app.add_typer(visual.lineup, name="lineup", rich_help_panel="Any sampler's outpu
 
 
 def main() -> None:
+    warnings.showwarning = lambda text, *_, **__: print(
+        f"Warning: {printable(str(text))}", file=sys.stderr
+    )
     try:
         app(prog_name="streamdiag")
     except (StreamdiagError, OSError) as error:

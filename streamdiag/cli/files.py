@@ -54,8 +54,8 @@ def summary(
     monitor: MonitorOption = None,
 ) -> None:
     """Exact diagnostics of finished draws, and a judgement."""
-    from streamdiag.analysis.inputs import summary as summarise
     from streamdiag.analysis.sources import load
+    from streamdiag.analysis.summary import summary as summarise
 
     given = {"rhat": rhat, "ess": ess, "only": only, "ignore": ignore}
     settings = {key: value for key, value in given.items() if value is not None}

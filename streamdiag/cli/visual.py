@@ -53,9 +53,6 @@ def report(
     from rich.progress import track
 
     from streamdiag.analysis.sources import load
-    from streamdiag.views.extras import need_plot_extra
-
-    need_plot_extra()
     from streamdiag.views.pages import page_path
     from streamdiag.views.report import write_report
 
@@ -89,10 +86,7 @@ def make(
     monitor: MonitorOption = None,
 ) -> None:
     """Hide a parameter's real trace among well-mixed ones, on a page for judges."""
-    from streamdiag.views.extras import need_plot_extra
-
-    need_plot_extra()
-    from streamdiag.analysis.inputs import kept_range
+    from streamdiag.analysis.judgement import KeptDraws
     from streamdiag.analysis.sources import load
     from streamdiag.lineup import make as hide
     from streamdiag.lineup.page import write_page
@@ -100,11 +94,13 @@ def make(
 
     draws = load(sources, format=format, monitor=monitor)
     column = column_named(draws.names, parameter)
-    start, stop, why = kept_range(draws, burn_in)
+    kept = KeptDraws(draws, burn_in)
+    start, stop = kept.burn_in, kept.source.values.shape[1]
+    why = f" ({kept.reason})" if kept.reason else ""
     kept_in = write_page(hide(draws.values[:, start:stop, column], panels, seed), parameter, out)
     for note in draws.notes:
         print(printable(note))
-    print(printable(f"Wrote {out}, from draws {start:,} to {stop:,}{f' ({why})' * bool(why)}."))
+    print(printable(f"Wrote {out}, from draws {start:,} to {stop:,}{why}."))
     print(printable(f"The answer is in {kept_in}: keep that from the judges."))
     print("Score their picks with: streamdiag lineup score PAGE PICK...")
 

@@ -168,7 +168,9 @@ class Run:
             values = self._observer.read(self.id, range(self.chains), span, len(self.names))
         else:
             values = self.draws(all=True)
-        return Draws(values, self.names, self.name, verdict=verdict, groups=self.groups)
+        return Draws(
+            values, self.names, self.name, verdict=verdict, groups=self.groups, rule=self.rule
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -27,8 +27,8 @@ def write_page(lineup: Lineup, name: str, out: str | Path) -> Path:
     with needing("plot"):  # here, since scoring a page needs no plots
         from matplotlib.figure import Figure
 
-        from streamdiag.views.canvas import draw_trace
         from streamdiag.views.pages import image_address, page_path, render
+        from streamdiag.views.plots import draw_trace
 
     path, images = page_path(out), []
     for panel in lineup.panels:

@@ -10,11 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from streamdiag.model.errors import InputError
 from streamdiag.model.names import checked_names, element_names
+from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Verdict
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
+Figures = dict[str, Array]  # by name; each has an axis of columns
 Variables = Mapping[str, Any]  # arrays whose first axes are draws, or chains and draws
 Figures = dict[str, Array]
 
@@ -31,6 +33,7 @@ class Draws:
     notes: tuple[str, ...] = ()  # what a reader cut, skipped or noticed, in sentences
     verdict: Verdict | None = None  # a stored run's; its range indexes `values`
     groups: tuple[int, ...] | None = None  # each chain's group, where chains are dependent
+    rule: Rule | None = None  # a stored run's
 
 
 def as_numbers(values: ArrayLike, what: str) -> Array:

@@ -32,7 +32,12 @@ Patterns = Annotated[
 
 
 class Rule(Record):
-    """When a run is good enough to stop; docs/stop-rule.md explains each setting."""
+    """When a run is good enough to stop, such as `Rule(ess=1000, max_time="12h")`.
+
+    The thresholds are `rhat` (1.01) and `ess` (400), and if wanted `mcse`, `psrf` and `geweke`.
+    `only` and `ignore` choose the parameters by glob. No stop comes before `min_draws` (1,024), nor
+    by itself without `auto_stop`. `max_draws`, `max_time` and `max_divergences` are the budget.
+    """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -64,6 +69,7 @@ class Rule(Record):
                 raise InputError(_explain(error)) from None
 
     def changed(self, **settings: Any) -> "Rule":
+        """A rule like this one, but for these settings."""
         return Rule(**{**self.model_dump(), **settings})
 
 

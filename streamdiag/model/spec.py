@@ -1,5 +1,6 @@
-"""What a run is: its columns, chains and rule, fixed at the start."""
+"""What a rule is applied to: columns and chains, and for a run also a name and limits."""
 
+import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from functools import cached_property
@@ -10,7 +11,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from streamdiag.model.draws import Indices
 from streamdiag.model.errors import InputError
-from streamdiag.model.names import checked_names, is_parameter, matcher
+from streamdiag.model.names import checked_names, is_parameter, matcher, suggestion
 from streamdiag.model.record import (
     LONGEST_NAME,
     MOST_CHAINS,
@@ -24,14 +25,18 @@ from streamdiag.model.text import listing
 
 Name = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
 
+ONE_CHAIN_FACTOR = 1.5  # times the ESS, since no second chain can check the first
+_TIMES_PER_WALKER = 50  # autocorrelation times, for a chain that depends on others
 
-class RunSpec(Record):
-    name: Name
-    names: tuple[Name, ...] = Field(min_length=1, max_length=MOST_COLUMNS, fail_fast=True)
-    chains: int = Field(ge=1, le=MOST_CHAINS)
+
+class DrawSpec(Record):
+    """The columns and chains of some draws, and the rule that judges them."""
+
+    names: tuple[str, ...]
+    chains: int
     rule: Rule = Field(default_factory=Rule)
     sequential: bool = False
-    groups: tuple[int, ...] | None = Field(default=None, max_length=MOST_CHAINS)
+    groups: tuple[int, ...] | None = None
 
     @classmethod
     def checked(
@@ -39,6 +44,8 @@ class RunSpec(Record):
         names: Iterable[str],
         rule: Rule | None,
         groups: Iterable[Hashable] | None,
+        *,
+        warn: bool = True,
         **fields: Any,
     ) -> Self:
         """Build a spec from a user's arguments, or say what to change."""
@@ -49,9 +56,12 @@ class RunSpec(Record):
             numbers: dict[Hashable, int] = {}
             fields["groups"] = [numbers.setdefault(label, len(numbers)) for label in groups]
         try:
-            return cls(names=checked_names(names), rule=rule, **fields)
+            spec = cls(names=checked_names(names), rule=rule, **fields)
         except ValidationError as error:
             raise InputError(first_problem(error)) from None
+        for warning in spec.warnings() if warn else ():
+            warnings.warn(warning, stacklevel=3)
+        return spec
 
     @cached_property
     def parameters(self) -> Indices:
@@ -75,30 +85,50 @@ class RunSpec(Record):
         """The column of a sampler statistic, if the run has it."""
         return self._statistics.get(name)
 
+    def named(self, columns: Indices) -> list[str]:
+        return [self.names[column] for column in columns.tolist()]
+
     @property
     def independent(self) -> int:
         """How many independent chains, or groups of chains, there are."""
         return self.chains if self.groups is None else len(set(self.groups))
 
+    @property
+    def independent_ess(self) -> float:
+        """The least ESS of the independent chains, or of the groups' means."""
+        return self.rule.ess * (ONE_CHAIN_FACTOR if self.independent == 1 else 1)
+
+    @property
+    def least_ess(self) -> float:
+        """The least bulk and tail ESS, which take every chain as independent."""
+        if self.independent == self.chains:
+            return self.independent_ess
+        return max(self.independent_ess, _TIMES_PER_WALKER * self.chains)
+
+    def warnings(self) -> list[str]:
+        """Settings that have no effect, and so are likely mistakes."""
+        return [self._unmatched("ignore", pattern) for pattern in self._idle(self.rule.ignore)]
+
+    def _idle(self, patterns: tuple[str, ...]) -> list[str]:
+        names = self.named(self.parameters) if patterns else []
+        return [pattern for pattern in patterns if not any(map(matcher([pattern]).match, names))]
+
+    def _unmatched(self, setting: str, pattern: str) -> str:
+        remedy = suggestion(pattern, self.named(self.parameters))
+        return f"{setting}={pattern!r} matches no parameter. {remedy}"
+
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
         checked_names(self.names)
-        if self.chains * len(self.names) > MOST_SERIES:
+        if not len(self.parameters):
             raise ValueError(
-                f"{self.chains:,} chains of {len(self.names):,} columns pass the limit of "
-                f"{MOST_SERIES:,} chains times columns. Send fewer columns or chains."
+                f"There are only sampler statistics ({listing(self.names)}), whose names end in "
+                "'__'. Add a parameter."
             )
-        parameters = [self.names[column] for column in self.parameters]
-        for pattern in self.rule.only:
-            if not any(map(matcher([pattern]).match, parameters)):
-                raise ValueError(
-                    f"only={pattern!r} matches no parameter. Choose from {listing(parameters, 8)}."
-                )
+        for pattern in self._idle(self.rule.only):
+            raise ValueError(self._unmatched("only", pattern))
         if not len(self.watched):
-            raise ValueError(
-                "No parameter is left to judge: every column is ignored, or is a sampler statistic "
-                "(its name ends in '__'). Narrow ignore=, or add a parameter."
-            )
+            raise ValueError("No parameter is left to judge: all are ignored. Ignore fewer.")
         return self
 
     @model_validator(mode="after")
@@ -119,4 +149,22 @@ class RunSpec(Record):
             raise ValueError(f"Groups have sizes {listing(sorted(sizes))}. Make them all one size.")
         if self.sequential:
             raise ValueError("Grouped chains move together. Drop either groups or sequential.")
+        return self
+
+
+class RunSpec(DrawSpec):
+    """A monitor's run, fixed at its start, and within the limits that the protocol states."""
+
+    name: Name
+    names: tuple[Name, ...] = Field(min_length=1, max_length=MOST_COLUMNS, fail_fast=True)
+    chains: int = Field(ge=1, le=MOST_CHAINS)
+    groups: tuple[int, ...] | None = Field(default=None, max_length=MOST_CHAINS)
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if self.chains * len(self.names) > MOST_SERIES:
+            raise ValueError(
+                f"{self.chains:,} chains of {len(self.names):,} columns pass the limit of "
+                f"{MOST_SERIES:,} chains times columns. Send fewer columns or chains."
+            )
         return self

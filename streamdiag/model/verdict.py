@@ -20,7 +20,7 @@ _HEADLINES: dict[Status, str] = {
 
 
 class Blocker(Record):
-    """One unmet condition."""
+    """One unmet condition of the rule: a sentence, and where they apply a value and its target."""
 
     condition: str
     message: str
@@ -34,7 +34,11 @@ class Blocker(Record):
 
 
 class Verdict(Record):
-    """The final word on draws `[burn_in, draws)` of every chain."""
+    """The final word on draws `[burn_in, draws)` of every chain.
+
+    Only the `status` "converged" means that they can be trusted; `blockers` says what is wrong
+    otherwise. `fixed`, `undefined` and `rare` name the parameters that were passed over.
+    """
 
     status: Status
     burn_in: int
@@ -46,6 +50,7 @@ class Verdict(Record):
 
     @property
     def headline(self) -> str:
+        """The status, its meaning and the range, in a line."""
         return (
             f"{self.status}: {_HEADLINES[self.status]} "
             f"(draws {self.burn_in:,} to {self.draws:,} of each chain)"

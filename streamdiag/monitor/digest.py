@@ -11,8 +11,12 @@ from streamdiag.model.status import ParameterMilestone
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.stats.distribution import envelope
-from streamdiag.tracking.running_stats import RunningStats, classical_figures, mixing_figures
-from streamdiag.tracking.source import Source
+from streamdiag.tracking.running_stats import (
+    RunningStats,
+    Source,
+    gelman_geweke_figures,
+    mixing_figures,
+)
 
 TRACED_CHAINS = 8
 _MOST_BINS = 4096
@@ -66,7 +70,9 @@ class TraceSummary:
         return [*past, self._milestone()] if past and past[-1].draws < self.draws else past
 
     def _milestone(self) -> ParameterMilestone:
-        table = self._survey.table(self._survey.burn_in()[0], mixing_figures, classical_figures)
+        table = self._survey.figures(
+            self._survey.burn_in()[0], mixing_figures, gelman_geweke_figures
+        )
         keys = ("rhat", "psrf", "psrf_upper", "ess", "geweke")
         return ParameterMilestone(draws=self.draws, **{key: table[key][0] for key in keys})
 

@@ -131,14 +131,14 @@ class Judging:
         announce()
 
     def _refresh(self, tracker: "Tracker") -> None:
-        from streamdiag.tracking.running import running_figures
+        from streamdiag.tracking.progress import running_figures
 
         self.hurried = False
         if tracker.accumulator.count > self.shown or (self.verdict and self.verdict.draws):
             began = time.monotonic()
             burn_in = self.verdict.burn_in if self.verdict else None
             running = running_figures(tracker, self.figures.standing.history, burn_in)
-            self.figures = Figures(running.standing, running.table, running.chains)
+            self.figures = Figures(*running)
             # Loading or compiling kernels can take seconds, and says nothing of later costs.
             cost = min(
                 time.monotonic() - began, _MOST_SECONDS_A_SERIES * tracker.accumulator.first.size

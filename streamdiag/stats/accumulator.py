@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streamdiag.model.draws import Array, Indices
+from streamdiag.model.draws import Array, Indices, Mask
 from streamdiag.stats.blocks import Blocks
 from streamdiag.stats.checkpoints import SLOTS
 from streamdiag.stats.compute import column_chunks, kernel
@@ -49,18 +49,22 @@ class Accumulator:
     def block_count(self) -> int:
         return self.count // self.width
 
-    def blocks(self, columns: Indices) -> Blocks:
+    def blocks(self, columns: Indices, dropped: int = 0) -> Blocks:
         """The blocks of some ascending columns; the last block takes the draws left over."""
         whole, extra = divmod(self.count, self.width)
         chosen = as_slice(columns)
-        parts = self._closed[:, :whole, :, chosen]
-        counts = np.full(whole, float(self.width))
+        parts = self._closed[:, dropped:whole, :, chosen]
+        counts = np.full(whole - dropped, float(self.width))
         if extra:
             parts = parts.copy()
             rest = _finish(self._open[:, :, chosen], self._origin[:, chosen], extra)
             parts[:, -1] = _merge(parts[:, -1], self.width, rest, extra)
             counts[-1] += extra
         return Blocks(counts, *parts)
+
+    def all_nan(self, columns: Indices) -> Mask:
+        """Whether each is NaN in every draw."""
+        return np.asarray((self.nans[:, columns] == self.count).all(axis=0) & (self.count > 0))
 
     def move_rate(self, dropped: int) -> Array:
         """Each chain's share of draws that differ from the one before, after `dropped` blocks."""

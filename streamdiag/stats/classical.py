@@ -7,9 +7,9 @@ import numpy as np
 from scipy.linalg import lapack, solve_triangular
 from scipy.special import gamma, kv
 
-from streamdiag.model.draws import Array, Indices, Mask
+from streamdiag.model.draws import Array, Figures, Indices, Mask
 from streamdiag.stats.autocorrelation import autocorrelation, autocovariance
-from streamdiag.stats.compute import column_chunks, parallel_map
+from streamdiag.stats.compute import column_chunks, joined, parallel_map
 from streamdiag.stats.degenerate import is_fixed
 from streamdiag.stats.rhat import psrf
 
@@ -251,23 +251,20 @@ def dic(deviance: Array) -> Dic:
 LAGS = (1, 5, 10, 50)
 
 
-def classical_figures(
-    values: Array, columns: Indices, fractions: tuple[float, float]
-) -> dict[str, Array]:
+def classical_figures(values: Array, columns: Indices, fractions: tuple[float, float]) -> Figures:
     """Figures with an axis of `columns`, which vary and are finite, and for some one of chains."""
     chains, draws, _ = values.shape
 
-    def of(chunk: slice) -> dict[str, Array]:
+    def of(chunk: slice) -> Figures:
         series = np.ascontiguousarray(values[:, :, columns[chunk]].transpose(2, 0, 1))
         with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             return _figures(series if len(series) else np.empty((0, chains, 4)), fractions)
 
     chunks = column_chunks(len(columns), chains * draws, target=1 << 19) or [slice(0)]
-    parts = parallel_map(of, chunks)
-    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+    return joined(parallel_map(of, chunks), axis=0)
 
 
-def _figures(series: Array, fractions: tuple[float, float]) -> dict[str, Array]:
+def _figures(series: Array, fractions: tuple[float, float]) -> Figures:
     count, chains, draws = series.shape
     centred = series - series[:, :1, :1]
     means = centred.mean(axis=2)

@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar, cast
 
 import numba
+import numpy as np
+
+from streamdiag.model.draws import Figures
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,3 +45,8 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return [function(item) for item in items]
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(function, items))
+
+
+def joined(parts: Sequence[Figures], axis: int = -1) -> Figures:
+    """The figures of consecutive chunks of columns, side by side."""
+    return {key: np.concatenate([part[key] for part in parts], axis=axis) for key in parts[0]}

@@ -1,17 +1,17 @@
 """Exact diagnostics, as the R package posterior defines them."""
 
+import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
-from streamdiag.model.draws import Array
-from streamdiag.stats.compute import column_chunks, parallel_map
+from streamdiag.model.draws import Array, Figures
+from streamdiag.stats.compute import column_chunks, joined, parallel_map
 from streamdiag.stats.degenerate import is_fixed, is_rare
 from streamdiag.stats.ess import mixing
 from streamdiag.stats.ranks import normal_scores, quantile, rank
 from streamdiag.stats.rhat import halves_rhat, nested_rhat
-
-Figures = dict[str, Array]
 
 _QUANTILES = {"q2.5": 0.025, "q50": 0.5, "q97.5": 0.975}
 _DIAGNOSTICS = ("rhat", "ess_bulk", "ess_tail", "ess_either_tail", "ess_mean", "mcse_mean")
@@ -25,11 +25,7 @@ def diagnose(values: Array, groups: Sequence[int] | None = None) -> Figures:
     `fixed` and `rare` are 0 or 1. `ess_tail` is undefined if the indicator of either tail never
     changes, while `ess_either_tail` passes over that tail. With `groups`, R-hat is nested.
     """
-    chains, draws, columns = values.shape
-    exact = Exact(chains, draws, groups)
-    chunks = column_chunks(columns, chains * draws) or [slice(0)]
-    parts = parallel_map(lambda chunk: exact.of(values[:, :, chunk]), chunks)
-    return {key: np.concatenate([part[key] for part in parts]) for key in KEYS}
+    return Exact(values.shape[0], values.shape[1], groups).of(values)
 
 
 class Exact:
@@ -38,9 +34,18 @@ class Exact:
     def __init__(self, chains: int, draws: int, groups: Sequence[int] | None = None) -> None:
         self._halves = (2 * chains, draws // 2)
         self._groups = groups
-        self._table = normal_scores(2 * chains * (draws // 2))
+
+    @cached_property
+    def _table(self) -> Array:
+        return normal_scores(math.prod(self._halves))
 
     def of(self, values: Array, *, with_mcse: bool = True) -> Figures:
+        """As `diagnose`; the mean, sd and MCSE may be left out."""
+        chains, draws, count = values.shape
+        chunks = column_chunks(count, chains * draws) or [slice(0)]
+        return joined(parallel_map(lambda c: self._of_chunk(values[..., c], with_mcse), chunks))
+
+    def _of_chunk(self, values: Array, with_mcse: bool) -> Figures:
         chains, draws, count = values.shape
         figures = {key: np.full(count, 0.0 if key in _FLAGS else np.nan) for key in KEYS}
         if not (draws and count):

@@ -5,28 +5,31 @@ import hashlib
 import numpy as np
 
 from streamdiag.model.draws import Array, Indices
-from streamdiag.model.spec import RunSpec
-from streamdiag.model.text import plural, printable
+from streamdiag.model.spec import DrawSpec
+from streamdiag.model.text import listing, plural, printable
 from streamdiag.model.verdict import MOST_BLOCKERS, Blocker
 from streamdiag.stats.accumulator import Accumulator
-from streamdiag.stats.checkpoints import SLOTS
+from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS
 from streamdiag.stats.compute import column_chunks
 from streamdiag.stats.degenerate import is_fixed
 from streamdiag.stats.energy import LOWEST_EBFMI, ebfmi
 
-_FIRST_LOOK = 16  # columns; nearly always enough to clear every chain
+_FIRST_COLUMNS = 16  # nearly always enough to clear every chain
+_SHORTEST_FINAL_CHECK = 1000  # lets the usual run of 1,000 draws be judged when it ends
 
 
-def chain_faults(accumulator: Accumulator, spec: RunSpec) -> list[Blocker]:
+def chain_faults(accumulator: Accumulator, spec: DrawSpec) -> list[Blocker]:
     """Chains that stood still for the last half of the run, or copied another for a quarter."""
     watched, blocks = spec.watched, accumulator.block_count
+    if accumulator.count < FEWEST_BLOCKS:
+        return []
     stuck = np.ones(spec.chains, np.bool_)
     prints = [hashlib.blake2b() for _ in range(spec.chains)]
-    rest = watched[_FIRST_LOOK:]
+    rest = watched[_FIRST_COLUMNS:]
     chunks = [rest[chunk] for chunk in column_chunks(len(rest), SLOTS * spec.chains)]
     still = stuck.copy()
-    for columns in (watched[:_FIRST_LOOK], *chunks):
-        late = accumulator.blocks(columns)[blocks // 2 :]
+    for columns in (watched[:_FIRST_COLUMNS], *chunks):
+        late = accumulator.blocks(columns, blocks // 2)
         latest = late[len(late) // 2 :]
         usable = accumulator.nans[:, columns] < accumulator.count
         stuck &= (is_fixed(*late.chain_range) | ~usable).all(axis=1)
@@ -42,7 +45,7 @@ def chain_faults(accumulator: Accumulator, spec: RunSpec) -> list[Blocker]:
         if (original := originals.setdefault(prints[chain].digest(), chain)) != chain:
             message = f"Chain {chain} is a duplicate of chain {original}. Give each its own seed."
             found.append(Blocker(condition="duplicate", chain=chain, message=message))
-    return found
+    return found[:MOST_BLOCKERS]
 
 
 def _stuck(chain: int, draws: int) -> Blocker:
@@ -53,17 +56,11 @@ def _stuck(chain: int, draws: int) -> Blocker:
     return Blocker(condition="stuck", chain=chain, message=message)
 
 
-def undefined_columns(accumulator: Accumulator, columns: Indices) -> Indices:
-    """Those that are NaN in every draw."""
-    everywhere = (accumulator.nans[:, columns] == accumulator.count).all(axis=0)
-    return np.asarray(columns[everywhere & (accumulator.count > 0)])
-
-
-def non_finite(accumulator: Accumulator, spec: RunSpec, burn_in: int) -> list[Blocker]:
+def non_finite(accumulator: Accumulator, spec: DrawSpec, burn_in: int) -> list[Blocker]:
     last = accumulator.last_non_finite
     columns = spec.watched[last.max(axis=0)[spec.watched] >= burn_in]
     found = []
-    for column in np.setdiff1d(columns, undefined_columns(accumulator, columns))[:MOST_BLOCKERS]:
+    for column in columns[~accumulator.all_nan(columns)][:MOST_BLOCKERS]:
         name, chain = spec.names[column], int(last[:, column].argmax())
         message = (
             f"{printable(name)} is NaN or infinite in chain {chain} at draw "
@@ -83,10 +80,42 @@ def non_finite(accumulator: Accumulator, spec: RunSpec, burn_in: int) -> list[Bl
     return found
 
 
+def idle(spec: DrawSpec, columns: Indices, *, only_idle: bool) -> list[Blocker]:
+    """Columns that are fixed or all NaN block if they were asked for, or if there are no others."""
+    names = spec.named(columns)
+    found = [
+        Blocker(
+            condition="fixed",
+            parameter=name,
+            message=f"only= names {printable(name)}, which never varies. Check the model.",
+        )
+        for name in sorted(set(spec.rule.only).intersection(names))
+    ]
+    if only_idle and not found:
+        message = f"No watched parameter varies ({listing(names)}). Check the sampler."
+        found.append(Blocker(condition="fixed", message=message))
+    return found
+
+
+def too_short(count: int, least: int) -> Blocker:
+    message = f"The shortest chain has {plural(count, 'draw')} after warm-up, and needs {least:,}."
+    return Blocker(condition="min_draws", value=count, target=least, message=message)
+
+
+def unmet_limits(spec: DrawSpec, count: int, diverged: int) -> list[Blocker]:
+    """How a run that ends here breaks the rule's `min_draws` and `max_divergences`."""
+    found, most = [], spec.rule.max_divergences
+    if most is not None and diverged > most:
+        found.append(divergences(diverged, most))
+    if count < (least := max(FEWEST_BLOCKS, min(spec.rule.min_draws, _SHORTEST_FINAL_CHECK))):
+        found.append(too_short(count, least))
+    return found
+
+
 def divergences(count: int, allowed: int = 0) -> Blocker:
+    over = f", over the limit of {allowed:,}" if allowed else ""
     message = (
-        f"{plural(count, 'divergence')} after warm-up"
-        f"{f', over the limit of {allowed:,}' if allowed else ''}: the draws may be biased. "
+        f"{plural(count, 'divergence')} after warm-up{over}: the draws may be biased. "
         "Raise the target acceptance rate, or reparameterise the model."
     )
     return Blocker(

@@ -1,74 +1,110 @@
 """Running figures of many columns, worked out a chunk at a time so that memory stays flat."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Protocol
 
 import numpy as np
 
-from streamdiag.model.draws import Array, Indices
-from streamdiag.stats.accumulator import Accumulator
+from streamdiag.model.draws import Array, Figures, Indices
+from streamdiag.stats.accumulator import Accumulator, as_slice
 from streamdiag.stats.blocks import Blocks, block_ess, block_rhat, by_group
 from streamdiag.stats.burn_in import blocks_to_drop, starts_apart
-from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS
-from streamdiag.stats.compute import column_chunks, parallel_map
+from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS, block_width
+from streamdiag.stats.compute import column_chunks, joined, parallel_map
 from streamdiag.stats.rhat import psrf
 from streamdiag.stats.trend import running_geweke, shared_shape, slow_component
 
-Table = dict[str, Array]  # the last axis of each entry runs over columns
+Part = Callable[[Blocks, Sequence[int] | None], Figures]  # of the kept blocks, given the groups
+
+SPAN_VALUES = 1 << 19  # read at once
 _DECAY = 8  # what is left of a transient fades over the first eighth of the kept draws
 _ROUNDING = 1e-18  # as a share of the variance
 
 
+class Source(Protocol):
+    """Both methods give (chains, draws, columns) for draws [start, stop) of the first `chains`."""
+
+    def rows(self, chains: int, start: int, stop: int) -> Array:
+        """Every column, in C order."""
+
+    def columns(self, chains: int, start: int, stop: int, columns: Indices) -> Array:
+        """Some columns, given in ascending order."""
+
+
+class ArraySource:
+    def __init__(self, values: Array) -> None:
+        self._values = values
+
+    def rows(self, chains: int, start: int, stop: int) -> Array:
+        return np.require(self._values[:chains, start:stop], requirements=["C", "W"])
+
+    def columns(self, chains: int, start: int, stop: int, columns: Indices) -> Array:
+        return self._values[:chains, start:stop, as_slice(columns)]
+
+
+def accumulated(source: Source, chains: int, draws: range, columns: Indices) -> Accumulator:
+    """The blocks that a tracker would have, given only these draws of these columns."""
+    accumulator = Accumulator(chains, len(columns), columns[:0], block_width(len(draws)))
+    for span in column_chunks(len(draws), chains * len(columns), SPAN_VALUES):
+        values = source.columns(chains, draws[span].start, draws[span].stop, columns)
+        accumulator.add(np.require(values, requirements=["C", "W"]), 0, values.shape[1])
+    return accumulator
+
+
 class RunningStats:
-    """The figures of some columns of an accumulator, as it now stands."""
+    """The figures of some columns of an accumulator. They are kept until it takes more draws."""
 
     def __init__(
         self, accumulator: Accumulator, columns: Indices, groups: Sequence[int] | None
     ) -> None:
-        self._accumulator = accumulator
-        self._columns = columns
-        self._groups = groups
+        self._accumulator, self._columns, self._groups = accumulator, columns, groups
+        self._count = 0
+        self._known: dict[Hashable, Figures] = {}
 
     def burn_in(self) -> tuple[int, bool]:
         """How many blocks to drop, and whether they are clearly the chains' way in."""
-        accumulator = self._accumulator
-        if accumulator.block_count < FEWEST_BLOCKS:
+        if self._accumulator.block_count < FEWEST_BLOCKS:
             return 0, False
+        chosen = self._remembered("burn-in", self._choose_burn_in)
+        return int(chosen["dropped"].max()), bool(chosen["clear"].any())
 
-        def choose(blocks: Blocks, columns: Indices) -> Table:
-            count = accumulator.non_finite[:, columns]
-            # A chain may start where the density is zero: leading draws of -inf can go.
-            leading = count == accumulator.last_non_finite[:, columns] + 1
-            leading = (leading & ((accumulator.first[:, columns] == -np.inf) | (count == 0))).all(0)
-            least = np.where(leading, -(-count.max(axis=0) // accumulator.width), 0)
-            dropped = blocks_to_drop(blocks, least)
-            clear = dropped > 0
-            if clear.any():
-                clear &= starts_apart(blocks, int(dropped.max()), accumulator.first[:, columns])
-            return {"dropped": dropped.astype(float), "clear": clear.astype(float)}
-
-        table = self._over_chunks(choose)
-        return int(table["dropped"].max()), bool(table["clear"].any())
-
-    def table(self, dropped: int, *parts: Callable[[Blocks, Sequence[int] | None], Table]) -> Table:
+    def figures(self, dropped: int, *parts: Part) -> Figures:
         """The figures that `parts` give once `dropped` blocks are left out."""
 
-        def measure(blocks: Blocks, _: Indices) -> Table:
-            kept = blocks[dropped:]
-            return {key: x for part in parts for key, x in part(kept, self._groups).items()}
+        def of(part: Part) -> Figures:
+            blocks = partial(self._accumulator.blocks, dropped=dropped)
+            return self._remembered((part, dropped), lambda some: part(blocks(some), self._groups))
 
-        return self._over_chunks(measure)
+        return {key: figure for part in parts for key, figure in of(part).items()}
 
-    def _over_chunks(self, work: Callable[[Blocks, Indices], Table]) -> Table:
-        def one(chunk: slice) -> Table:
+    def _choose_burn_in(self, columns: Indices) -> Figures:
+        accumulator = self._accumulator
+        blocks, count = accumulator.blocks(columns), accumulator.non_finite[:, columns]
+        # A chain may start where the density is zero: leading draws of -inf can go.
+        leading = count == accumulator.last_non_finite[:, columns] + 1
+        leading = (leading & ((accumulator.first[:, columns] == -np.inf) | (count == 0))).all(0)
+        least = np.where(leading, -(-count.max(axis=0) // accumulator.width), 0)
+        dropped = blocks_to_drop(blocks, least)
+        clear = dropped > 0
+        if clear.any():
+            clear &= starts_apart(blocks, int(dropped.max()), accumulator.first[:, columns])
+        return {"dropped": dropped.astype(float), "clear": clear.astype(float)}
+
+    def _remembered(self, key: Hashable, work: Callable[[Indices], Figures]) -> Figures:
+        def of(chunk: slice) -> Figures:
             with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-                return work(self._accumulator.blocks(self._columns[chunk]), self._columns[chunk])
+                return work(self._columns[chunk])
 
-        chains = len(self._accumulator.first)
-        tables = parallel_map(one, column_chunks(len(self._columns), SLOTS * chains))
-        return {key: np.concatenate([t[key] for t in tables], axis=-1) for key in tables[0]}
+        if self._count != self._accumulator.count:
+            self._count, self._known = self._accumulator.count, {}
+        if key not in self._known:
+            chunks = column_chunks(len(self._columns), SLOTS * len(self._accumulator.first))
+            self._known[key] = joined(parallel_map(of, chunks))
+        return self._known[key]
 
 
-def mixing_figures(kept: Blocks, groups: Sequence[int] | None) -> Table:
+def mixing_figures(kept: Blocks, groups: Sequence[int] | None) -> Figures:
     figures = {"fixed": kept.fixed.astype(float), "mean": kept.mean}
     if len(kept) < FEWEST_BLOCKS // 2:
         return figures | dict.fromkeys(("rhat", "ess"), kept.mean * np.nan)
@@ -76,7 +112,7 @@ def mixing_figures(kept: Blocks, groups: Sequence[int] | None) -> Table:
     return figures | {key: np.where(kept.fixed, np.nan, x) for key, x in estimates.items()}
 
 
-def trend_figures(kept: Blocks, groups: Sequence[int] | None) -> Table:
+def trend_figures(kept: Blocks, groups: Sequence[int] | None) -> Figures:
     """p-values for one parameter. `trend` joins three tests, of which the slope counts double."""
     if len(kept) < FEWEST_BLOCKS // 2:
         return dict.fromkeys(("trend", "slow"), kept.mean * np.nan)
@@ -89,7 +125,7 @@ def trend_figures(kept: Blocks, groups: Sequence[int] | None) -> Table:
     return {"trend": np.minimum(trend, 1), "slow": slow_component(levels, floor)}
 
 
-def classical_figures(kept: Blocks, _: Sequence[int] | None) -> Table:
+def gelman_geweke_figures(kept: Blocks, _: Sequence[int] | None) -> Figures:
     point, upper = psrf(kept.chain_means, kept.chain_variances, kept.draws)
     enough = len(kept) >= FEWEST_BLOCKS // 2
     scores = running_geweke(kept.levels) if enough else kept.chain_means * np.nan
@@ -103,7 +139,7 @@ def classical_figures(kept: Blocks, _: Sequence[int] | None) -> Table:
     return {key: np.where(kept.fixed, np.nan, figure) for key, figure in figures.items()}
 
 
-def moment_figures(kept: Blocks, _: Sequence[int] | None) -> Table:
+def moment_figures(kept: Blocks, _: Sequence[int] | None) -> Figures:
     low, high = kept.chain_range
     return {
         "sd": np.sqrt(kept.variance),

@@ -4,13 +4,14 @@ import base64
 import io
 from pathlib import Path
 
-import jinja2
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
-from PIL import Image
-
-from streamdiag.model.errors import InputError
+from streamdiag.model.errors import InputError, needing
 from streamdiag.model.text import number, plural, printable
+
+with needing("plot"):
+    import jinja2
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+    from PIL import Image
 
 DPI = 130
 

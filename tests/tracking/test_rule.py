@@ -7,7 +7,7 @@ from support import ar
 
 import streamdiag as sd
 from streamdiag.model.spec import RunSpec
-from streamdiag.tracking.source import ArraySource
+from streamdiag.tracking.running_stats import ArraySource
 from streamdiag.tracking.tracker import Tracker
 
 

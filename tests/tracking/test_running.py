@@ -10,7 +10,7 @@ from streamdiag.stats.exact import diagnose
 from streamdiag.stats.rhat import psrf
 from streamdiag.tracking.running_stats import (
     RunningStats,
-    classical_figures,
+    gelman_geweke_figures,
     mixing_figures,
     moment_figures,
 )
@@ -27,8 +27,8 @@ def fed(values, cuts=()):
 
 
 def figures(values, dropped=0):
-    survey = RunningStats(fed(values), np.arange(values.shape[2]), None)
-    return survey.table(dropped, mixing_figures, classical_figures, moment_figures)
+    stats = RunningStats(fed(values), np.arange(values.shape[2]), None)
+    return stats.figures(dropped, mixing_figures, gelman_geweke_figures, moment_figures)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -6,7 +6,7 @@ import streamdiag as sd
 from streamdiag.client.observer import Observer
 from streamdiag.model.spec import RunSpec
 from streamdiag.monitor import digest
-from streamdiag.tracking.source import ArraySource
+from streamdiag.tracking.running_stats import ArraySource
 
 
 class CountingSource(ArraySource):

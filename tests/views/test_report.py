@@ -14,8 +14,9 @@ need_module("jinja2")
 
 import streamdiag as sd  # noqa: E402
 from streamdiag.stats.distribution import rank_shares  # noqa: E402
-from streamdiag.views.report import figures, page, write_report  # noqa: E402
-from streamdiag.views.report.plots import gelman_history  # noqa: E402
+from streamdiag.views import report as page  # noqa: E402
+from streamdiag.views.plots import gelman_history  # noqa: E402
+from streamdiag.views.report import figures, write_report  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 

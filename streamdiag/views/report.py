@@ -1,4 +1,4 @@
-"""The report as one HTML file."""
+"""A self-contained HTML report on finished draws, and its plots as matplotlib figures."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -6,18 +6,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.colors import to_hex
 
 from streamdiag.analysis import contents
-from streamdiag.analysis.inputs import summary
+from streamdiag.analysis.judgement import KeptDraws
 from streamdiag.analysis.printing import FLAG, Grid
-from streamdiag.analysis.result import Summary
+from streamdiag.analysis.sources import as_draws
+from streamdiag.analysis.summary import Summary, summary
 from streamdiag.model.draws import Indices
-from streamdiag.model.names import columns_matching
-from streamdiag.views.canvas import chain_colours
+from streamdiag.model.errors import needing
+from streamdiag.model.names import column_named, columns_matching
+from streamdiag.model.text import printable
 from streamdiag.views.pages import image_address, page_path, render
-from streamdiag.views.report.plots import KINDS, Series, UndefinedError, plot
-from streamdiag.views.report.titled import series_of
+from streamdiag.views.plots import INK, KINDS, Series, UndefinedError, chain_colours, new_axes, plot
+
+with needing("plot"):
+    from matplotlib.colors import to_hex
+    from matplotlib.figure import Figure
 
 MOST_ROWS = 2000
 # Unless parameters are named, plots stop at a number that keeps the page small and quick.
@@ -87,8 +91,12 @@ def _plotted(result: Summary, patterns: list[str]) -> Indices:
     return order[: min(max(affordable, FEWEST_PLOTTED), MOST_PLOTTED)]
 
 
-def _series(result: Summary, name: str) -> Series:
-    return series_of(result.source, result.source.names.index(name), result.burn_in)
+def _series(kept: KeptDraws, name: str) -> Series:
+    values, column = kept.source.values, column_named(kept.source.names, name)
+    divergent = np.zeros(values.shape[1], np.bool_)
+    if (flags := kept.spec.statistic("divergent__")) is not None:
+        divergent = (values[:, :, flags] > 0).any(axis=0)
+    return Series(np.ascontiguousarray(values[:, :, column]), kept.burn_in, divergent)
 
 
 def _picture(kind: str, series: Series) -> Picture:
@@ -119,9 +127,39 @@ def _classical(result: Summary, plotted: Indices) -> tuple[list[Grid], list[str]
     """Only for the plotted parameters, since these tests cost three times all the rest."""
     names = tuple(result.names[place] for place in plotted)
     columns = [result.source.names.index(name) for name in names]
-    subset = replace(result.source, values=result.source.values[:, :, columns], names=names)
+    subset = replace(
+        result.source, values=result.source.values[:, :, columns], names=names, rule=None
+    )
     tested = summary(subset, burn_in=result.burn_in, all=True)
     parts = list(contents.classical(tested, np.arange(len(names))))
     skipped = [part.text for part in parts if not isinstance(part, Grid) and part.text]
     grids = [part for part in parts if isinstance(part, Grid)]
     return grids, [*contents.classical_remarks(tested), *skipped]
+
+
+def figures(
+    draws: Any,
+    parameter: str,
+    *,
+    names: Iterable[str] | None = None,
+    burn_in: int | str = "auto",
+) -> dict[str, Figure]:
+    """One column's trace, density, rank, autocorrelation, gelman and geweke plots.
+
+    `draws` is anything that `summary` takes. A plot that is undefined says why.
+    """
+    kept = KeptDraws(as_draws(draws, names), burn_in)
+    series = _series(kept, parameter)
+    found = {}
+    for kind, (title, _, _) in KINDS.items():
+        try:
+            found[kind] = plot(kind, series)
+        except UndefinedError as why:
+            found[kind], axes = new_axes()
+            axes.set_axis_off()
+            axes.text(0.5, 0.5, str(why), ha="center", size=9, color=INK)
+        heading = f"{title}: {printable(parameter)}"
+        found[kind].axes[0].set_title(
+            heading, loc="center", size=9, pad=3, parse_math=False, usetex=False
+        )
+    return found

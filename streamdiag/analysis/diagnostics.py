@@ -1,0 +1,155 @@
+"""The figures of a summary. Whatever is costly is worked out when first asked for."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from streamdiag.analysis.judgement import Judgement, KeptDraws
+from streamdiag.model.draws import Array, Draws, Figures, Indices, Mask
+from streamdiag.model.names import column_named
+from streamdiag.model.rule import Rule
+from streamdiag.stats.classical import (
+    Dic,
+    classical_figures,
+    dic,
+    geweke_by_start,
+    multivariate_psrf,
+)
+from streamdiag.stats.exact import diagnose
+from streamdiag.tracking.check import length_factor
+
+BASIC = ("mean", "sd", "q2.5", "q50", "q97.5", "mcse_mean", "rhat", "ess_bulk", "ess_tail")
+_MOST_JOINT = 4000  # parameters in the multivariate PSRF, whose cost grows as their cube
+
+
+class Diagnostics(KeptDraws):
+    """Exact and classical figures of the kept draws, with a value for each of `names`."""
+
+    rows = 40  # the most parameters that are printed; 0 for all
+    series: Sequence[str] = ()  # those whose Geweke z is given against the start point
+
+    def __init__(
+        self,
+        draws: Draws,
+        burn_in: int | str,
+        rule: Rule | None,
+        all: bool,
+        fractions: tuple[float, float],
+    ) -> None:
+        super().__init__(draws, burn_in, rule)
+        self.rule, self.all, self.fractions = self.spec.rule, all, fractions
+        self._values = self.source.values[:, self.burn_in :]
+        self.chains, self.draws, _ = self._values.shape  # `draws` counts those kept
+        self._columns = self.spec.parameters
+        self.names = tuple(self.spec.named(self._columns))
+        self._all_exact = diagnose(self._values, self.spec.groups)
+        self._exact = {key: figure[self._columns] for key, figure in self._all_exact.items()}
+
+    def keys(self) -> list[str]:
+        """The figures that are listed: with `all`, the classical ones too."""
+        return [*BASIC, *(self._classical if self.all else ())]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __getitem__(self, key: str) -> Array:
+        if key in self._exact:
+            return self._exact[key]
+        if key not in self._classical:
+            choices = ", ".join([*BASIC, *self._classical])
+            raise KeyError(f"A summary has no column {key!r}. Choose from {choices}.")
+        return self._classical[key]
+
+    @cached_property
+    def varies(self) -> Mask:
+        """Which parameters have diagnostics: they are finite and not fixed."""
+        return np.asarray(np.isfinite(self["q50"]) & (self["fixed"] == 0))
+
+    @cached_property
+    def undefined(self) -> dict[str, str]:
+        """Why a parameter has no diagnostics."""
+        reasons = {}
+        for place in np.flatnonzero(~self.varies | np.isnan(self["ess_bulk"])).tolist():
+            if self["fixed"][place]:
+                reason = "fixed"
+            elif self.varies[place] or not self.draws:
+                reason = "too few draws"
+            elif np.isnan(self._values[:, :, self._columns[place]]).all():
+                reason = "NaN in every draw"
+            else:
+                reason = "NaN or infinite in some draws"
+            reasons[self.names[place]] = reason
+        return reasons
+
+    @cached_property
+    def judged(self) -> Mask:
+        """Which parameters the rule judges: a run's own may ignore some."""
+        return np.isin(self._columns, self.spec.watched)
+
+    @cached_property
+    def worst_first(self) -> Indices:
+        """Places in `names`, from the one that is furthest from the thresholds."""
+        ess = np.fmin(self["ess_bulk"], self["ess_either_tail"])
+        need = np.nan_to_num(length_factor(ess, self["rhat"], self.spec), nan=np.inf)
+        idle = [self.undefined.get(name) in ("fixed", "NaN in every draw") for name in self.names]
+        return np.argsort(-np.where(self.judged & ~np.array(idle), need, -np.inf), kind="stable")
+
+    @cached_property
+    def judgement(self) -> Judgement:
+        """Whether the kept draws meet the rule, and if not, why."""
+        return self.judge(self._all_exact, self._columns[self.worst_first].tolist())
+
+    @cached_property
+    def _classical(self) -> Figures:
+        found = classical_figures(self._values, self._columns[self.varies], self.fractions)
+        figures = {}
+        for key, figure in found.items():
+            figures[key] = np.full((len(self.names), *figure.shape[1:]), np.nan)
+            figures[key][self.varies] = figure
+        return figures
+
+    @cached_property
+    def multivariate(self) -> tuple[float, str]:
+        """The multivariate PSRF of the parameters that vary, and any remark on it."""
+        columns = self._columns[self.varies]
+        if self.chains < 2 or len(columns) < 2:
+            return math.nan, "it needs two chains and two parameters"
+        if len(columns) >= self.chains * (self.draws - 1):
+            return math.nan, "it needs more draws than parameters"
+        if len(columns) > _MOST_JOINT:
+            return math.nan, f"it is not computed for over {_MOST_JOINT:,} parameters"
+        factor, rank = multivariate_psrf(self._values.take(columns, axis=2))
+        if not rank:
+            return factor, "a parameter does not move within any chain"
+        remark = f"{rank:,} of {len(columns):,} parameters are independent"
+        return factor, remark if rank < len(columns) else ""
+
+    @property
+    def mpsrf(self) -> float:
+        """The multivariate PSRF; NaN where `multivariate` says why."""
+        return self.multivariate[0]
+
+    @cached_property
+    def rejection_rate(self) -> float:
+        """The share of draws that repeat the one before in every parameter that varies."""
+        if self.draws < 2 or not self.varies.any():
+            return math.nan
+        columns = self._columns[self.varies]
+        repeats = [(chain[1:] == chain[:-1])[:, columns].all(axis=1) for chain in self._values]
+        return float(np.mean(repeats))
+
+    @cached_property
+    def dic(self) -> Dic | None:
+        """None without a `deviance` or `loglik__` column."""
+        for name, factor in (("deviance", 1), ("loglik__", -2)):
+            if name in self.source.names:
+                return dic(factor * self._values[:, :, self.source.names.index(name)])
+        return None
+
+    def geweke_series(self, name: str) -> tuple[Indices, Array]:
+        """Twenty start points through the first half, and z from each as (chains, starts)."""
+        series = self._values[:, :, self._columns[column_named(self.names, name)]]
+        dropped, scores = geweke_by_start(series, *self.fractions)
+        return self.burn_in + dropped, scores

@@ -1,0 +1,318 @@
+"""The rule of docs/stop-rule.md on a range of draws, for verdicts, summaries and reports alike."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from streamdiag.model.draws import Array, Figures, Indices
+from streamdiag.model.spec import DrawSpec
+from streamdiag.model.status import Condition
+from streamdiag.model.text import diagnostic, printable, target
+from streamdiag.model.verdict import MOST_BLOCKERS, Blocker
+from streamdiag.stats.accumulator import Accumulator
+from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS
+from streamdiag.stats.compute import THREADS, column_chunks, joined
+from streamdiag.stats.exact import Exact
+from streamdiag.tracking import faults
+from streamdiag.tracking.running_stats import (
+    RunningStats,
+    Source,
+    accumulated,
+    gelman_geweke_figures,
+    mixing_figures,
+    trend_figures,
+)
+
+TREND_LEVELS = {"trend": 0.016, "slow": 0.011}  # each is shared between the parameters
+_SLACK = 2.0  # estimates within this factor of their targets earn an exact check
+_EXPLAINED_VALUES = 1 << 21  # the most that are ranked only to explain a failure
+_SLAB_VALUES = 1 << 23  # read at once; wide enough to use the pages it touches
+_LABELS = {
+    "rhat": "R-hat",
+    "ess": "ESS",
+    "ess_bulk": "bulk ESS",
+    "ess_tail": "tail ESS",
+    "mcse": "MCSE / sd",
+    "psrf": "PSRF",
+    "geweke": "running Geweke |z|",
+    "trend": "trend p-value",
+    "slow": "slow-mixing p-value",
+}
+_MEANINGS = {"trend": "Early and late draws of {} differ", "slow": "The chains wander in {}"}
+
+
+class Measure(NamedTuple):
+    """A figure of every judged parameter beside its target."""
+
+    condition: str
+    columns: Indices
+    values: Array
+    target: float
+    estimate: bool = False
+
+    @property
+    def at_least(self) -> bool:
+        return self.condition.startswith("ess") or self.condition in TREND_LEVELS
+
+    def misses(self) -> Indices:
+        """The places that miss the target, worst first. NaN always misses."""
+        sign = -1 if self.at_least else 1
+        places = np.flatnonzero(~(sign * self.values <= sign * self.target))
+        return places[np.argsort(-sign * self.values[places], kind="stable")]
+
+    def blockers(self, names: Sequence[str]) -> Iterator[Blocker]:
+        label = _LABELS[self.condition]
+        bound = f"and must be at {'least' if self.at_least else 'most'} {target(self.target)}"
+        for place in self.misses()[:MOST_BLOCKERS]:
+            name, value = names[self.columns[place]], float(self.values[place])
+            shown = "undefined" if np.isnan(value) else diagnostic(self.condition, value)
+            shown = f"about {shown}" if self.estimate else shown
+            message = f"{label} of {printable(name)} is {shown}, {bound}."
+            if meaning := _MEANINGS.get(self.condition):
+                message = f"{meaning.format(printable(name))}: the {label} is {shown}, {bound}."
+            yield Blocker(
+                condition=self.condition,
+                parameter=name,
+                value=value,
+                target=self.target,
+                message=message,
+            )
+
+    def worst(self, names: Sequence[str]) -> Condition:
+        place = self.values.argmin() if self.at_least else self.values.argmax()
+        return Condition(
+            condition=self.condition,
+            label=_LABELS[self.condition],
+            parameter=names[self.columns[place]],
+            value=float(self.values[place]),
+            target=self.target,
+            at_least=self.at_least,
+            met=not len(self.misses()),
+            estimate=self.estimate,
+        )
+
+
+def missed(measures: list[Measure]) -> list[Measure]:
+    return [measure for measure in measures if len(measure.misses())]
+
+
+@dataclass
+class CheckResult:
+    """How draws [burn_in, draws) stand against the rule."""
+
+    burn_in: int
+    draws: int
+    faults: list[Blocker] = field(default_factory=list)  # what no threshold measures
+    thresholds: list[Measure] = field(default_factory=list)
+    trends: list[Measure] = field(default_factory=list)
+    cautions: list[Blocker] = field(default_factory=list)  # these make a pass `suspect`
+    fixed: list[str] = field(default_factory=list)
+    rare: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return not (self.faults or missed(self.thresholds + self.trends))
+
+    def blockers(self, names: Sequence[str]) -> list[Blocker]:
+        misses = [b for measure in self.thresholds + self.trends for b in measure.blockers(names)]
+        return self.faults + misses + self.cautions
+
+
+def length_factor(ess: Array, rhat: Array, spec: DrawSpec) -> Array:
+    """About how many times its present length each column needs; NaN where undefined."""
+    wanted = max(spec.least_ess, (spec.rule.mcse or 1) ** -2)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.maximum(wanted / ess, (rhat - 1) / (spec.rule.rhat - 1))
+
+
+class RuleCheck:
+    """Judges the draws of a source, as far as an accumulator of all its columns has come."""
+
+    def __init__(self, spec: DrawSpec, accumulator: Accumulator, source: Source) -> None:
+        self.spec, self.accumulator, self.source = spec, accumulator, source
+        self.stats = RunningStats(accumulator, spec.watched, spec.groups)
+        extra = [gelman_geweke_figures] if spec.rule.psrf or spec.rule.geweke else []
+        self._parts = [mixing_figures, trend_figures, *extra]
+        # The column that failed last is the likeliest to fail again, so it is tried first.
+        self._slowest: Indices | None = None
+        self._last_failure = -1
+
+    def may_pass(self, dropped: int) -> bool:
+        """Whether the running figures without `dropped` blocks earn an exact check."""
+        spec = self.spec
+        if self._slowest is not None:
+            alone = RunningStats(self.accumulator, spec.watched[self._slowest], spec.groups)
+            figures = alone.figures(dropped, mixing_figures)
+            if figures["rhat"][0] > 0 and missed(self.estimates(figures, np.arange(1), _SLACK)):
+                return False
+        figures = self.stats.figures(dropped, mixing_figures)
+        places, found = self.judged(figures, dropped * self.accumulator.width)
+        far_off = missed(self.estimates(figures, places, _SLACK))
+        self._slowest = self.worst_first(figures, places)[:1] if far_off else None
+        if found or far_off:
+            return False
+        figures = self.stats.figures(dropped, *self._parts)
+        return not missed(self.classical(figures, places) + self.trends(figures, places))
+
+    def judge(
+        self, burn_in: int, *, explain: bool = False, exact: Figures | None = None
+    ) -> CheckResult:
+        """The rule on every draw from `burn_in` on.
+
+        This ends at the first miss, unless asked to `explain` it by the worst parameters' figures,
+        or given the `exact` figures of every column.
+        """
+        spec, result = self.spec, CheckResult(burn_in, self.accumulator.count)
+        if (kept := result.draws - burn_in) < FEWEST_BLOCKS:
+            result.faults.append(faults.too_short(kept, FEWEST_BLOCKS))
+        if not kept:
+            return result
+        figures = self._kept_figures(burn_in)
+        places, found = self.judged(figures, burn_in)
+        result.faults += faults.chain_faults(self.accumulator, spec) + found
+        result.fixed = spec.named(spec.watched[figures["fixed"] > 0])
+        if kept >= FEWEST_BLOCKS and len(places):
+            result.trends = self.trends(figures, places)
+            result.thresholds = self.classical(figures, places)
+            far_off = missed(self.estimates(figures, places, _SLACK))
+        else:
+            far_off = []
+
+        columns = spec.watched[self.worst_first(figures, places)]
+        explained = min(MOST_BLOCKERS, _EXPLAINED_VALUES // (spec.chains * kept)) if explain else 0
+        if exact is not None:
+            exact = {key: figure[columns] for key, figure in exact.items()}
+        else:
+            columns = columns if result.passed and not far_off else columns[:explained]
+            columns, exact = self._exact_figures(columns, burn_in, explained)
+        measures = self._exact_measures(columns, exact)
+        if far_off:  # an estimate is shown only where no exact figure of its kind misses
+            shown = {measure.condition.partition("_")[0] for measure in missed(measures)}
+            measures += [
+                m for m in missed(self.estimates(figures, places)) if m.condition not in shown
+            ]
+        result.thresholds = measures + result.thresholds
+        result.rare = spec.named(np.sort(columns[exact["rare"] > 0]))
+        result.cautions = self._cautions(burn_in)
+        return result
+
+    def judged(self, figures: Figures, burn_in: int) -> tuple[Indices, list[Blocker]]:
+        """The places in `figures` that have diagnostics, and the blockers among the others."""
+        spec, fixed = self.spec, figures["fixed"] > 0
+        bad = self.accumulator.last_non_finite.max(axis=0)[spec.watched] >= burn_in
+        places = np.flatnonzero(~(fixed | bad))
+        found = faults.non_finite(self.accumulator, spec, burn_in)
+        idle = spec.watched[fixed | self.accumulator.all_nan(spec.watched)]
+        return places, found + faults.idle(spec, idle, only_idle=not (len(places) or found))
+
+    def worst_first(self, figures: Figures, places: Indices) -> Indices:
+        factors = length_factor(figures["ess"][places], figures["rhat"][places], self.spec)
+        return places[np.argsort(-factors, kind="stable")]
+
+    def estimates(self, figures: Figures, places: Indices, slack: float = 1.0) -> list[Measure]:
+        """R-hat, ESS and MCSE from the block summaries, against targets eased by `slack`."""
+        spec, columns = self.spec, self.spec.watched[places]
+        rhat = spec.rule.rhat + (slack - 1) * (spec.rule.rhat - 1)
+        ess = spec.least_ess / slack
+        if spec.independent < spec.chains:
+            # The exact ESS takes chains as independent; only this estimate sees that they are not.
+            ess = max(ess, spec.independent_ess)
+        measures = [
+            Measure("rhat", columns, figures["rhat"][places], rhat, estimate=True),
+            Measure("ess", columns, figures["ess"][places], ess, estimate=True),
+        ]
+        if spec.rule.mcse:
+            share = figures["ess"][places] ** -0.5
+            measures.append(Measure("mcse", columns, share, spec.rule.mcse * slack, estimate=True))
+        return measures
+
+    def trends(self, figures: Figures, places: Indices) -> list[Measure]:
+        return [
+            Measure(key, self.spec.watched[places], figures[key][places], level / len(places))
+            for key, level in TREND_LEVELS.items()
+            if len(places)
+        ]
+
+    def classical(self, figures: Figures, places: Indices) -> list[Measure]:
+        """The PSRF and Geweke's z, where the rule asks for them."""
+        limits = {"psrf": self.spec.rule.psrf, "geweke": self.spec.rule.geweke}
+        return [
+            Measure(key, self.spec.watched[places], np.abs(figures[key][places]), limit)
+            for key, limit in limits.items()
+            if limit
+        ]
+
+    def statistic(self, name: str, start: int) -> Array | None:
+        """A sampler statistic's (chains, draws) from `start` on, if the run has it."""
+        if (column := self.spec.statistic(name)) is None:
+            return None
+        stop = self.accumulator.count
+        return self.source.columns(self.spec.chains, start, stop, np.array([column]))[..., 0]
+
+    def _kept_figures(self, burn_in: int) -> Figures:
+        """The kept draws are cut into blocks afresh, so that they are judged the same alone."""
+        if not burn_in:
+            return self.stats.figures(0, *self._parts)
+        spec, kept = self.spec, range(burn_in, self.accumulator.count)
+
+        def of(slab: slice) -> Figures:
+            columns = spec.watched[slab]
+            accumulator = accumulated(self.source, spec.chains, kept, columns)
+            stats = RunningStats(accumulator, np.arange(len(columns)), spec.groups)
+            return stats.figures(0, *self._parts)
+
+        slabs = column_chunks(len(spec.watched), 4 * SLOTS * spec.chains, _SLAB_VALUES)
+        return joined([of(slab) for slab in slabs])
+
+    def _exact_figures(
+        self, worst_first: Indices, burn_in: int, at_least: int
+    ) -> tuple[Indices, Figures]:
+        """Measure columns until one fails and `at_least` are done, or until none is left."""
+        spec, draws = self.spec, self.accumulator.count
+        exact = Exact(spec.chains, draws - burn_in, spec.groups)
+        done, parts, failed = [worst_first[:0]], [exact.of(np.empty((spec.chains, 0, 0)))], False
+        for slab in self._slabs(worst_first, spec.chains * (draws - burn_in), at_least):
+            values = self.source.columns(spec.chains, burn_in, draws, slab)
+            done.append(slab)
+            parts.append(exact.of(values, with_mcse=spec.rule.mcse is not None))
+            for measure in missed(self._exact_measures(slab, parts[-1])):
+                self._last_failure, failed = measure.columns[measure.misses()[0]], True
+            if failed and sum(map(len, done)) >= at_least:
+                break
+        return np.concatenate(done), joined(parts)
+
+    def _slabs(self, worst_first: Indices, each: int, at_least: int) -> Iterator[Indices]:
+        """Ever more of the worst columns; then the rest in stored order, which reads faster."""
+        order = worst_first[np.argsort(worst_first != self._last_failure, kind="stable")]
+        widest = max(THREADS, _SLAB_VALUES // each)
+        for part in np.split(order, [max(cut, at_least) for cut in (1, 5, 17, 33)]):
+            part = np.sort(part)
+            yield from (part[first : first + widest] for first in range(0, len(part), widest))
+
+    def _exact_measures(self, columns: Indices, exact: Figures) -> list[Measure]:
+        rule, ess, tail = self.spec.rule, self.spec.least_ess, exact["ess_either_tail"]
+        has_tail = ~np.isnan(tail)  # a binary parameter has none, and is not held to one
+        measures = [
+            Measure("rhat", columns, exact["rhat"], rule.rhat),
+            Measure("ess_bulk", columns, exact["ess_bulk"], ess),
+            Measure("ess_tail", columns[has_tail], tail[has_tail], ess),
+        ]
+        if rule.mcse is not None:
+            measures.append(Measure("mcse", columns, exact["ess_mean"] ** -0.5, rule.mcse))
+        return [measure for measure in measures if len(measure.columns)]
+
+    def _cautions(self, burn_in: int) -> list[Blocker]:
+        """What the sampler itself reports against the draws.
+
+        A burn-in that is no clear transient may be a chain's visit to the very region where the
+        sampler fails, so the divergences in it still count.
+        """
+        found = []
+        flags = self.statistic("divergent__", burn_in if burn_in and self.stats.burn_in()[1] else 0)
+        if flags is not None and (count := int((flags > 0).sum())):
+            found.append(faults.divergences(count))
+        if (energy := self.statistic("energy__", burn_in)) is not None:
+            found += faults.low_energy(energy)
+        return found

@@ -1,0 +1,106 @@
+"""A tracker's running figures, for people to watch. They play no part in the verdict."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streamdiag.model.draws import Array, Figures
+from streamdiag.model.status import Condition, Milestone, RuleProgress
+from streamdiag.stats.checkpoints import FEWEST_BLOCKS
+from streamdiag.stats.energy import ebfmi
+from streamdiag.tracking.check import length_factor, missed
+from streamdiag.tracking.faults import too_short
+from streamdiag.tracking.running_stats import (
+    RunningStats,
+    gelman_geweke_figures,
+    mixing_figures,
+    moment_figures,
+    trend_figures,
+)
+from streamdiag.tracking.tracker import Tracker
+
+_ENERGY_WINDOW = 4096  # draws; keeps the cost flat
+_MILESTONE_GROWTH = 1.05
+
+
+class RunningFigures(NamedTuple):
+    progress: RuleProgress
+    parameters: Figures  # a column for each of `spec.parameters`
+    chains: Figures  # acceptance, divergences and ebfmi; NaN where the sampler does not say
+
+
+def running_figures(
+    tracker: Tracker, history: list[Milestone], burn_in: int | None
+) -> RunningFigures:
+    """The figures as they stand; without `burn_in`, the rule's choice of it is left out."""
+    spec, accumulator, check = tracker.spec, tracker.accumulator, tracker.check
+    dropped = check.stats.burn_in()[0] if burn_in is None else burn_in // accumulator.width
+    parts = mixing_figures, trend_figures, gelman_geweke_figures, moment_figures
+    figures = RunningStats(accumulator, spec.parameters, spec.groups).figures(dropped, *parts)
+    figures["shortfall"] = length_factor(figures["ess"], figures["rhat"], spec)
+    figures["undefined"] = accumulator.all_nan(spec.parameters).astype(float)
+    figures["watched"] = (watching := np.isin(spec.parameters, spec.watched)).astype(float)
+    watched = {key: figure[..., watching] for key, figure in figures.items()}
+    progress = _progress(tracker, watched, dropped * accumulator.width, history)
+    return RunningFigures(progress, figures, _chain_figures(tracker, dropped))
+
+
+def _progress(
+    tracker: Tracker, figures: Figures, burn_in: int, history: list[Milestone]
+) -> RuleProgress:
+    spec, check, count = tracker.spec, tracker.check, tracker.accumulator.count
+    least = max(spec.rule.min_draws, FEWEST_BLOCKS)
+    length = Condition(
+        condition="min_draws",
+        label="draws a chain",
+        value=count,
+        target=least,
+        at_least=True,
+        met=count >= least,
+    )
+    short = [] if length.met else [too_short(count, least)]
+    if count < FEWEST_BLOCKS:
+        return RuleProgress(judged=count, conditions=[length], blockers=short)
+
+    places, blockers = check.judged(figures, burn_in)
+    blockers, needed, measures = tracker.chain_faults + blockers, None, []
+    if len(places):
+        measures = check.estimates(figures, places)
+        # Estimates can pass while the exact figures, which decide, do not.
+        last = tracker.last_check
+        if last and last.thresholds and (last.passed or not missed(measures)):
+            measures = last.thresholds
+        else:
+            measures += check.classical(figures, places)
+        measures = measures + check.trends(figures, places)
+        factor = figures["shortfall"][places].max()
+        if not blockers and np.isfinite(factor):
+            needed = max(least, round(burn_in + (count - burn_in) * max(factor, 1.05)))
+        if not history or count >= _MILESTONE_GROWTH * history[-1].draws:
+            worst = {key: figures[key][places].max() for key in ("rhat", "psrf", "psrf_upper")}
+            history = [*history, Milestone(draws=count, ess=figures["ess"][places].min(), **worst)]
+    misses = [blocker for measure in measures for blocker in measure.blockers(spec.names)]
+    return RuleProgress(
+        burn_in=burn_in,
+        judged=count,
+        draws_needed=needed,
+        conditions=[length, *(measure.worst(spec.names) for measure in measures)],
+        blockers=blockers + misses + short,
+        history=history,
+    )
+
+
+def _chain_figures(tracker: Tracker, dropped: int) -> Figures:
+    spec, accumulator = tracker.spec, tracker.accumulator
+    unknown: Array = np.full(spec.chains, np.nan)
+    acceptance = accumulator.move_rate(dropped)
+    if (column := spec.statistic("accept_stat__")) is not None:
+        acceptance = accumulator.blocks(np.array([column]), dropped).chain_means[:, 0]
+    start = max(dropped * accumulator.width, accumulator.count - _ENERGY_WINDOW)
+    energy = tracker.check.statistic("energy__", start)
+    reported = spec.statistic("divergent__") is not None
+    return {
+        "acceptance": acceptance,
+        "divergences": tracker.divergences.astype(float) if reported else unknown,
+        "ebfmi": unknown if energy is None else ebfmi(energy),
+    }
