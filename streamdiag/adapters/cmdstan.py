@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from streamdiag.adapters.checks import refuse
-from streamdiag.adapters.session import BATCH_SECONDS, Session
+from streamdiag.adapters.session import BATCH_SECONDS, Session, refuse
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.formats.follower import Follower
 from streamdiag.formats.stan_mending import mend_in_place

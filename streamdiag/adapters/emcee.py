@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streamdiag.adapters.checks import refuse
-from streamdiag.adapters.session import BATCH_SECONDS, Session
+from streamdiag.adapters.session import BATCH_SECONDS, Session, refuse
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.model.draws import Array, as_rows
 from streamdiag.model.errors import InputError, needing, whole_number

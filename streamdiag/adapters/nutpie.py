@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streamdiag.adapters.checks import refuse
-from streamdiag.adapters.session import Session
+from streamdiag.adapters.session import Session, refuse
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.model.draws import Array, Variables, as_rows
 from streamdiag.model.errors import InputError, needing, whole_number

@@ -10,8 +10,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from streamdiag.adapters.checks import refuse
-from streamdiag.adapters.session import Session
+from streamdiag.adapters.session import Session, refuse
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.model.errors import InputError, needing, whole_number
 from streamdiag.model.rule import Rule

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, Self
 
@@ -249,3 +249,8 @@ class Interrupts:
         if not self._is_patient:
             raise KeyboardInterrupt
         self._is_patient = False
+
+
+def refuse(options: Mapping[str, Any], name: str, remedy: str, *, allowed: object = None) -> None:
+    if options.get(name, allowed) is not allowed:
+        raise InputError(f"The adapter cannot take {name}={options[name]!r:.80}. {remedy}")

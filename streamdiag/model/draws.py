@@ -16,7 +16,6 @@ from streamdiag.model.verdict import Verdict
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
-Figures = dict[str, Array]  # by name; each has an axis of columns
 Variables = Mapping[str, Any]  # arrays whose first axes are draws, or chains and draws
 Figures = dict[str, Array]
 
