@@ -15,7 +15,7 @@ import psutil
 from streamdiag.adapters.session import BATCH_SECONDS, Session, refuse
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.formats.follower import Follower
-from streamdiag.formats.stan_mending import mend_in_place
+from streamdiag.formats.stan import mend_in_place
 from streamdiag.model.draws import Array
 from streamdiag.model.errors import InputError, needing, whole_number
 from streamdiag.model.rule import Rule

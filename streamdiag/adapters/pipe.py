@@ -17,9 +17,10 @@ from streamdiag.client.chain import Chain
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.observer import Observer
 from streamdiag.client.run import Run
-from streamdiag.formats.base import Block
-from streamdiag.formats.rows import RowReader, split_names
+from streamdiag.formats.reader import Block
+from streamdiag.formats.tables import PipeReader
 from streamdiag.model.errors import InputError
+from streamdiag.model.names import checked_names, split_names
 from streamdiag.model.rule import Rule
 from streamdiag.model.spec import RunSpec
 from streamdiag.model.status import RunStatus
@@ -30,7 +31,7 @@ from streamdiag.wire import messages as m
 SIBLING_SECONDS = 3.0  # pipes that are launched together reach the monitor within this
 
 
-class Plan(NamedTuple):
+class PipeOptions(NamedTuple):
     name: str
     chains: int
     chain: int | None  # None if this pipe carries them all
@@ -40,18 +41,23 @@ class Plan(NamedTuple):
     key: str | None
 
 
-def join(observer: Observer, plan: Plan, names: tuple[str, ...]) -> Run:
+def join(observer: Observer, options: PipeOptions, names: tuple[str, ...]) -> Run:
     spec = RunSpec.checked(
-        names, plan.rule, None, name=plan.name, chains=plan.chains, sequential=plan.sequential
+        names,
+        options.rule,
+        None,
+        name=options.name,
+        chains=options.chains,
+        sequential=options.sequential,
     )
-    if plan.key is not None:
-        run = _started(observer, spec, "key", plan.key)
-    elif plan.start is not None:
-        run = plan.name
-    elif plan.chain is None or plan.chains == 1:
+    if options.key is not None:
+        run = _started(observer, spec, "key", options.key)
+    elif options.start is not None:
+        run = options.name
+    elif options.chain is None or options.chains == 1:
         run = _started(observer, spec, "alone", secrets.token_hex(16))
     else:
-        run = _shared(observer, spec, plan.chain)
+        run = _shared(observer, spec, options.chain)
     opened = observer.open(run)
     assert opened.spec
     _check_same(opened.spec, spec)
@@ -104,13 +110,13 @@ def _check_same(found: RunSpec, wanted: RunSpec) -> None:
         )
 
 
-class Feed:
-    def __init__(self, run: Run, plan: Plan, warmup: int) -> None:
+class PipedChains:
+    def __init__(self, run: Run, options: PipeOptions, warmup: int) -> None:
         self.run = run
-        indices = range(plan.chains) if plan.chain is None else [plan.chain]
-        self.chains = [run.chain(index, start=plan.start) for index in indices]
+        indices = range(options.chains) if options.chain is None else [options.chain]
+        self.chains = [run.chain(index, start=options.start) for index in indices]
         # A sampler that rejoins after its first draw has its warm-up behind it.
-        self._warmup_left = dict.fromkeys(self.chains, 0 if plan.start else warmup)
+        self._warmup_left = dict.fromkeys(self.chains, 0 if options.start else warmup)
         self._by_label: dict[str, Chain] = {}
 
     def add(self, block: Block) -> None:
@@ -146,43 +152,54 @@ _CHUNK_BYTES = 1 << 20
 _LISTEN_SECONDS = 0.05
 # A sampler has this long to end by itself, or this many of its longest pauses between rows.
 _GRACE_SECONDS, _GRACE_PAUSES = 2.0, 3
-_FADING = 0.99  # a pause long ago says little of the next
+_PAUSE_DECAY = 0.99  # a pause long ago says little of the next
 
 
 def run_pipe(
-    plan: Plan, names: str | None, warmup: int, monitor: MonitorArgument
+    options: PipeOptions, names: str | None, warmup: int, monitor: MonitorArgument
 ) -> Verdict | None:
     if not (sys.stdin and sys.stdout):  # a socket would take the closed descriptor's number
         raise InputError("Standard input or output is closed. Use /dev/null for one not needed.")
-    if plan.chain is not None and plan.chain >= plan.chains:
+    if options.chain is not None and options.chain >= options.chains:
         raise InputError(
-            f"There is no chain {plan.chain} with --chains {plan.chains}. Number the chains "
+            f"There is no chain {options.chain} with --chains {options.chains}. Number the chains "
             "from 0, and give every pipe their count as --chains."
         )
-    reader = RowReader(None if names is None else split_names(names))
+    reader = PipeReader(None if names is None else _given_names(names))
     observer = Observer(monitor)
     observer.runs()  # a wrong connection file fails now, and not at the first rows
     warnings.showwarning = lambda message, *_, **__: _say(str(message))
-    session = _Session(observer, plan, reader, warmup)
-    feed = session.relay()
-    verdict = _verdict(observer, feed, plan.sequential)
+    piped = _InputLoop(observer, options, reader, warmup).relay()
+    verdict = _verdict(observer, piped, options.sequential)
     if verdict:
         print(verdict, file=sys.stderr)
     else:
-        _say(f"No verdict until the other chains have run. See `streamdiag wait {feed.run.id}`.")
+        _say(f"No verdict until the other chains have run. See `streamdiag wait {piped.run.id}`.")
     return verdict
 
 
-class _Session:
-    def __init__(self, observer: Observer, plan: Plan, reader: RowReader, warmup: int) -> None:
-        self._observer, self._plan, self._reader, self._warmup = observer, plan, reader, warmup
-        self._feed: Feed | None = None
+def _given_names(text: str) -> tuple[str, ...]:
+    names = split_names(text)
+    return checked_names(names if len(names) > 1 else text.split() or [""])
+
+
+class _InputLoop:
+    def __init__(
+        self, observer: Observer, options: PipeOptions, reader: PipeReader, warmup: int
+    ) -> None:
+        self._observer, self._options, self._reader, self._warmup = (
+            observer,
+            options,
+            reader,
+            warmup,
+        )
+        self._piped: PipedChains | None = None
         self._heard: float | None = None
         self._longest_pause = 0.0
         self._ended = False
         self._signal = 0
 
-    def relay(self) -> Feed:
+    def relay(self) -> PipedChains:
         """Send rows until they end or there are enough, and close the chains.
 
         After an error or SIGTERM, the rows are delivered at exit and the chains stay open, to be
@@ -196,17 +213,17 @@ class _Session:
             for note in self._reader.notes():
                 _say(note)
             self._let_sampler_end()
-        if self._feed and self._signal == signal.SIGINT:
-            self._feed.run.stop()
+        if self._piped and self._signal == signal.SIGINT:
+            self._piped.run.stop()
         elif self._signal:
             sys.exit(128 + self._signal)
-        if not self._feed:
+        if not self._piped:
             raise InputError(
                 "No row of numbers came on standard input. Print one draw a line, and check "
                 "that the sampler started."
             )
-        self._feed.close()
-        return self._feed
+        self._piped.close()
+        return self._piped
 
     def _take_rows(self) -> None:
         """Signals are noted and not raised, so that no row is lost."""
@@ -216,12 +233,12 @@ class _Session:
         }
         try:
             last = False
-            while not (last or self._ended or (self._feed and self._feed.should_stop())):
+            while not (last or self._ended or (self._piped and self._piped.should_stop())):
                 last = bool(self._signal)  # one more read takes what was printed before it
                 if (data := self._read()) is not None:
                     for block in self._reader.read(data):
-                        self._feed = self._feed or self._join()
-                        self._feed.add(block)
+                        self._piped = self._piped or self._join()
+                        self._piped.add(block)
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
@@ -231,22 +248,22 @@ class _Session:
         if not select.select([_STDIN], [], [], _LISTEN_SECONDS)[0]:
             return None
         now = time.monotonic()
-        if self._feed and self._heard:
-            self._longest_pause = max(_FADING * self._longest_pause, now - self._heard)
-        self._heard = now if self._feed else None
+        if self._piped and self._heard:
+            self._longest_pause = max(_PAUSE_DECAY * self._longest_pause, now - self._heard)
+        self._heard = now if self._piped else None
         data = os.read(_STDIN, _CHUNK_BYTES)
         self._ended = not data
         return data
 
-    def _join(self) -> Feed:
-        plan = self._plan
-        if plan.chains > 1 and plan.chain is None and not self._reader.labels_chains:
+    def _join(self) -> PipedChains:
+        options = self._options
+        if options.chains > 1 and options.chain is None and not self._reader.labels_chains:
             raise InputError(
-                f"The run has {plan.chains} chains. Say which one this pipe carries with --chain, "
-                "or print a column named chain."
+                f"The run has {options.chains} chains. Say which one this pipe carries with "
+                "--chain, or print a column named chain."
             )
         assert self._reader.names
-        return Feed(join(self._observer, plan, self._reader.names), plan, self._warmup)
+        return PipedChains(join(self._observer, options, self._reader.names), options, self._warmup)
 
     def _let_sampler_end(self) -> None:
         """Leaving at once would kill, by SIGPIPE, a sampler that is about to read the stop."""
@@ -255,15 +272,15 @@ class _Session:
             self._read()
 
 
-def _verdict(observer: Observer, feed: Feed, sequential: bool) -> Verdict | None:
+def _verdict(observer: Observer, piped: PipedChains, sequential: bool) -> Verdict | None:
     """Wait for the other chains while they run; those yet to start may be waiting for this one."""
-    patience = time.monotonic() + 2 * SIBLING_SECONDS * (not sequential)
-    while not (status := observer.status(feed.run.id)).verdict:
+    deadline = time.monotonic() + (0 if sequential else 2 * SIBLING_SECONDS)
+    while not (status := observer.status(piped.run.id)).verdict:
         idle = any(chain.phase in ("waiting", "silent") for chain in status.chains)
-        if idle and time.monotonic() > patience:
+        if idle and time.monotonic() > deadline:
             return None
         with contextlib.suppress(TimeoutError):
-            return feed.run.wait(timeout=1)
+            return piped.run.wait(timeout=1)
     return status.verdict
 
 

@@ -18,11 +18,15 @@ from streamdiag.analysis.sources import reading
 from streamdiag.client.chain import Chain
 from streamdiag.client.observer import Observer
 from streamdiag.client.run import Run, start
-from streamdiag.formats.base import Block
-from streamdiag.formats.chains import in_natural_order, matching_columns
-from streamdiag.formats.files import check_distinct, whole_file_kind
+from streamdiag.formats.files import (
+    WRITTEN_WHOLE,
+    checked_format,
+    matching_columns,
+    whole_file_kind,
+)
 from streamdiag.formats.follower import Follower, Replaced
-from streamdiag.formats.formats import WRITTEN_WHOLE, checked_format
+from streamdiag.formats.paths import check_distinct, in_natural_order
+from streamdiag.formats.reader import Block
 from streamdiag.model.errors import InputError, StreamdiagError
 from streamdiag.model.rule import Rule
 from streamdiag.model.text import listing, plural

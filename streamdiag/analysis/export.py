@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from streamdiag.analysis.sources import existing, load, names_a_run
-from streamdiag.formats.csv_writing import write_csv
-from streamdiag.formats.destination import check_free, staged
 from streamdiag.formats.files import without_companions
 from streamdiag.formats.netcdf import write_netcdf
-from streamdiag.formats.stan_mending import mend_stan
+from streamdiag.formats.paths import check_free, staged
+from streamdiag.formats.stan import mend_stan
+from streamdiag.formats.tables import write_csv
 from streamdiag.model.errors import InputError
 from streamdiag.model.text import plural
 
@@ -24,6 +24,7 @@ def export(
     draws: int | None = None,
     force: bool = False,
     format: str | None = None,
+    chains: int | None = None,
     monitor: str | Path | None = None,
 ) -> list[str]:
     """Write draws [burn_in, draws): by default a verdict's range, or all. Says what was done."""
@@ -35,12 +36,12 @@ def export(
                 f"Cannot tell what to write to {out}. End its name in .nc for NetCDF or .csv for "
                 "CSV; a folder takes mended copies of Stan's own files."
             )
-        chains = without_companions(existing(sources))
-        copies = mend_stan(chains, out, burn_in=burn_in or 0, draws=draws, force=force)
+        files = without_companions(existing(sources))
+        copies = mend_stan(files, out, burn_in=burn_in or 0, draws=draws, force=force)
         return [f"Wrote {plural(len(copies), 'mended Stan file')} to {out}."]
 
     check_free(out, paths, force=force)
-    named = load(sources, format=format, monitor=monitor)
+    named = load(sources, format=format, chains=chains, monitor=monitor)
     chain_count, length, _ = named.values.shape
     start, stop = (named.verdict.burn_in, named.verdict.draws) if named.verdict else (0, length)
     start, stop = start if burn_in is None else burn_in, stop if draws is None else draws

@@ -9,35 +9,34 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from streamdiag.formats.files import read_files
-from streamdiag.model.draws import Draws, from_array
+from streamdiag.formats.arrays import from_variables
+from streamdiag.formats.files import from_frame, read_files
+from streamdiag.formats.netcdf import from_tree
+from streamdiag.model.draws import Draws, check_axes, from_array
 from streamdiag.model.errors import InputError
 from streamdiag.model.text import listing
 
 
 def as_draws(source: Any, names: Iterable[str] | None = None, chains: int | None = None) -> Draws:
-    # Readers are imported late, since most callers hold a plain array.
+    """The draws in anything that `summary` takes. `chains` confirms how many chains there are."""
     if isinstance(source, Draws):
         draws = source
+    elif hasattr(source, "columns") and hasattr(source, "dtypes"):
+        draws = from_frame(source)
     elif hasattr(source, "posterior") or hasattr(source, "dims"):
-        from streamdiag.formats.arrays import from_tree
-
         draws = from_tree(source)
     elif isinstance(source, Mapping):
-        from streamdiag.formats.arrays import from_variables
-
-        draws = from_variables(source)
+        draws = from_variables(source, chains)
     elif hasattr(source, "load") and hasattr(source, "wait"):
         draws = source.load()
     elif paths := _paths(source):
-        draws = load(paths)
+        draws = load(paths, chains=chains)
     else:
         return from_array(source, names, chains)
-    return (
-        draws
-        if names is None
-        else replace(draws, names=from_array(draws.values, names, len(draws.values)).names)
-    )
+    check_axes(draws.values.shape, len(draws.values) if chains is None else chains)
+    if names is None:
+        return draws
+    return replace(draws, names=from_array(draws.values, names, len(draws.values)).names)
 
 
 def _paths(source: Any) -> list[str]:
@@ -46,7 +45,11 @@ def _paths(source: Any) -> list[str]:
 
 
 def load(
-    sources: Sequence[str], *, format: str | None = None, monitor: str | Path | None = None
+    sources: Sequence[str],
+    *,
+    format: str | None = None,
+    chains: int | None = None,
+    monitor: str | Path | None = None,
 ) -> Draws:
     """A file wins over a run of the same name."""
     if not sources:
@@ -55,7 +58,7 @@ def load(
         return _load_run(sources[0], monitor)
     paths = existing(sources)
     with reading(sum(path.stat().st_size for path in paths)) as advance:
-        return read_files(paths, format, advance)
+        return read_files(paths, format, advance, chains)
 
 
 def existing(sources: Sequence[str]) -> list[Path]:

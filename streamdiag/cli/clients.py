@@ -36,10 +36,10 @@ def pipe(
 
     Exits as `wait` does, or with 124 if the verdict depends on chains that are not running.
     """
-    from streamdiag.adapters.pipe import Plan, run_pipe
+    from streamdiag.adapters.pipe import PipeOptions, run_pipe
 
-    plan = Plan(name, chains, chain, rule, sequential, start, key)
-    verdict = run_pipe(plan, names, warmup, monitor)
+    options = PipeOptions(name, chains, chain, rule, sequential, start, key)
+    verdict = run_pipe(options, names, warmup, monitor)
     raise typer.Exit(EXIT_CODES[verdict.status] if verdict else TIMED_OUT)
 
 

@@ -22,6 +22,7 @@ Format = Annotated[
         "mrbayes, cobaya, getdist, csv, npy or netcdf."
     ),
 ]
+Chains = Annotated[int | None, typer.Option(min=1, help="How many chains there are.")]
 BurnIn = Annotated[
     str,
     typer.Option(
@@ -51,6 +52,7 @@ def summary(
         typer.Option(metavar="NAME", help="Add this parameter's Geweke z against the start point."),
     ] = None,
     format: Format = None,
+    chains: Chains = None,
     monitor: MonitorOption = None,
 ) -> None:
     """Exact diagnostics of finished draws, and a judgement."""
@@ -60,7 +62,7 @@ def summary(
     given = {"rhat": rhat, "ess": ess, "only": only, "ignore": ignore}
     settings = {key: value for key, value in given.items() if value is not None}
     rule = Rule().changed(**settings) if settings else None
-    draws = load(sources, format=format, monitor=monitor)
+    draws = load(sources, format=format, chains=chains, monitor=monitor)
     result = summarise(
         draws,
         burn_in=burn_in,
@@ -93,13 +95,21 @@ def export(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace what is at --out.")] = False,
     format: Format = None,
+    chains: Chains = None,
     monitor: MonitorOption = None,
 ) -> None:
     """Write draws for ArviZ, posterior or cmdstanpy."""
     from streamdiag.analysis.export import export as write
 
     for sentence in write(
-        sources, out, burn_in=burn_in, draws=draws, force=force, format=format, monitor=monitor
+        sources,
+        out,
+        burn_in=burn_in,
+        draws=draws,
+        force=force,
+        format=format,
+        chains=chains,
+        monitor=monitor,
     ):
         print(printable(sentence))
 

@@ -7,12 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from streamdiag.formats.cells import Dialect, is_blank
-from streamdiag.formats.chains import FileChain, in_natural_order
-from streamdiag.formats.iterations import Iterations
-from streamdiag.formats.layout import Layout, Line, damaged
-from streamdiag.formats.parser import CHUNK, Lines
-from streamdiag.formats.table import Table
+from streamdiag.formats.delimited import (
+    CHUNK,
+    Dialect,
+    Layout,
+    Line,
+    Lines,
+    RowParser,
+    damaged,
+    is_blank,
+)
+from streamdiag.formats.paths import in_natural_order
+from streamdiag.formats.reader import FileChain, Iterations
 from streamdiag.model.draws import Array
 from streamdiag.model.errors import InputError
 from streamdiag.model.names import checked_names
@@ -86,14 +92,14 @@ def _entries(index: Path) -> Iterator[tuple[str, slice]]:
 
 def _rows(path: Path, advance: Callable[[int], None]) -> Array:
     """Each row's iteration, value and line number."""
-    table = Table(path, Layout(Dialect(None), 2, ["iteration", "value"], Line(0, "")))
+    parser = RowParser(path, Layout(Dialect(None), 2, ["iteration", "value"], Line(0, "")))
     lines, seen, parts = Lines(path), 0, []
     with path.open("rb") as file:
         while True:
             data = file.read(CHUNK)
             texts = lines.feed(data) if data else [*lines.feed(b"", final=True), lines.rest]
             numbers = [number for number, text in enumerate(texts, seen + 1) if text.strip()]
-            values = table.parse(numbers, [texts[number - seen - 1] for number in numbers])
+            values = parser.parse(numbers, [texts[number - seen - 1] for number in numbers])
             parts.append(np.column_stack([values, numbers]))
             seen += len(texts)
             advance(len(data))

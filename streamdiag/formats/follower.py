@@ -7,20 +7,21 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from streamdiag.formats.base import Block
-from streamdiag.formats.parser import CHUNK, Parser
+from streamdiag.formats.delimited import CHUNK
+from streamdiag.formats.files import Parser
+from streamdiag.formats.reader import Block
 from streamdiag.model.errors import InputError
 
-_LANDMARK = 1024
-_OPENING = 1 << 20
-Stamp = tuple[int, int, int]
+_END_BYTES = 1024
+_KEPT_BYTES = 1 << 20
+FileState = tuple[int, int, int]
 
 
 class Replaced(Exception):
     """The file no longer starts with what was read from it. Follow it afresh."""
 
 
-class Extent(NamedTuple):
+class Prefix(NamedTuple):
     """A file's first `size` bytes, known again by their two ends."""
 
     size: int = 0
@@ -28,23 +29,23 @@ class Extent(NamedTuple):
     tail: bytes = b""
 
     @staticmethod
-    def of(file: BinaryIO, size: int) -> "Extent":
-        length, descriptor = min(size, _LANDMARK), file.fileno()
+    def of(file: BinaryIO, size: int) -> "Prefix":
+        length, descriptor = min(size, _END_BYTES), file.fileno()
         ends = (os.pread(descriptor, length, place) for place in (0, size - length))
-        return Extent(size, *ends)
+        return Prefix(size, *ends)
 
-    def plus(self, data: bytes) -> "Extent":
-        head = self.head + data[: _LANDMARK - len(self.head)]
-        return Extent(self.size + len(data), head, (self.tail + data[-_LANDMARK:])[-_LANDMARK:])
+    def plus(self, data: bytes) -> "Prefix":
+        head = self.head + data[: _END_BYTES - len(self.head)]
+        return Prefix(self.size + len(data), head, (self.tail + data[-_END_BYTES:])[-_END_BYTES:])
 
     def starts(self, file: BinaryIO) -> bool:
-        return Extent.of(file, self.size) == self
+        return Prefix.of(file, self.size) == self
 
 
-class Earlier(NamedTuple):
+class OldContents(NamedTuple):
     """What a file held before its sampler was launched."""
 
-    extent: Extent = Extent()
+    prefix: Prefix = Prefix()
     opening: bytes = b""
     is_intact: bool = True
 
@@ -60,18 +61,18 @@ class Follower(Parser):
         super().__init__(path, format)
         self.repeated = 0
         self._given_format = format
-        self._read = Extent()
-        self._earlier = Earlier()
+        self._read = Prefix()
+        self._old = OldContents()
         self._differs = False  # from what the file held earlier
-        self._caught_up: Stamp | None = None
+        self._caught_up: FileState | None = None
         if skip_present and (size := self.size()):
             with path.open("rb") as file:
-                self._earlier = Earlier(Extent.of(file, size), file.read(min(size, _OPENING)))
+                self._old = OldContents(Prefix.of(file, size), file.read(min(size, _KEPT_BYTES)))
 
     def afresh(self) -> "Follower":
         """A follower of the same file from its start, which still skips what this one skips."""
         follower = Follower(self.path, self._given_format)
-        follower._earlier = self._earlier
+        follower._old = self._old
         return follower
 
     @property
@@ -81,29 +82,29 @@ class Follower(Parser):
     @property
     def is_repeating(self) -> bool:
         """Whether the file is being written again as it was, so far."""
-        is_short = self.position < self._earlier.extent.size
-        return is_short and not (self._earlier.is_intact or self._differs)
+        is_short = self.position < self._old.prefix.size
+        return is_short and not (self._old.is_intact or self._differs)
 
     def size(self) -> int:
-        stamp = self._stamp()
-        return stamp[0] if stamp else 0
+        state = self._file_state()
+        return state[0] if state else 0
 
     def poll(self) -> list[Block] | None:
         """The draws in the next few megabytes; None if nothing is new. May raise `Replaced`."""
-        stamp = self._stamp()
-        if stamp is None and not self.position:
-            self._earlier = self._earlier._replace(is_intact=False)
-        if stamp is None or stamp == self._caught_up:
+        state = self._file_state()
+        if state is None and not self.position:
+            self._old = self._old._replace(is_intact=False)
+        if state is None or state == self._caught_up:
             return None
         try:
             with self.path.open("rb") as file:
-                data = self._next(file, stamp[0])
+                data = self._next(file, state[0])
         except FileNotFoundError:
             return None
         if not data:
-            self._caught_up = stamp
+            self._caught_up = state
             return None
-        is_old = self._earlier.is_intact and self.position < self._earlier.extent.size
+        is_old = self._old.is_intact and self.position < self._old.prefix.size
         same = self._same_length(data) if self.is_repeating else 0
         self._read = self._read.plus(data)
         blocks = self.feed(data[:same]) if same else []
@@ -115,15 +116,15 @@ class Follower(Parser):
         return self.feed(b"", final=True)
 
     def _next(self, file: BinaryIO, size: int) -> bytes:
-        earlier = self._earlier.extent
-        if self._earlier.is_intact and not self.position:
+        earlier = self._old.prefix
+        if self._old.is_intact and not self.position:
             if not earlier.starts(file):
-                self._earlier = self._earlier._replace(is_intact=False)
+                self._old = self._old._replace(is_intact=False)
             elif size == earlier.size:
                 return b""
         old = earlier.size - self.position
         file.seek(self.position)
-        data = file.read(min(old, CHUNK) if old > 0 and self._earlier.is_intact else CHUNK)
+        data = file.read(min(old, CHUNK) if old > 0 and self._old.is_intact else CHUNK)
         # Checked after the read, so that a rewrite in between cannot splice two runs.
         if not self._read.starts(file):
             raise Replaced(self.path)
@@ -131,12 +132,12 @@ class Follower(Parser):
 
     def _same_length(self, data: bytes) -> int:
         """How much of `data` is as it was. Past the opening that was kept, all is taken to be."""
-        expected = np.frombuffer(self._earlier.opening[self.position :][: len(data)], np.uint8)
+        expected = np.frombuffer(self._old.opening[self.position :][: len(data)], np.uint8)
         changes = np.flatnonzero(expected != np.frombuffer(data, np.uint8)[: len(expected)])
         self._differs = bool(len(changes))
-        return int(changes[0]) if self._differs else self._earlier.extent.size - self.position
+        return int(changes[0]) if self._differs else self._old.prefix.size - self.position
 
-    def _stamp(self) -> Stamp | None:
+    def _file_state(self) -> FileState | None:
         try:
             status = self.path.stat()
         except FileNotFoundError:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from streamdiag.formats.base import Block, Reader
-from streamdiag.formats.cells import Dialect
-from streamdiag.formats.layout import Layout, Line, damaged
-from streamdiag.formats.table import Table
+from streamdiag.formats.delimited import Dialect, Layout, Line, Lines, RowParser, damaged
+from streamdiag.formats.reader import Block, FileChain, Reader
 from streamdiag.model.draws import Array
+from streamdiag.model.names import numbered_names
+from streamdiag.model.text import listing
 
 DECLARATION = re.compile(r"\s*(\w+)\s*=\s*zeros\(\s*([\d.]+(?:e\+?\d+)?)\s*,\s*(\d+)\s*\)")
 SIZE = re.compile(r"\s*(\d+|[\d.]+e\+\d+) (\d+)\s*$")
@@ -27,7 +27,7 @@ class QuesoReader(Reader):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._scalars: dict[str, tuple[int, list[Array]]] = {}
-        self._table: Table | None = None
+        self._row_parser: RowParser | None = None
         self._scalar: str | None = None
         self._is_matlab = False
         self._planned = self._rows = self._arrays = 0
@@ -68,16 +68,16 @@ class QuesoReader(Reader):
 
     def _is_size(self, sized: re.Match[str]) -> bool:
         """Rows are written with 17 digits, so only a rerun's first line is two integers."""
-        return self._table is None or int(sized[2]) == self._table.layout.width
+        return self._row_parser is None or int(sized[2]) == self._row_parser.layout.width
 
     def _begin(self, variable: str, planned: str, width: int) -> Iterator[Block]:
-        self._table = Table(self.path, Layout(Dialect(None), width, None, Line(0, "")))
+        self._row_parser = RowParser(self.path, Layout(Dialect(None), width, None, Line(0, "")))
         scalar = _SCALAR_VARIABLE.search(variable) or _SCALAR_FILE.search(self.path.stem)
         self._scalar = _COLUMNS[scalar[1].lower()] if scalar and width == 1 else None
         if self._scalar:
             self._scalars[self._scalar] = (max(int(float(planned)), 1), [])
             return
-        self.names = tuple(f"x[{column + 1}]" for column in range(width))
+        self.names = tuple(numbered_names(width))
         self._planned, self._rows, self.finished = int(float(planned)), 0, False
         self._arrays += 1
         if self._arrays > 1:
@@ -88,10 +88,10 @@ class QuesoReader(Reader):
     def _flush(self, numbers: list[int], rows: list[str]) -> Iterator[Block]:
         if not rows:
             return
-        if self._table is None:
+        if self._row_parser is None:
             cause = "QUESO's opening line, 'name = zeros(N,d);' or 'N d', is missing. Restore it."
             raise damaged(self.path, numbers[0], cause)
-        values = self._table.parse(numbers, rows)
+        values = self._row_parser.parse(numbers, rows)
         numbers.clear()
         rows.clear()
         if self._scalar:
@@ -116,3 +116,38 @@ def rejection_notes(chain: Path) -> list[str]:
         if found := _REJECTED.findall(path.read_text("utf-8-sig", "backslashreplace")):
             notes.append(f"{path.name} gives a rejection proportion of {found[-1]}.")
     return notes
+
+
+def is_queso(lines: list[str]) -> bool:
+    if any(map(DECLARATION.match, lines[:5])):
+        return True
+    size = SIZE.match(lines[0]) if len(lines) > 1 else None
+    if size is None or len(lines[1].split()) != int(size[2]):
+        return False
+    return int(size[2]) != 2 or not SIZE.match(lines[1])
+
+
+def with_scalars(chain: FileChain, reader: QuesoReader, notes: list[str]) -> FileChain:
+    """Add QUESO's log-likelihood and log-target, from the chain's file or those beside it."""
+    scalars = reader.scalars()
+    for path in scalar_files(reader.path):
+        beside, lines = QuesoReader(path), Lines(path)
+        beside.feed(lines.feed(path.read_bytes(), final=True))
+        beside.finish(lines.rest)
+        scalars |= beside.scalars()
+    notes += rejection_notes(reader.path)
+    for name, series in list(scalars.items()):
+        if not (len(series) and chain.length - 1 <= len(series) <= chain.length):
+            notes.append(
+                f"{name} is left out: {chain.label} has {chain.length:,} draws, "
+                f"but there are {len(series):,} values of it."
+            )
+            del scalars[name]
+    if not scalars:
+        return chain
+    length = min(map(len, scalars.values()))
+    if length < chain.length:
+        notes.append(f"QUESO left the last {listing([*scalars])} unfilled; that draw is left out.")
+    columns = [np.concatenate(chain.parts), *scalars.values()]
+    values = np.column_stack([column[:length] for column in columns])
+    return FileChain(chain.label, (*chain.names, *scalars), [values])

@@ -1,24 +1,44 @@
-"""Stan CSV, as CmdStan and RStan write it."""
+"""Stan CSV, as CmdStan and RStan write it, and mended copies of an interrupted run."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from streamdiag.formats.base import Block, TableReader
-from streamdiag.formats.cells import Dialect, is_comment
-from streamdiag.formats.layout import Layout, Line, content, damaged
-from streamdiag.formats.table import Table
+from streamdiag.formats.delimited import (
+    CHUNK,
+    Dialect,
+    Layout,
+    Line,
+    Lines,
+    RowParser,
+    content,
+    damaged,
+    is_blank,
+    is_comment,
+)
+from streamdiag.formats.paths import check_distinct, check_free, staged
+from streamdiag.formats.reader import Block, TableReader
 from streamdiag.model.draws import Array
+from streamdiag.model.errors import InputError
+from streamdiag.model.names import stan_name
 
 SETTING = re.compile(r'"?#\s*(\w+)\s*=\s*([^\s,;"]*)')
 ADAPTED = "Adaptation terminated"
 TIMING = "Elapsed Time"
 _NOT_MCMC = ("optimize", "optim", "variational", "pathfinder", "laplace", "diagnose", "log_prob")
+_FOOTER = (
+    "# \n#  Elapsed Time: 0 seconds (Warm-up)\n"
+    "#                0 seconds (Sampling)\n#                0 seconds (Total)\n# \n"
+)
+_INDENTED_SETTING = re.compile(r"#( +)(\w+)(?: = ?(.*?))?(?: ?\(Default\))?\s*")
+_TEXT_SETTINGS = re.compile(r"stan_\w+|model_name|init|\w*file|stancflags")
 
 
-def bracketed(label: str) -> str:
-    """`theta.1.2` is `theta[1,2]`."""
-    return re.sub(r"(?:\.\d+)+", lambda found: f"[{found[0][1:].replace('.', ',')}]", label)
+def is_stan(lines: Sequence[str]) -> bool:
+    marks = (line for line in lines[:5000] if "stan_version_major" in line or ADAPTED in line)
+    return any(map(is_comment, marks))
 
 
 class StanReader(TableReader):
@@ -42,7 +62,7 @@ class StanReader(TableReader):
                 return Layout(Dialect(), len(labels), labels, header)
         return None
 
-    def _open(self, layout: Layout) -> Table:
+    def _open(self, layout: Layout) -> RowParser:
         if layout.labels is None:
             cause = "the header of column names is missing. Restore it from another chain's file."
             raise damaged(self.path, content(self._held)[0].number, cause)
@@ -53,11 +73,11 @@ class StanReader(TableReader):
                     cause = f"Stan's {found[2]} method makes no chains. Give the output of sample."
                     raise damaged(self.path, line.number, cause)
         self._columns = [column for column, label in enumerate(layout.labels) if label]
-        self._name([bracketed(layout.labels[column]) for column in self._columns])
+        self._name([stan_name(layout.labels[column]) for column in self._columns])
         # Without a step size the sampler is fixed_param, which has no warm-up whatever is set.
         if "stepsize__" in layout.labels:
             self._warmup_left = self._saved_warmup()
-        return Table(self.path, layout._replace(text_columns=frozenset()))
+        return RowParser(self.path, layout._replace(text_columns=frozenset()))
 
     def _saved_warmup(self) -> int:
         from_rstan = "warmup" in self.settings
@@ -96,3 +116,167 @@ class StanReader(TableReader):
             yield Block(values[:warmup], warmup=True)
         if warmup < len(values):
             yield Block(values[warmup:])
+
+
+class _CountedFile(NamedTuple):
+    path: Path
+    settings: dict[str, str]
+    warmup: int  # rows
+    draws: int
+
+
+def mend_stan(
+    paths: Sequence[Path],
+    folder: Path,
+    *,
+    burn_in: int = 0,
+    draws: int | None = None,
+    force: bool = False,
+) -> list[Path]:
+    """Write draws [burn_in, draws) of each file, by default all that they share, into `folder`.
+
+    Each copy gets a footer, and CmdStan's config and metric JSON beside it. Returns the CSV files.
+    """
+    check_distinct(paths)
+    chains = [_count_rows(path) for path in paths]
+    shortest = min(chains, key=lambda chain: chain.draws)
+    stop = shortest.draws if draws is None else draws
+    if not 0 <= burn_in < stop <= shortest.draws:
+        raise InputError(
+            f"{shortest.path} has {shortest.draws:,} draws after warm-up, so draws {burn_in:,} to "
+            f"{stop:,} cannot be kept. Ask for a range that every file has."
+        )
+    ids = [chain.settings.get("id", "") for chain in chains]
+    if len(set(ids)) < len(ids) or not all(re.fullmatch(r"[1-9]\d*", each) for each in ids):
+        ids = [str(number) for number in range(1, len(ids) + 1)]
+    # cmdstanpy finds a fit's chains by this pattern of names.
+    base = re.sub(r"[-_.]?\d+$", "", paths[0].stem) or "chain"
+    copies = [folder / f"{base}_{each}.csv" for each in ids]
+    if any(folder.exists() and folder.samefile(path.parent) for path in paths):
+        raise InputError(f"{folder} holds the files being read. Choose another folder for --out.")
+    for copy in copies:
+        for target in (copy, _beside(copy, "config"), _beside(copy, "metric")):
+            check_free(target, paths, force=force)
+    with staged(folder) as scratch:
+        for chain, copy, chain_id in zip(chains, copies, ids, strict=True):
+            _mend(chain, scratch / copy.name, chain_id, burn_in, stop)
+    return copies
+
+
+def mend_in_place(paths: Sequence[Path], burn_in: int, draws: int, *, warmup: bool) -> None:
+    """Cut one fit's files to draws [burn_in, draws), with or without their saved warm-up.
+
+    The caller has read those draws, so they are not parsed again.
+    """
+    with staged(paths[0].parent) as scratch:
+        for path in paths:
+            chain = _count_rows(path, whole=False)
+            chain_id = chain.settings["id"]
+            _mend(chain, scratch / chain.path.name, chain_id, burn_in, draws, warmup)
+
+
+def _beside(path: Path, kind: str) -> Path:
+    return path.with_name(f"{path.stem}_{kind}.json")
+
+
+def _count_rows(path: Path, *, whole: bool = True) -> _CountedFile:
+    """Parsing every row keeps a damaged one out of a copy; else this stops after warm-up."""
+    lines, reader, warmup, draws = Lines(path), StanReader(path), 0, 0
+    with path.open("rb") as file:
+        while (whole or not draws) and (data := file.read(CHUNK if whole else 1 << 16)):
+            text = lines.feed(data)
+            if not (reader.lines_seen or is_stan(text)):
+                break
+            for block in reader.feed(text):
+                warmup += len(block.values) if block.warmup else 0
+                draws += 0 if block.warmup else len(block.values)
+    if not reader.settings:
+        raise InputError(
+            f"{path} is not a file that Stan wrote, so it cannot be mended. "
+            "For other draws, give an --out that ends in .nc or .csv."
+        )
+    return _CountedFile(path, reader.settings, warmup, draws)
+
+
+def _mend(
+    chain: _CountedFile, copy: Path, chain_id: str, burn_in: int, stop: int, warmup: bool = True
+) -> None:
+    settings = chain.settings
+    iterations = (stop - burn_in) * int(settings.get("thin", 1))
+    changes = {"num_samples": iterations, "num_chains": 1, "id": chain_id}
+    if not warmup:
+        changes["save_warmup"] = "false"
+    if "iter" in settings:
+        changes["iter"] = int(settings.get("warmup", 0)) + iterations
+    opening: list[str] = []
+    adaptation: list[str] = []
+    row = -chain.warmup - 2  # the header is one more line before draw 0
+    with (
+        chain.path.open(encoding="utf-8-sig", errors="surrogateescape") as source,
+        copy.open("w", encoding="utf-8", errors="surrogateescape") as target,
+    ):
+        footer = _FOOTER
+        for line in source:
+            if TIMING in line and is_comment(line):
+                timing = line + source.read()
+                footer = f"# \n{timing.strip()}\n" if "(Total)\n#" in timing else footer
+            elif is_comment(line) and row < -chain.warmup - 1:
+                opening.append(_changed(line, changes))
+                target.write(opening[-1])
+            elif is_comment(line) and row < 0:
+                adaptation.append(line)
+                target.write(line)
+            elif not (is_comment(line) or is_blank(line)):
+                row += 1
+                if burn_in <= row < stop or row < -chain.warmup or (warmup and row < 0):
+                    target.write(line)
+        target.write(footer)
+    if "num_samples" in settings:  # RStan has no such files
+        config = _config(opening)
+        config.setdefault("output", {})["file"] = copy.name
+        _beside(copy, "config").write_text(json.dumps(config, indent=2))
+        if metric := _metric(adaptation, settings.get("metric", "diag_e")):
+            _beside(copy, "metric").write_text(json.dumps(metric))
+
+
+def _changed(line: str, changes: dict[str, Any]) -> str:
+    found = re.match(r"#\s*(\w+)\s*=\s*", line)
+    return f"{found[0]}{changes[found[1]]}\n" if found and found[1] in changes else line
+
+
+def _config(opening: list[str]) -> dict[str, Any]:
+    """CmdStan's config JSON is the tree that the opening comments show by indentation."""
+    found = [match for line in opening if (match := _INDENTED_SETTING.fullmatch(line))]
+    root: dict[str, Any] = {}
+    branches = [(0, root)]
+    for setting, following in zip(found, [*found[1:], None], strict=True):
+        depth, text = len(setting[1]), setting[3]
+        key = re.sub(r"^stan_version_(\w+)", r"stan_\1_version", setting[2])
+        key = "model_name" if key == "model" else key
+        while branches[-1][0] >= depth:
+            branches.pop()
+        parent = branches[-1][1]
+        if text is None or key == "metric" or (following and len(following[1]) > depth):
+            parent[key] = {} if text is None else {"value": text}
+            branches.append((depth, parent[key]))
+        else:
+            is_number = re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?", text)
+            parent[key] = (
+                json.loads(text) if is_number and not _TEXT_SETTINGS.fullmatch(key) else text
+            )
+    return root
+
+
+def _metric(adaptation: list[str], kind: str) -> dict[str, Any] | None:
+    steps = re.findall(r"Step size = (\S+)", "".join(adaptation))
+    if not steps:
+        return None
+    rows = list(_numbers(adaptation))
+    inverse = rows if kind == "dense_e" else [value for row in rows for value in row]
+    return {"stepsize": float(steps[0]), "metric_type": kind, "inv_metric": inverse}
+
+
+def _numbers(comments: list[str]) -> Iterator[list[float]]:
+    for line in comments:
+        if re.match(r"#\s*-?\d", line):
+            yield [float(cell) for cell in line[1:].split(",")]

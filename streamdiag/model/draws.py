@@ -35,10 +35,12 @@ class Draws:
     rule: Rule | None = None  # a stored run's
 
 
-def as_numbers(values: ArrayLike, what: str) -> Array:
+def as_numbers(values: ArrayLike, what: str, *, allow_complex: bool = False) -> Array:
     """As float64, with NaN for what is masked."""
     try:
         array = np.asanyarray(values)
+        if allow_complex and array.dtype.kind == "c":
+            return array
         if array.dtype.kind not in "biufO":
             raise TypeError(f"they are of type {array.dtype.name}")
         array = array.astype(np.float64, copy=False)
@@ -68,7 +70,8 @@ def check_axes(shape: tuple[int, ...], chains: int | None) -> None:
         raise InputError(
             f"Draws of shape {shape} would be {found:,} chains of {draws:,} draws. Put chains on "
             "the first axis and draws on the second: draws[None] for one chain, or "
-            f"draws.swapaxes(0, 1) for emcee's. If they are so already, pass chains={found}."
+            f"draws.swapaxes(0, 1) for emcee's. If they are so already, pass chains={found} "
+            f"(or --chains {found})."
         )
 
 

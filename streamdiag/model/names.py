@@ -78,6 +78,7 @@ def column_names(
     axes: int,
     dims: Mapping[str, Sequence[str | None]] | None = None,
     coords: Mapping[str, Iterable[object] | None] | None = None,
+    separator: str = ", ",
 ) -> list[str]:
     """A name for each element of arrays whose first `axes` axes are draws, or chains and draws.
 
@@ -87,19 +88,22 @@ def column_names(
     for name, values in variables.items():
         labels = [(coords or {}).get(dim or "") for dim in (dims or {}).get(name, ())]
         for part in (".real", ".imag") if np.iscomplexobj(values) else ("",):
-            names += element_names(f"{name}{part}", values.shape[axes:], labels)
+            names += element_names(f"{name}{part}", values.shape[axes:], labels, separator)
     return names
 
 
 def element_names(
-    name: str, shape: Sequence[int], labels: Sequence[Iterable[object] | None] = ()
+    name: str,
+    shape: Sequence[int],
+    labels: Sequence[Iterable[object] | None] = (),
+    separator: str = ", ",
 ) -> list[str]:
     """In C order. Labels that repeat or are too long give way to positions, counted from 0."""
     axes = [list(map(str, range(size))) for size in shape]
     for axis, given in enumerate(labels[: len(shape)]):
         if given is not None and len(texts := label_texts(given)) == shape[axis]:
             axes[axis] = texts
-    names = [f"{name}[{', '.join(index)}]" for index in product(*axes)] if axes else [name]
+    names = [f"{name}[{separator.join(index)}]" for index in product(*axes)] if axes else [name]
     if labels and (len(set(names)) < len(names) or any(len(n) > LONGEST_NAME for n in names)):
         return element_names(name, shape)
     return names

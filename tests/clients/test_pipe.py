@@ -9,7 +9,8 @@ import pytest
 from support import COMMAND, ROOT, ar, cli, eventually, need_program
 
 import streamdiag as sd
-from streamdiag.formats.rows import RowReader, split_names
+from streamdiag.formats.tables import PipeReader
+from streamdiag.model.names import split_names
 
 DRAWS = ar(chains=1, draws=40)[0]
 
@@ -19,7 +20,7 @@ def text_of(draws, between=",", end="\n"):
 
 
 def read(text, names, piece):
-    reader, data = RowReader(names), text.encode()
+    reader, data = PipeReader(names), text.encode()
     pieces = [*(data[at : at + piece] for at in range(0, len(data), piece)), b""]
     values = np.concatenate([block.values for part in pieces for block in reader.read(part)])
     return reader.names, values
@@ -58,7 +59,7 @@ def test_rows_read_the_same_however_they_are_spelt_and_cut(between, end, naming)
     ],
 )
 def test_names_settle_what_the_rows_alone_would_leave_open(text, names, expected):
-    np.testing.assert_array_equal(read(text, split_names(names), 3)[1], expected)
+    np.testing.assert_array_equal(read(text, split_names(names.replace(" ", ",")), 3)[1], expected)
 
 
 @pytest.mark.parametrize(

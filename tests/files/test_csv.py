@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from streamdiag.analysis.sources import load
-from streamdiag.formats.parser import Parser
+from streamdiag.formats.files import Parser
 from streamdiag.model.errors import InputError
 
 NAMES = ("mu", "theta[1,2]", "log sigma")

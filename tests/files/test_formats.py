@@ -49,7 +49,7 @@ def test_stan_warm_up_is_dropped(read, settings, marker):
 
 def test_stan_fixed_param_has_no_warm_up(read):
     draws = read({"a.csv": stan(SAVED, rows(STAN), "lp__,accept_stat__,z.2.real")})
-    assert draws.names[2] == "z[2].real"
+    assert draws.names[2] == "z[2,real]"
     np.testing.assert_array_equal(draws.values[0], STAN)
 
 
@@ -201,7 +201,10 @@ def test_npy(tmp_path):
     for saved, expected in ((X, X), (X[0], X[:1]), (X[0, :, 0], X[:1, :, :1])):
         np.save(path, saved)
         np.testing.assert_array_equal(load([str(path)]).values, expected)
-    for saved, cause in ((X.swapaxes(0, 1), "axes"), (np.array([{}]), "not a whole array")):
+    for saved, cause in (
+        (X.swapaxes(0, 1), "30 chains of 2 draws"),
+        (np.array([{}]), "not a whole array"),
+    ):
         np.save(path, saved)
         with pytest.raises(InputError, match=cause):
             load([str(path)])
@@ -216,7 +219,7 @@ def test_netcdf_from_arviz(tmp_path):
     tree = xarray.DataTree.from_dict({"posterior": posterior, "sample_stats": statistics})
     tree.to_netcdf(path, engine="h5netcdf")
     draws = load([str(path)])
-    for name, expected in (("theta[2,1]", theta[:, :, 1, 0]), ("divergent__", X[..., 0] > 1)):
+    for name, expected in (("theta[1, 0]", theta[:, :, 1, 0]), ("divergent__", X[..., 0] > 1)):
         np.testing.assert_array_equal(draws.values[..., draws.names.index(name)], expected[:, :25])
     path.write_bytes(path.read_bytes()[:3000])
     with pytest.raises(InputError, match="not a whole NetCDF file"):

@@ -107,10 +107,10 @@ def test_dicts_trees_and_pandas_agree_with_arviz():
     expected = az.rhat(tree)
     for source in (variables, tree, tree.posterior):
         frame = sd.summary(source, all=True).to_pandas()
-        assert frame.loc["theta[2,1]", "rhat"] == pytest.approx(float(expected["theta"][1, 0]))
+        assert frame.loc["theta[1, 0]", "rhat"] == pytest.approx(float(expected["theta"][1, 0]))
         assert frame.loc["mu", "rhat"] == pytest.approx(float(expected["mu"]))
         assert "geweke[3]" in frame
-    assert sd.summary(tree.posterior["theta"]).names[3] == "theta[2,1]"
+    assert sd.summary(tree.posterior["theta"]).names[3] == "theta[1, 0]"
 
 
 def test_the_table_fits_80_columns_and_keeps_its_digits():

@@ -114,7 +114,10 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(text, tmp_path):
     [
         (b"who,right\nAda,1\n", "no row of headings"),
         (b"judge,correct\nAda,1\nBo,\n", "line 3.*correct is ''"),
-        (b"judge,correct\nLovelace, Ada,1\n", "line 2: 3 cells under 2"),
+        (
+            b"judge,correct\nLovelace, Ada,1\n",
+            "line 2: this row has 3 cells, but the others have 2",
+        ),
         (b"judge,correct\nZo\xeb,1\n", "not UTF-8"),
     ],
 )

@@ -1,16 +1,26 @@
-"""What every incremental reader does: lines in, blocks of draws out."""
+"""What every reader of text does: lines in, blocks of draws out, with each iteration once."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from streamdiag.formats.cells import is_blank, is_comment
-from streamdiag.formats.layout import Layout, Line, count_rows, find_layout
-from streamdiag.formats.table import Table
-from streamdiag.model.draws import Array
-from streamdiag.model.text import listing
+import numpy as np
+
+from streamdiag.formats.delimited import (
+    Layout,
+    Line,
+    RowParser,
+    count_rows,
+    damaged,
+    find_layout,
+    is_blank,
+    is_comment,
+)
+from streamdiag.model.draws import Array, Mask
+from streamdiag.model.text import listing, plural
 
 _STARTS_A_NUMBER = frozenset("-0123456789")
 
@@ -60,7 +70,7 @@ class TableReader(Reader):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._table: Table | None = None
+        self._row_parser: RowParser | None = None
         self._held: list[Line] = []
         self._recent: deque[str] = deque(maxlen=200)
 
@@ -68,7 +78,7 @@ class TableReader(Reader):
         return [*self._release(), *super().finish(rest)]
 
     @abstractmethod
-    def _open(self, layout: Layout) -> Table:
+    def _open(self, layout: Layout) -> RowParser:
         """Choose the columns and set `names`."""
 
     @abstractmethod
@@ -88,21 +98,21 @@ class TableReader(Reader):
         return find_layout(self.path, self._held)
 
     def _take(self, first: int, lines: list[str]) -> Iterator[Block]:
-        if self._table:
-            yield from self._read(self._table, first, lines)
+        if self._row_parser:
+            yield from self._read(self._row_parser, first, lines)
         else:
             self._held += [Line(*numbered) for numbered in enumerate(lines, first)]
             if self._is_ready():
                 yield from self._release()
 
     def _release(self) -> Iterator[Block]:
-        if not self._table and self._held and (layout := self._layout()):
-            self._table = self._open(layout)
+        if not self._row_parser and self._held and (layout := self._layout()):
+            self._row_parser = self._open(layout)
             held, self._held = self._held, []
-            yield from self._read(self._table, held[0].number, [line.text for line in held])
+            yield from self._read(self._row_parser, held[0].number, [line.text for line in held])
 
-    def _read(self, table: Table, first: int, lines: list[str]) -> Iterator[Block]:
-        header = table.layout.header
+    def _read(self, parser: RowParser, first: int, lines: list[str]) -> Iterator[Block]:
+        header = parser.layout.header
         heading = header.text.strip()
         skipped = max(header.number, self.ignored_lines)
         numbers: list[int] = []
@@ -110,8 +120,8 @@ class TableReader(Reader):
 
         def flush() -> Iterator[Block]:
             if rows:
-                self._recent += rows[-200:] if table.layout.width < 1000 else rows[-20:]
-                yield from self._blocks(table.parse(numbers, rows), numbers)
+                self._recent += rows[-200:] if parser.layout.width < 1000 else rows[-20:]
+                yield from self._blocks(parser.parse(numbers, rows), numbers)
                 numbers.clear()
                 rows.clear()
 
@@ -146,3 +156,65 @@ class TableReader(Reader):
         if renamed := [name for name, label in zip(names, labels, strict=True) if name != label]:
             self._notes.append(f"Columns that repeat a name are kept as {listing(renamed)}.")
         self.names = tuple(names)
+
+
+class Iterations:
+    def __init__(self, path: Path, label: str) -> None:
+        self._path = path
+        self._label = label
+        self._seen = array("d")
+        self._first_row: Array | None = None
+        self._repeats = 0
+
+    def fresh(self, counts: Array, rows: Array, numbers: Sequence[int]) -> Mask:
+        """Which rows are new. A repeat keeps its first value, which may already be judged."""
+        if not np.isfinite(counts).all():
+            line = numbers[int(np.argmin(np.isfinite(counts)))]
+            raise damaged(self._path, line, f"{self._label} is missing. Mend or delete the line.")
+        if self._first_row is None:
+            self._first_row = rows[0].copy()
+        reached = np.maximum.accumulate(np.r_[self._seen[-1] if self._seen else -np.inf, counts])
+        new: Mask = counts > reached[:-1]
+        self._seen.frombytes(counts[new].tobytes())
+        if not new.all():
+            seen = np.array(self._seen)
+            known = seen[np.searchsorted(seen, counts)] == counts
+            # Back at the start is another chain or a rerun, unless the first row was just doubled.
+            doubled = (reached[:-1] == seen[0]) & (rows == self._first_row).all(axis=1)
+            wrong = ~new & (~known | ((counts == seen[0]) & ~doubled))
+            if wrong.any():
+                at = int(np.argmax(wrong))
+                raise damaged(
+                    self._path,
+                    numbers[at],
+                    f"{self._label} is {counts[at]:.0f} after {reached[at]:.0f}, so the rows are "
+                    "not one chain in order. Give each chain or run its own file, or add a "
+                    "'chain' column; sort rows that are out of order.",
+                )
+            self._repeats += int((~new).sum())
+        return new
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._repeats:
+            repeats = plural(self._repeats, "iteration")
+            notes.append(f"{self._path.name} repeats {repeats}; each counts once.")
+        steps = np.diff(self._seen)
+        # Some samplers log iteration 1 and then every hundredth, so the usual step is the measure.
+        if len(steps) > 1 and len(gaps := np.flatnonzero(steps >= 1.9 * np.median(steps))):
+            before, after = self._seen[gaps[0]], self._seen[gaps[0] + 1]
+            notes.append(
+                f"{self._path.name} has {plural(len(gaps), 'gap')} in {self._label}, the first "
+                f"from {before:.0f} to {after:.0f}. No draws are filled in."
+            )
+        return notes
+
+
+class FileChain(NamedTuple):
+    label: str  # the file, and the chain if the file holds several
+    names: tuple[str, ...]
+    parts: list[Array]  # consecutive (draws, columns) blocks
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.parts))

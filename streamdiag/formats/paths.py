@@ -1,11 +1,25 @@
-"""Where an export goes. Nothing is replaced unasked, and no half-written file is left."""
+"""The files that a user names. Nothing is replaced unasked, and no half-written file is left."""
 
 import contextlib
+import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from streamdiag.model.errors import InputError
+
+
+def in_natural_order(labels: Iterable[str]) -> list[str]:
+    """Chain 2 before chain 10."""
+    return sorted(labels, key=lambda label: re.sub(r"\d+", lambda n: n[0].zfill(20), label))
+
+
+def check_distinct(paths: Sequence[Path]) -> None:
+    seen: set[Path] = set()
+    for path in paths:
+        if path.resolve() in seen:
+            raise InputError(f"{path} is given twice, and would count as two chains. Give it once.")
+        seen.add(path.resolve())
 
 
 def check_free(target: Path, sources: Sequence[Path], *, force: bool) -> None:
