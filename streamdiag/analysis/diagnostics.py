@@ -114,6 +114,8 @@ class Diagnostics(KeptDraws):
     def multivariate(self) -> tuple[float, str]:
         """The multivariate PSRF of the parameters that vary, and any remark on it."""
         columns = self._columns[self.varies]
+        if self.source.lp_apart:
+            columns = columns[columns != self.spec.statistic("lp__")]
         if self.chains < 2 or len(columns) < 2:
             return math.nan, "it needs two chains and two parameters"
         if len(columns) >= self.chains * (self.draws - 1):

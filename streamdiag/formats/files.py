@@ -5,6 +5,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -125,6 +126,9 @@ def read_files(
     format = checked_format(format)
     check_distinct(paths)
     kinds = {path: whole_file_kind(path, format) for path in paths}
+    origin = listing([path.name for path in paths], most=2)
+    if list(kinds.values()) == ["netcdf"]:
+        return replace(read_netcdf(paths[0]), origin=origin)
     notes: list[str] = []
     chains: list[FileChain] = []
     if indexes := [path for path in paths if kinds[path] == "index"]:
@@ -139,7 +143,7 @@ def read_files(
             else:
                 with path.open("rb") as file:
                     chains += _text_chains(Parser(path, format), file, advance, notes)
-    return combine(chains, listing([path.name for path in paths], most=2), notes)
+    return combine(chains, origin, notes)
 
 
 def from_frame(frame: Any) -> Draws:

@@ -87,7 +87,8 @@ def _from_groups(posterior: Any, statistics: Any, source: str) -> Draws:
         order = np.argsort(columns)
         values, names = values[:, :, order], [names[column] for column in order]
     notes = (f"Variables that are not numbers are left out: {listing(text)}.",) if text else ()
-    return without_padding(Draws(values, checked_names(names), notes=notes))
+    draws = Draws(values, checked_names(names), notes=notes, lp_apart=not is_export)
+    return without_padding(draws)
 
 
 def _sampled(group: Any) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
