@@ -7,6 +7,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from streamdiag.model.draws import Array, Indices
+from streamdiag.model.errors import InputError
+from streamdiag.model.names import column_named
 from streamdiag.model.status import (
     ChainFigures,
     DetailQuery,
@@ -50,7 +52,10 @@ def table(run: ServedRun, query: TableQuery) -> ParameterTable:
 
 def detail(run: ServedRun, query: DetailQuery) -> ParameterDetail:
     spec, figures = run.spec, run.judging.figures
-    column = spec.names.index(query.name) if query.name in spec.names else -1
+    try:
+        column = column_named(spec.names, query.name)
+    except InputError as error:
+        raise Refusal("invalid", str(error)) from None
     if not len(place := np.flatnonzero(spec.parameters == column)):
         raise Refusal("invalid", f"This run has no parameter {query.name!r}.")
     if not figures.table:
@@ -62,7 +67,7 @@ def detail(run: ServedRun, query: DetailQuery) -> ParameterDetail:
         draws, kept, history = digest.draws, digest.sample(burn_in), digest.history()
     (row,) = _rows(run, figures, place, query, by_chain=True)
     return ParameterDetail(
-        name=query.name,
+        name=spec.names[column],
         row=row,
         burn_in=burn_in,
         draws=draws,
