@@ -25,6 +25,7 @@ PREDICTORS = (
 )
 NAMES = ("lp__", "intercept", *PREDICTORS)
 _PRIOR_VARIANCE = 25.0
+_CHAINS = 4
 _WARMUP = 1000
 _SIMULATED_ROWS = 1500
 
@@ -101,9 +102,6 @@ def sample(model: Model, chain: Chain, seed: int, pace: float) -> None:
             stop = chain.push(np.append(density, beta), warmup=made <= _WARMUP)
             if pace:
                 time.sleep(pace)
-
-
-_CHAINS = 4
 
 
 def run_demo(

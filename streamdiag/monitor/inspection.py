@@ -1,93 +1,225 @@
 """Parameters in detail, from running figures and stored draws; only for those asked about."""
 
 import math
+import re
+import threading
+from fnmatch import translate
+from functools import cached_property, lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from streamdiag.model.draws import Array, Indices
-from streamdiag.model.errors import InputError
+from streamdiag.model.draws import Array, Figures, Indices, Mask
 from streamdiag.model.names import column_named
+from streamdiag.model.spec import RunSpec
 from streamdiag.model.status import (
     ChainFigures,
     DetailQuery,
     ParameterDetail,
+    ParameterMilestone,
     ParameterRow,
     ParameterTable,
     TableQuery,
     Window,
 )
-from streamdiag.monitor.digest import TRACED_CHAINS, TraceSummary
-from streamdiag.monitor.judging import Figures
-from streamdiag.monitor.ordering import Ordering
-from streamdiag.monitor.run import ServedRun
+from streamdiag.monitor.workers import RunFigures
+from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.autocorrelation import autocorrelation
-from streamdiag.stats.distribution import MOST_BARS, central_range
+from streamdiag.stats.checkpoints import FEWEST_BLOCKS
+from streamdiag.stats.distribution import MOST_BARS, central_range, envelope
+from streamdiag.store.folder import ChainFiles
+from streamdiag.tracking.running_stats import (
+    RunningStats,
+    Source,
+    gelman_geweke_figures,
+    mixing_figures,
+)
 from streamdiag.wire.messages import Refusal
 
+_TRACED_CHAINS = 8
 _SPARK_POINTS = 48
-_MOST_BINS = 120
-_WINDOW_VALUES = 1 << 22  # read at once
-_KEPT_DIGESTS = 4  # a run, so that a few people can each watch their own parameter
-
-_orderings: WeakKeyDictionary[ServedRun, Ordering] = WeakKeyDictionary()
-_digests: WeakKeyDictionary[ServedRun, list[TraceSummary]] = WeakKeyDictionary()
-
-
-def table(run: ServedRun, query: TableQuery) -> ParameterTable:
-    figures = run.judging.figures
-    ordering = _orderings.setdefault(run, Ordering(run.spec))
-    places = ordering.places(figures.table, query) if figures.table else np.arange(0)
-    shown = places[query.offset : query.offset + query.limit]
-    standing = figures.standing
-    return ParameterTable(
-        total=len(places),
-        burn_in=standing.burn_in,
-        judged=standing.judged,
-        window=min(query.window, standing.judged),
-        rows=_rows(run, figures, shown, query, by_chain=query.by_chain),
-    )
+_MOST_HISTOGRAM_BINS = 120
+_MOST_TRACE_BINS = 4096
+_MOST_SAMPLED = 1 << 18  # values kept for the histogram
+_TRACE_VALUES, _WINDOW_VALUES = 1 << 20, 1 << 22  # read at once
+_MILESTONE_GROWTH = 1.3
+_KEPT_SUMMARIES = 4  # a run, so that a few people can each watch their own parameter
 
 
-def detail(run: ServedRun, query: DetailQuery) -> ParameterDetail:
-    spec, figures = run.spec, run.judging.figures
-    try:
+class TraceSummary:
+    """One column's whole past in flat memory, so that watching it reads each stored draw once."""
+
+    def __init__(self, spec: RunSpec, column: int) -> None:
+        self.lock = threading.Lock()
+        self._chains, self._column = spec.chains, column
+        self._accumulator = Accumulator(spec.chains, 1, np.arange(1))
+        self._stats = RunningStats(self._accumulator, np.arange(1), spec.groups)
+        self._milestones: list[ParameterMilestone] = []
+        self._next_milestone = FEWEST_BLOCKS
+        # The least and greatest of every `_width` draws, and every `_stride`-th draw.
+        self._low = self._high = np.empty((min(spec.chains, _TRACED_CHAINS), 0))
+        self._sample = np.empty((spec.chains, 0))
+        self._width = self._stride = 1
+
+    @property
+    def draws(self) -> int:
+        return self._accumulator.count
+
+    def catch_up(self, source: Source, draws: int) -> None:
+        while (start := self.draws) < draws:
+            stop = min(draws, self._next_milestone, start + max(1, _TRACE_VALUES // self._chains))
+            values = source.columns(self._chains, start, stop, np.array([self._column]))
+            self._accumulator.add(values, 0, stop - start)
+            finite = np.where(np.isfinite(values), values, np.nan)[..., 0]
+            self._extend_envelope(finite[:_TRACED_CHAINS], start)
+            self._extend_sample(finite, start)
+            if stop == self._next_milestone:
+                self._milestones.append(self._milestone())
+                self._next_milestone = math.ceil(stop * _MILESTONE_GROWTH)
+
+    def trace(self, points: int) -> tuple[Indices, Array, Array]:
+        starts, low, _ = envelope(self._low, points)
+        return starts * self._width, low, envelope(self._high, points)[2]
+
+    def sample(self, burn_in: int) -> Array:
+        """The finite draws after the burn-in; evenly thinned if they are very many."""
+        kept = self._sample[:, -(-burn_in // self._stride) :]
+        return kept[np.isfinite(kept)]
+
+    def history(self) -> list[ParameterMilestone]:
+        """The running figures as they stood at earlier lengths, and now."""
+        past = self._milestones
+        return [*past, self._milestone()] if past and past[-1].draws < self.draws else past
+
+    def _milestone(self) -> ParameterMilestone:
+        dropped = self._stats.burn_in()[0]
+        table = self._stats.figures(dropped, mixing_figures, gelman_geweke_figures)
+        keys = ("rhat", "psrf", "psrf_upper", "ess", "geweke")
+        return ParameterMilestone(draws=self.draws, **{key: table[key][0] for key in keys})
+
+    def _extend_envelope(self, values: Array, start: int) -> None:
+        firsts = np.concatenate([np.arange(0, start, self._width), np.arange(start, self.draws)])
+        while self.draws > _MOST_TRACE_BINS * self._width:
+            self._width *= 2
+        bins = np.flatnonzero(np.diff(firsts // self._width, prepend=-1))
+        self._low = np.fmin.reduceat(np.hstack([self._low, values]), bins, axis=1)
+        self._high = np.fmax.reduceat(np.hstack([self._high, values]), bins, axis=1)
+
+    def _extend_sample(self, values: Array, start: int) -> None:
+        self._sample = np.hstack([self._sample, values[:, -start % self._stride :: self._stride]])
+        while self._sample.size > _MOST_SAMPLED:
+            self._sample, self._stride = self._sample[:, ::2], 2 * self._stride
+
+
+class Inspector:
+    """Answers one run's queries. Threads share it, so what it remembers is replaced whole."""
+
+    def __init__(self, spec: RunSpec, files: ChainFiles) -> None:
+        self._spec, self._files = spec, files
+        self._trace_summary = lru_cache(_KEPT_SUMMARIES)(partial(TraceSummary, spec))
+        self._sorted: tuple[Figures, tuple[str, bool], Indices] | None = None
+        self._filtered: tuple[str, Mask] | None = None
+
+    def table(self, figures: RunFigures, query: TableQuery) -> ParameterTable:
+        places = self._ordered(figures.parameters, query) if figures.parameters else np.arange(0)
+        shown = places[query.offset : query.offset + query.limit]
+        return ParameterTable(
+            total=len(places),
+            burn_in=figures.progress.burn_in,
+            judged=figures.progress.judged,
+            window=min(query.window, figures.progress.judged),
+            rows=self._rows(figures, shown, query, by_chain=query.by_chain),
+        )
+
+    def detail(self, figures: RunFigures, query: DetailQuery) -> ParameterDetail:
+        spec, burn_in = self._spec, figures.progress.burn_in
         column = column_named(spec.names, query.name)
-    except InputError as error:
-        raise Refusal("invalid", str(error)) from None
-    if not len(place := np.flatnonzero(spec.parameters == column)):
-        raise Refusal("invalid", f"This run has no parameter {query.name!r}.")
-    if not figures.table:
-        raise Refusal("invalid", "Not every chain has a draw yet. Ask again later.")
-    burn_in, digest = figures.standing.burn_in, _digest(run, column)
-    with digest.lock:
-        digest.catch_up(run.files, figures.standing.judged)
-        starts, low, high = digest.trace(query.points)
-        draws, kept, history = digest.draws, digest.sample(burn_in), digest.history()
-    (row,) = _rows(run, figures, place, query, by_chain=True)
-    return ParameterDetail(
-        name=spec.names[column],
-        row=row,
-        burn_in=burn_in,
-        draws=draws,
-        trace_starts=starts.tolist(),
-        trace_low=low.tolist(),
-        trace_high=high.tolist(),
-        **_histogram(kept),
-        window=min(query.window, figures.standing.judged),
-        autocorrelation=row.autocorrelation,
-        history=history,
-    )
+        if not len(place := np.flatnonzero(spec.parameters == column)):
+            raise Refusal("invalid", f"This run has no parameter {query.name!r}.")
+        if not figures.parameters:
+            raise Refusal("invalid", "Not every chain has a draw yet. Ask again later.")
+        with (summary := self._trace_summary(column)).lock:
+            summary.catch_up(self._files, figures.progress.judged)
+            starts, low, high = summary.trace(query.points)
+            draws, kept, history = summary.draws, summary.sample(burn_in), summary.history()
+        (row,) = self._rows(figures, place, query, by_chain=True)
+        return ParameterDetail(
+            name=spec.names[column],
+            row=row,
+            burn_in=burn_in,
+            draws=draws,
+            trace_starts=starts.tolist(),
+            trace_low=low.tolist(),
+            trace_high=high.tolist(),
+            **_histogram(kept),
+            window=min(query.window, figures.progress.judged),
+            autocorrelation=row.autocorrelation,
+            history=history,
+        )
+
+    def _rows(
+        self, figures: RunFigures, places: Indices, window: Window, *, by_chain: bool
+    ) -> list[ParameterRow]:
+        spec, table, draws = self._spec, figures.parameters, figures.progress.judged
+        start = max(0, draws - window.window)
+        chains = spec.chains if window.lags else min(spec.chains, _TRACED_CHAINS)
+        step = max(1, _WINDOW_VALUES // max(1, chains * (draws - start)))
+        rows = []
+        for first in range(0, len(places), step):
+            some = places[first : first + step]
+            latest = self._files.columns(chains, start, draws, spec.parameters[some])
+            for place, series in zip(some, latest.transpose(2, 0, 1), strict=True):
+                figure = {key: values[..., place] for key, values in table.items()}
+                name = spec.names[spec.parameters[place]]
+                rows.append(_row(name, figure, series, window, by_chain))
+        return rows
+
+    def _ordered(self, table: Figures, query: TableQuery) -> Indices:
+        """Places in `spec.parameters`. Scrolling repeats the same sort and filter."""
+        order, memo = (query.sort, query.reverse), self._sorted
+        if memo is None or memo[0] is not table or memo[1] != order:
+            key = self._key(table, query.sort) * (-1 if query.reverse else 1)
+            memo = self._sorted = table, order, np.argsort(key, kind="stable")
+        if not query.match:
+            return memo[2]
+        filtered = self._filtered
+        if filtered is None or filtered[0] != query.match:
+            filtered = self._filtered = query.match, self._matching(query.match.casefold())
+        return memo[2][filtered[1][memo[2]]]
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return [self._spec.names[column].casefold() for column in self._spec.parameters.tolist()]
+
+    @cached_property
+    def _alphabetical(self) -> Array:
+        """An array's elements keep their own order, so `a[2]` comes before `a[10]`."""
+        stems = [name.partition("[")[0] for name in self._names]
+        ranks = np.empty(len(stems))
+        ranks[sorted(range(len(stems)), key=stems.__getitem__)] = np.arange(len(stems))
+        return ranks
+
+    def _matching(self, pattern: str) -> Mask:
+        """Part of a name, or with `*` or `?` a glob for all of it. Brackets are as typed."""
+        if "*" not in pattern and "?" not in pattern:
+            return np.array([pattern in name for name in self._names])
+        glob = re.compile(translate(pattern.replace("[", "[[]")))
+        return np.fromiter(map(bool, map(glob.match, self._names)), np.bool_)
+
+    def _key(self, table: Figures, sort: str) -> Array:
+        """Ascending order puts the least converged first. NaN is last either way."""
+        if sort == "worst":
+            judged = (table["watched"] > 0) & (table["fixed"] + table["undefined"] == 0)
+            return np.where(judged, -np.nan_to_num(table["shortfall"], nan=np.inf), np.nan)
+        if sort == "column":
+            return np.arange(len(self._spec.parameters), dtype=np.float64)
+        if sort == "name":
+            return self._alphabetical
+        return -np.abs(table[sort]) if sort in ("rhat", "geweke") else table[sort]
 
 
-def _digest(run: ServedRun, column: int) -> TraceSummary:
-    kept = _digests.get(run, [])
-    digest = next((one for one in kept if one.column == column), None) or TraceSummary(
-        run.spec, column
-    )
-    _digests[run] = [digest, *(one for one in kept if one is not digest)][:_KEPT_DIGESTS]
-    return digest
+INSPECTORS: WeakKeyDictionary[object, Inspector] = WeakKeyDictionary()  # for each loaded run
 
 
 def _histogram(kept: Array) -> dict[str, Any]:
@@ -101,7 +233,7 @@ def _histogram(kept: Array) -> dict[str, Any]:
         width = math.ceil((high - low + 1) / MOST_BARS)
         edges = np.arange(math.ceil((high - low + 1) / width) + 1) * float(width) - 0.5
     else:
-        edges = np.linspace(0, high - low, min(_MOST_BINS, math.isqrt(kept.size)) + 1)
+        edges = np.linspace(0, high - low, min(_MOST_HISTOGRAM_BINS, math.isqrt(kept.size)) + 1)
     counts, _ = np.histogram(kept - low, edges)  # bins narrower than an offset's rounding fail
     return {
         "histogram_edges": (edges + low).tolist(),
@@ -111,34 +243,13 @@ def _histogram(kept: Array) -> dict[str, Any]:
     }
 
 
-def _rows(
-    run: ServedRun, figures: Figures, places: Indices, window: Window, *, by_chain: bool
-) -> list[ParameterRow]:
-    spec, table, draws = run.spec, figures.table, figures.standing.judged
-    start = max(0, draws - window.window)
-    chains = spec.chains if window.lags else min(spec.chains, TRACED_CHAINS)
-    step = max(1, _WINDOW_VALUES // max(1, chains * (draws - start)))
-    rows = []
-    for first in range(0, len(places), step):
-        some = places[first : first + step]
-        latest = run.files.columns(chains, start, draws, spec.parameters[some])
-        for place, series in zip(some, latest.transpose(2, 0, 1), strict=True):
-            figure = {key: values[..., place] for key, values in table.items()}
-            with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-                rows.append(
-                    _row(spec.names[spec.parameters[place]], figure, series, window, by_chain)
-                )
-    return rows
-
-
-def _row(
-    name: str, figure: dict[str, Array], series: Array, window: Window, by_chain: bool
-) -> ParameterRow:
+@np.errstate(invalid="ignore", divide="ignore", over="ignore")
+def _row(name: str, figure: Figures, series: Array, window: Window, by_chain: bool) -> ParameterRow:
     own = tuple(ChainFigures.model_fields)
     chains = zip(*(figure[f"chain_{key}"].tolist() for key in own), strict=True) if by_chain else ()
     length, points = series.shape[1], min(_SPARK_POINTS, series.shape[1])
     starts = np.arange(points) * length // points
-    sums = np.add.reduceat(series[:TRACED_CHAINS].mean(axis=0), starts)
+    sums = np.add.reduceat(series[:_TRACED_CHAINS].mean(axis=0), starts)
     correlation = autocorrelation(series, window.lags).mean(axis=0).tolist() if window.lags else []
     note = "fixed" if figure["fixed"] else "non-finite" if np.isnan(figure["mean"]) else ""
     return ParameterRow.model_validate(

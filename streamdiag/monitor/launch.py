@@ -12,7 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from streamdiag.model.errors import InputError, MonitorError
+from streamdiag.monitor.server import Server
 from streamdiag.monitor.settings import Settings
+from streamdiag.monitor.sockets import Context, Keys, Listener, ask_to_leave
 from streamdiag.store.home import Home
 from streamdiag.wire.connection import ConnectionInfo, read_connection, write_private
 
@@ -38,9 +40,6 @@ def serve(home: Home, settings: Settings) -> None:
 
 
 def _listen(home: Home, settings: Settings) -> None:
-    from streamdiag.monitor.server import Server
-    from streamdiag.monitor.sockets import Context, Keys, Listener
-
     context = Context()
     listeners = [Listener(context, f"ipc://{home.socket_path}")]
     local = ConnectionInfo(
@@ -78,7 +77,7 @@ def _listen(home: Home, settings: Settings) -> None:
 
 def _take_over(lock: int, home: Home, settings: Settings) -> bool:
     """Take this host's lock. A monitor started on demand gives way to one started by hand."""
-    deadline = time.monotonic() + _HANDOVER_SECONDS
+    began = time.monotonic()
     while True:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -88,26 +87,14 @@ def _take_over(lock: int, home: Home, settings: Settings) -> bool:
             return False
         time.sleep(0.05)  # a monitor that has just taken the lock first clears a stale file
         other = _published(home.host_folder / "monitor.json")
-        waited = time.monotonic() - deadline + _HANDOVER_SECONDS
+        waited = time.monotonic() - began
         if waited > _HANDOVER_SECONDS or (other and not other.on_demand and waited > 1):
             raise MonitorError(
                 f"A monitor{f' (process {other.pid})' if other else ''} already serves "
                 f"{home.root}. Use it, end it, or set another STREAMDIAG_HOME."
             )
         if other and other.on_demand:
-            _dismiss(home)
-
-
-def _dismiss(home: Home) -> None:
-    """Ask over its socket: a process id in a file may by now be another program's."""
-    import zmq
-
-    from streamdiag.wire.messages import Leave, encode
-
-    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
-        dealer.linger = 100
-        dealer.connect(f"ipc://{home.socket_path}")
-        dealer.send(encode(Leave()))
+            ask_to_leave(f"ipc://{home.socket_path}")
 
 
 def _published(path: Path) -> ConnectionInfo | None:

@@ -1,15 +1,14 @@
 """Every run in a home: found by name or id, loaded on first use, let go when done with."""
 
 import contextlib
-from pathlib import Path
 
 from streamdiag.model.record import MOST_LIVE_RUNS
 from streamdiag.model.status import RunOverview
 from streamdiag.model.text import listing
-from streamdiag.monitor import reporting
 from streamdiag.monitor.run import ServedRun
 from streamdiag.monitor.settings import Settings
-from streamdiag.store import cache
+from streamdiag.monitor.status import overview
+from streamdiag.monitor.workers import Workers
 from streamdiag.store.folder import Label, RunFolder
 from streamdiag.store.home import Home
 from streamdiag.wire.messages import Refusal, Start
@@ -20,11 +19,11 @@ _KEEP_ABANDONED = 3600.0
 
 
 class Registry:
-    def __init__(self, home: Home, settings: Settings) -> None:
+    def __init__(self, home: Home, settings: Settings, workers: Workers) -> None:
         self.root = home.private("runs")
         self.loaded: dict[str, ServedRun] = {}
         self._host = home.host
-        self._settings = settings
+        self._settings, self._workers = settings, workers
         self._labels: dict[str, Label | Refusal] = {}
 
     def start(self, request: Start) -> ServedRun:
@@ -45,7 +44,7 @@ class Registry:
         if run is None or (writing and not (run.owned or run.verdict)):
             folder = run.folder if run else folder
             adopt = writing or bool(self._settings.bind) or folder.label().host == self._host
-            run = ServedRun(folder, self._settings.silent_after, adopt=adopt)
+            run = ServedRun(folder, self._workers, self._settings.silent_after, adopt)
             self.loaded[folder.id] = run
         if writing and not (run.owned or run.verdict):
             raise Refusal(
@@ -73,45 +72,37 @@ class Registry:
         found = [self._overview(run_id, label) for run_id, label in self._scan().items()]
         return sorted(found, key=lambda run: run.started, reverse=True)
 
-    def release_idle(self, now: float) -> bool:
-        """Returns whether any run was let go."""
-        before = len(self.loaded)
+    def release_idle(self, now: float) -> None:
         for run in list(self.loaded.values()):
-            if run.judging.busy or run.journal.behind or run.files.unsynced_bytes:
+            if run.busy or run.write_error or run.folder.unsynced:
                 continue
             if run.verdict or run.live:
-                expired = now - run.asked > (_KEEP_ABANDONED if run.live else _KEEP_FINISHED)
+                expired = now - run.asked_at > (_KEEP_ABANDONED if run.live else _KEEP_FINISHED)
             else:
-                expired = now - run.loaded > _KEEP_FOREIGN
+                expired = now - run.loaded_at > _KEEP_FOREIGN
             if expired:
                 self.save(run)
                 self.release(run.folder.id)
-        return len(self.loaded) < before
 
     def save(self, run: ServedRun) -> None:
         if run.owned:
-            cache.save(run.folder, "overview", reporting.overview(run))
+            run.folder.save_cache("overview", overview(run))
         if run.live:
-            cache.save(run.folder, "standing", run.judging.figures.standing)
+            run.figures.save(run.folder, finished=False)
 
     def release(self, run_id: str) -> None:
         if run := self.loaded.pop(run_id, None):
-            run.judging.cancelled = True
-            run.folder.unlock()
-
-    def leftovers(self) -> list[Path]:
-        """Folders of removed runs that a crash kept from being deleted."""
-        return list(self.root.glob(".old-*"))
+            run.unload()
 
     def _overview(self, run_id: str, label: Label | Refusal) -> RunOverview:
         if run := self.loaded.get(run_id):
-            return reporting.overview(run)
+            return overview(run)
         if isinstance(label, Refusal):
             return RunOverview(id=run_id, name=run_id, state="damaged", reason=str(label))
-        saved = cache.load(RunFolder(self.root / run_id), "overview", RunOverview)
+        saved = RunFolder(self.root / run_id).load_record("overview", RunOverview)
         if saved is None:
             try:
-                return reporting.overview(self.get(run_id, writing=False))
+                return overview(self.get(run_id, writing=False))
             except (Refusal, OSError) as error:
                 return RunOverview(id=run_id, name=label.name, state="damaged", reason=str(error))
         if saved.state not in ("waiting", "warmup", "sampling") or label.host != self._host:

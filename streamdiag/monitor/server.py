@@ -1,177 +1,298 @@
-"""The socket loop: it stores and acknowledges draws, and hands everything slow to workers."""
+"""The socket loop: it answers requests, stores draws, and hands everything slow to workers."""
 
+import contextlib
+import errno
 import logging
 import shutil
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import zmq
 
+from streamdiag.model.errors import InputError
+from streamdiag.model.events import Trouble
+from streamdiag.model.text import size
 from streamdiag.monitor.registry import Registry
 from streamdiag.monitor.run import ServedRun
-from streamdiag.monitor.service import Later, Response, Service
 from streamdiag.monitor.settings import Settings
-from streamdiag.monitor.sockets import Listener
-from streamdiag.monitor.workers import Workers, sync_quietly
+from streamdiag.monitor.sockets import Listener, Peer
+from streamdiag.monitor.status import status
+from streamdiag.monitor.workers import RunFigures, Workers
 from streamdiag.store.home import Home
 from streamdiag.wire import messages as m
-from streamdiag.wire.messages import Refusal
+from streamdiag.wire.messages import Answer, Refusal
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.25
 _BURST = 64  # messages taken from one socket before anything else gets a turn
+_LONG_POLL = 2.0
 _MOST_WAITING = 10_000
+_MOST_EVENTS = 1_000  # in one reply
+_BETWEEN_DISK_CHECKS = 1 << 20  # bytes
 _SAVE_SECONDS = 5.0
 _FORGET_SAMPLER = 600.0
 _IDLE_WITH_RUNS = 20  # times as long, while a run is unfinished
 
 
-class Peer(NamedTuple):
-    listener: Listener
-    identity: bytes
+class _Later(NamedTuple):
+    """A reply that the loop makes once `ready`, or after `seconds`."""
+
+    make: Callable[[], "_Response"]
+    ready: Callable[[], bool]
+    seconds: float = _LONG_POLL
 
 
-class _Waiting(NamedTuple):
-    peer: Peer
-    request_id: int
-    later: Later
-    deadline: float
+_WithDraws = tuple[m.Reply, memoryview]
+_Slow = Callable[[], m.Reply | _WithDraws]  # a worker makes the reply
+_Response = m.Reply | _WithDraws | _Slow | _Later | None
 
 
 class Server:
     def __init__(self, home: Home, settings: Settings, listeners: list[Listener]) -> None:
         self.running = True
-        self._settings = settings
-        self._listeners = listeners
-        self._registry = Registry(home, settings)
-        self._service = Service(self._registry, settings)
+        self._settings, self._listeners = settings, listeners
         self._workers = Workers()
-        self._waiting: list[_Waiting] = []
-        self._heard = self._saved = time.monotonic()
-        for folder in self._registry.leftovers():
-            self._workers.read(partial(shutil.rmtree, folder, ignore_errors=True))
+        self._registry = Registry(home, settings, self._workers)
+        self._changed: set[ServedRun] = set()  # to advance once a burst of requests is answered
+        self._waiting: list[tuple[float, Peer, int, _Later]] = []  # deadline, and a request's id
+        self._unchecked_bytes = _BETWEEN_DISK_CHECKS
+        self._asked_at = self._saved_at = time.monotonic()
+        for removed in self._registry.root.glob(".old-*"):  # a crash kept it from being deleted
+            self._workers.read(partial(shutil.rmtree, removed, ignore_errors=True), lambda _: None)
 
     def serve(self) -> None:
         poller = zmq.Poller()
-        for source in (self._workers.bell, *(listener.socket for listener in self._listeners)):
+        for source in (self._workers.wakeup, *(listener.socket for listener in self._listeners)):
             poller.register(source, zmq.POLLIN)
         next_tick = 0.0
         while self.running:
-            wake = min([next_tick, *(waiting.deadline for waiting in self._waiting)])
+            wake = min([next_tick, *(deadline for deadline, *_ in self._waiting)])
             ready = dict(poller.poll(max(1, int(1000 * (wake - time.monotonic())))))
             for listener in self._listeners:
                 if listener.socket in ready:
                     self._receive(listener)
-            if self._workers.bell.fileno() in ready:
+            if self._workers.wakeup.fileno() in ready:
                 self._workers.collect()
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + _TICK
                 self._tick(now)
-            self._attend(now)
+            while self._changed:
+                self._changed.pop().advance(now)
+            self._answer_waiting(now)
         for run in self._registry.loaded.values():
-            run.judging.cancelled = True
-            sync_quietly(run)
+            run.sync_at_exit()
             self._registry.save(run)
 
     def _receive(self, listener: Listener) -> None:
-        self._heard = time.monotonic()
+        self._asked_at = time.monotonic()
         for _ in range(_BURST):
             if not (received := listener.receive()):
                 return
-            identity, frames, may_write = received
-            peer = Peer(listener, identity)
+            peer, frames, may_write = received
             try:
                 request, payload = m.decode_request(frames)
             except Refusal as refusal:
-                request_id = m.envelope(bytes(frames[0])).id if frames else 0
-                self._send(peer, m.Failure(id=request_id, code=refusal.code, message=str(refusal)))
+                peer.send(_failure(m.envelope(bytes(frames[0])).id, refusal))
                 continue
             handle = partial(self._handle, request, payload, peer, may_write)
-            if response := _or_failure(request.id, handle):
-                self._send(peer, response)
+            self._answer(peer, request.id, handle)
+
+    def _answer(self, peer: Peer, request_id: int, make: Callable[[], _Response]) -> None:
+        """No request, however wrong, takes the monitor down."""
+        try:
+            response = make()
+            if isinstance(response, _Later) and len(self._waiting) >= _MOST_WAITING:
+                raise Refusal("busy", "Too many requests are waiting. Try again.")
+        except Exception as error:
+            response = _failure(request_id, error)
+        if isinstance(response, _Later):
+            self._waiting.append((self._asked_at + response.seconds, peer, request_id, response))
+        elif callable(response):
+            self._workers.read(response, lambda job: self._answer(peer, request_id, job.result))
+        elif isinstance(response, tuple):
+            peer.send(*response)
+        elif response:
+            peer.send(response)
+
+    def _answer_waiting(self, now: float) -> None:
+        before, self._waiting = self._waiting, []
+        for waiting in before:
+            deadline, peer, request_id, later = waiting
+            if now >= deadline or later.ready():
+                self._answer(peer, request_id, later.make)
+            else:
+                self._waiting.append(waiting)
+
+    def _tick(self, now: float) -> None:
+        registry, runs = self._registry, self._registry.loaded.values()
+        if saving := now - self._saved_at >= _SAVE_SECONDS:
+            self._saved_at = now
+        for run in runs:
+            run.tick(now)
+            self._changed.add(run)
+            if saving and run.live:
+                registry.save(run)
+                called = run.samplers.items()
+                run.samplers = {peer: at for peer, at in called if now - at < _FORGET_SAMPLER}
+        registry.release_idle(now)
+        if self._settings.on_demand:
+            patience = self._settings.idle_after * (_IDLE_WITH_RUNS if runs else 1)
+            idle = now - self._asked_at > patience and not any(run.busy for run in runs)
+            if idle or not registry.root.exists():
+                self.running = False
 
     def _handle(
         self, request: m.Request, payload: memoryview, peer: Peer, may_write: bool
-    ) -> Response | None:
-        if isinstance(request, m.Writing) and not may_write:
+    ) -> _Response:
+        writing = isinstance(request, m.Writing)
+        if writing and not may_write:
             raise Refusal("denied", "These keys can only observe. Use monitor.json to do that.")
         if isinstance(request, m.Leave):
-            self.running &= not self._settings.on_demand
+            if self._settings.on_demand:
+                self.running = False
             return None
-        response = self._service.handle(request, payload, peer)
-        if not isinstance(response, Later):
-            return response
-        if len(self._waiting) >= _MOST_WAITING:
-            raise Refusal("busy", "Too many requests are waiting. Try again.")
-        self._waiting.append(_Waiting(peer, request.id, response, self._heard + response.seconds))
-        return None
+        if isinstance(request, m.GetRuns):
+            return Answer(id=request.id, runs=self._registry.overviews())
+        if isinstance(request, m.Remove):
+            return self._remove(request)
+        if isinstance(request, m.Start):
+            self._check_space(_BETWEEN_DISK_CHECKS)
+            run = self._registry.start(request)
+            return m.Opened(id=request.id, run=run.folder.id, orders=run.orders())
+        run = self._registry.get(request.run, writing=writing)
+        run.asked_at = time.monotonic()
+        self._changed.add(run)
+        if not isinstance(request, m.Push | m.Ping | m.Stop):
+            return _observe(run, request)
+        if isinstance(request, m.Stop):
+            run.end("stopped")
+        else:
+            run.samplers[peer] = run.asked_at
+        if isinstance(request, m.Push):
+            self._push(run, request, payload)
+        return run.orders(request.id)
 
-    def _attend(self, now: float) -> None:
-        """Act on whatever has changed: tell samplers, start work, and send replies that are due."""
-        stirred = self._service.stirred
-        while stirred:
-            run = stirred.pop()
-            self._announce(run)
-            self._workers.judge(run, now, partial(stirred.add, run))
-            self._workers.sync(run, now)
-        before, self._waiting = self._waiting, []
-        for waiting in before:
-            if not (now >= waiting.deadline or waiting.later.ready()):
-                self._waiting.append(waiting)
-            elif waiting.later.heavy:
-                self._workers.read(partial(self._reply_from_worker, waiting))
-            else:
-                self._send(waiting.peer, _or_failure(waiting.request_id, waiting.later.make))
+    def _push(self, run: ServedRun, push: m.Push, payload: memoryview) -> None:
+        try:
+            self._check_space(len(payload))
+            run.states.record(push, payload, run.asked_at)
+        except OSError as error:
+            if not run.disk_full:
+                message = f"Draws cannot be stored: {error.strerror}. Samplers keep them meanwhile."
+                draws = min(run.states.counts())
+                run.journal.add([Trouble(kind="disk_full", draws=draws, message=message)])
+            run.disk_full = True
+            raise
+        if payload:
+            run.disk_full = False
+            run.bytes_since_sync += len(payload)
+        if push.close and (unwritten := run.journal.error) and not run.verdict:
+            # A restart would forget this close, so the sampler must send it again.
+            raise OSError(unwritten.errno, unwritten.strerror)
 
-    def _announce(self, run: ServedRun) -> None:
+    def _check_space(self, wanted: int) -> None:
+        """Stop short of a full disk, which would harm the verdicts and everything else on it."""
+        self._unchecked_bytes += wanted
+        if wanted and self._unchecked_bytes >= _BETWEEN_DISK_CHECKS:
+            disk = shutil.disk_usage(self._registry.root)
+            if disk.free - wanted < (keep_free := self._settings.keep_free_mb * 1_000_000):
+                raise OSError(
+                    errno.ENOSPC,
+                    f"the monitor's disk has {size(disk.free)} left and keeps "
+                    f"{size(keep_free)} free; free some space",
+                )
+            self._unchecked_bytes = 0
+
+    def _remove(self, request: m.Remove) -> _Slow:
+        folder = self._registry.find(request.run)
+        run = None
+        with contextlib.suppress(Refusal):  # a damaged run can always go
+            run = self._registry.get(folder.id, writing=False)
+        if run and not (run.verdict or run.tracking_problem or (run.ending and run.write_error)):
+            raise Refusal(
+                "invalid",
+                f"Run {request.run!r} has no verdict yet. Stop it first, or use `rm --force`.",
+            )
+        self._registry.release(folder.id)
+        discarded = folder.discard()
+
+        def delete() -> m.Ack:
+            shutil.rmtree(discarded, ignore_errors=True)
+            return m.Ack(id=request.id, stop=True)
+
+        return delete
+
+
+def _observe(run: ServedRun, request: m.Reading) -> _Response:
+    answer = partial(Answer, id=request.id)
+
+    def figures_cover(draws: int) -> bool:
         if run.verdict:
-            run.folder.unlock()
-        if (news := (bool(run.verdict or run.ending), run.limit)) != run.told:
-            run.told = news
-            for peer in run.listeners:
-                self._send(cast(Peer, peer), run.orders())
+            return run.has_final_figures
+        if run.tracking_problem or not run.owned or (run.write_error and run.decided):
+            return True  # they will not change soon
+        return run.figures.draws >= draws
 
-    def _reply_from_worker(self, waiting: _Waiting) -> None:
-        response = _or_failure(waiting.request_id, waiting.later.make)
-        self._workers.on_loop(partial(self._send, waiting.peer, response))
-
-    def _send(self, peer: Peer, response: Response | None) -> None:
-        if isinstance(response, tuple):
-            peer.listener.send(peer.identity, m.encode(response[0]), response[1])
-        elif response:
-            peer.listener.send(peer.identity, m.encode(response))
-
-    def _tick(self, now: float) -> None:
-        registry = self._registry
-        saving = now - self._saved >= _SAVE_SECONDS
-        self._saved = now if saving else self._saved
-        for run in registry.loaded.values():
-            run.tick(now)
-            self._service.stirred.add(run)
-            if saving and run.live:
-                registry.save(run)
-                recent = run.listeners.items()
-                run.listeners = {peer: at for peer, at in recent if now - at < _FORGET_SAMPLER}
-        registry.release_idle(now)
-        if self._settings.on_demand:
-            runs = registry.loaded.values()
-            patience = self._settings.idle_after * (_IDLE_WITH_RUNS if runs else 1)
-            idle = now - self._heard > patience and not any(run.judging.busy for run in runs)
-            self.running &= not idle and registry.root.exists()
+    match request:
+        case m.GetStatus(fresh=fresh):
+            wanted = min(run.states.counts()) if fresh else 0
+            run.wanted = max(run.wanted, wanted)
+            ready = partial(figures_cover, wanted)
+            return _Later(lambda: answer(status=status(run)), ready, 20 if fresh else 1)
+        case m.GetEvents(since=since, wait=wait):
+            return _Later(
+                lambda: answer(events=run.journal.events[since : since + _MOST_EVENTS]),
+                lambda: len(run.journal.events) > since or not wait,
+            )
+        case m.GetVerdict(wait=seconds):
+            if run.tracking_problem:
+                raise Refusal("internal", run.tracking_problem)
+            return _Later(lambda: answer(verdict=run.verdict), lambda: bool(run.verdict), seconds)
+        case m.GetTable() | m.GetDetail():
+            return _Later(
+                lambda: partial(_inspect, run, run.figures, request),
+                partial(figures_cover, min(1, *run.states.counts())),
+            )
+        case m.Read():
+            return _read(run, request)
+    return m.Opened(id=request.id, run=run.folder.id, orders=run.orders(), spec=run.spec)
 
 
-def _or_failure(request_id: int, work: Callable[[], Response | None]) -> Response | None:
-    """No request, however wrong, takes the monitor down."""
-    try:
-        return work()
-    except Refusal as refusal:
-        return m.Failure(id=request_id, code=refusal.code, message=str(refusal))
-    except OSError as error:
+def _inspect(run: ServedRun, figures: RunFigures, request: m.GetTable | m.GetDetail) -> Answer:
+    from streamdiag.monitor.inspection import INSPECTORS, Inspector  # needs numba
+
+    inspector = INSPECTORS.setdefault(run, Inspector(run.spec, run.files))
+    if isinstance(request, m.GetTable):
+        return Answer(id=request.id, parameters=inspector.table(figures, request.query))
+    return Answer(id=request.id, parameter=inspector.detail(figures, request.query))
+
+
+def _read(run: ServedRun, request: m.Read) -> _Slow:
+    chains = range(request.chain, request.chain + request.chains)
+    files, stop = run.files, request.start + request.rows
+    if chains.stop > run.spec.chains:
+        raise Refusal("invalid", f"This run has chains 0 to {run.spec.chains - 1}.")
+    if request.chains * request.rows * len(run.spec.names) > m.MOST_READ_VALUES:
+        raise Refusal("invalid", f"Read at most {m.MOST_READ_VALUES:,} values at a time.")
+    stored = min(run.states.chains[chain].stored(request.warmup) for chain in chains)
+    if stop > stored and (request.warmup or not run.verdict or stop > run.verdict.draws):
+        raise Refusal("invalid", f"Only {stored:,} such draws are stored.")
+
+    def read() -> _WithDraws:
+        values = files.read(chains, request.start, stop, request.warmup)
+        return Answer(id=request.id), values.ravel().data
+
+    return read
+
+
+def _failure(request_id: int, error: Exception) -> m.Failure:
+    if isinstance(error, Refusal | InputError):
+        return m.Failure(id=request_id, code=getattr(error, "code", "invalid"), message=str(error))
+    if isinstance(error, OSError):
         message = f"The monitor cannot use its files: {error.strerror}."
         return m.Failure(id=request_id, code="full", message=message)
-    except Exception as error:
-        log.exception("A request failed")
-        return m.Failure(id=request_id, code="internal", message=f"The monitor failed: {error!r}")
+    log.error("A request failed", exc_info=error)
+    return m.Failure(id=request_id, code="internal", message=f"The monitor failed: {error!r}")

@@ -1,8 +1,7 @@
-"""How a monitor is set up."""
+"""How a monitor is set up. The command line reads this without loading the server."""
 
 from dataclasses import dataclass
 
-SYNC_SECONDS = 5.0
 SILENT_AFTER = 15.0
 KEEP_FREE_MB = 200
 

@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import zmq
 from pydantic import ValidationError
@@ -13,6 +13,7 @@ from zmq.utils import z85
 from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.model.record import LARGEST_FRAME, Record
 from streamdiag.wire.connection import KeyPair, write_private
+from streamdiag.wire.messages import Leave, Reply, encode
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
@@ -72,8 +73,8 @@ class Listener:
         host, _, port = bound.removeprefix("tcp://").rpartition(":")
         return f"tcp://{advertise or (socket.gethostname() if host in _ANY_HOST else host)}:{port}"
 
-    def receive(self) -> tuple[bytes, list[memoryview], bool] | None:
-        """A peer's identity, its frames and whether it may write; None if nothing has come."""
+    def receive(self) -> tuple["Peer", list[memoryview], bool] | None:
+        """A peer, its frames and whether it may write; None if nothing has come."""
         try:
             identity = self.socket.recv(zmq.NOBLOCK)
         except zmq.Again:
@@ -82,10 +83,24 @@ class Listener:
         while frames[-1].more:
             frames.append(self.socket.recv(copy=False))
         may_write = not self._keyed or frames[0].get("User-Id") == "writer"
-        return identity, [frame.buffer for frame in frames], may_write
+        return Peer(self, identity), [frame.buffer for frame in frames], may_write
 
-    def send(self, identity: bytes, *frames: bytes | memoryview) -> None:
-        self.socket.send_multipart([identity, *frames], zmq.NOBLOCK, copy=False)
+
+class Peer(NamedTuple):
+    listener: Listener
+    identity: bytes
+
+    def send(self, reply: Reply, *payload: memoryview) -> None:
+        frames: list[bytes | memoryview] = [self.identity, encode(reply), *payload]
+        self.listener.socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+
+
+def ask_to_leave(address: str) -> None:
+    """Ask over its socket: a process id in a file may by now be another program's."""
+    with Context() as context, context.socket(zmq.DEALER) as dealer:
+        dealer.linger = 100
+        dealer.connect(address)
+        dealer.send(encode(Leave()))
 
 
 def _authenticate(context: Context, keys: Keys) -> None:

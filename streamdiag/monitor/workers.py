@@ -1,104 +1,171 @@
-"""Threads for slow work, so that no run's checks or disk delay another run."""
+"""The slow work, done off the socket loop so that no run's checks or disk delay another run.
+
+A worker is given all that it needs and returns all that it found. It sets no state of the monitor:
+the socket loop does that, when it collects the result. The tracking package is imported late, so
+that a monitor answers before numba has loaded.
+"""
 
 import contextlib
-import logging
 import queue
 import socket
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
-from streamdiag.monitor.run import ServedRun
-from streamdiag.monitor.settings import SYNC_SECONDS
-from streamdiag.wire.messages import Refusal
+import numpy as np
 
-log = logging.getLogger(__name__)
+from streamdiag.model.draws import Figures
+from streamdiag.model.events import Event
+from streamdiag.model.spec import RunSpec
+from streamdiag.model.status import RuleProgress
+from streamdiag.model.verdict import Blocker, Status, Verdict
+from streamdiag.store.folder import ChainFiles, RunFolder
 
-_JUDGES = 16  # far more than cores, so that a small run's check never queues behind big ones
-_RETRY_SECONDS = 30.0
-_EARLY_SYNC_BYTES = 16 << 20  # leaves little for the sync that a verdict waits on
+if TYPE_CHECKING:
+    from streamdiag.tracking.tracker import Tracker
+
+T = TypeVar("T")
+Callback = Callable[[Future[T]], object]
+
+_THREADS = 16  # far more than cores, so that a small run's work never queues behind big ones
+_REFRESH_SECONDS = 0.5  # the least time between two refreshes of the running figures
+_REFRESH_DUTY = 20  # running figures take at most one part in this of the time
+_MOST_SECONDS_A_SERIES = 1e-5
 
 
 class Workers:
-    def __init__(self) -> None:
-        self.bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
-        self._finished: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._judges = ThreadPoolExecutor(_JUDGES, "judge")
-        self._syncers = ThreadPoolExecutor(2, "sync")
-        self._syncing: set[ServedRun] = set()
-        self._readers = ThreadPoolExecutor(4, "reader")
-        # Other work waits for this, since threads that import numba and scipy together can fail.
-        self._kernels = self._judges.submit(_load_kernels)
+    """Runs `work` on a thread; `collect` then calls `done` with the outcome, on the socket loop."""
 
-    def on_loop(self, action: Callable[[], object]) -> None:
-        """Have the socket loop run `action`; any thread may call this."""
-        self._finished.put(action)
-        with contextlib.suppress(BlockingIOError):
-            self._ringer.send(b".")
+    def __init__(self) -> None:
+        self.wakeup, self._wakeup_sender = socket.socketpair()  # readable when work has finished
+        self._wakeup_sender.setblocking(False)
+        self._finished: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._trackers = ThreadPoolExecutor(_THREADS, "track")
+        self._syncers = ThreadPoolExecutor(_THREADS, "sync")
+        self._readers = ThreadPoolExecutor(4, "read")
+        self._kernels = self._trackers.submit(_load_kernels)
+
+    def track(self, work: Callable[[], T], done: Callback[T]) -> None:
+        self._submit(self._trackers, partial(self._after_kernels, work), done)
+
+    def read(self, work: Callable[[], T], done: Callback[T]) -> None:
+        self._submit(self._readers, partial(self._after_kernels, work), done)
+
+    def sync(self, work: Callable[[], T], done: Callback[T]) -> None:
+        self._submit(self._syncers, work, done)
 
     def collect(self) -> None:
-        self.bell.recv(65536)
-        while not self._finished.empty():
+        self.wakeup.recv(65536)
+        for _ in range(self._finished.qsize()):
             self._finished.get()()
 
-    def judge(self, run: ServedRun, now: float, stir: Callable[[], object]) -> None:
-        """Start a turn of judging if one is due. `stir` runs on the loop when there is news."""
-        judging = run.judging
-        if judging.busy or judging.cancelled or now < judging.retry_at or judging.final:
-            return
-        caps, counts = run.caps(), run.ledger.counts()
-        limit = run.limit if run.seconds_left != 0 else None
-        if not (run.verdict or (run.owned and (run.ending or judging.due(counts, limit, now)))):
-            return
-        if ending := run.ending:
-            counts, caps = ending.counts, ending.caps
-        judging.busy = True
+    def _after_kernels(self, work: Callable[[], T]) -> T:
+        self._kernels.exception()  # waits: threads that import numba and scipy together can fail
+        return work()
 
-        def work() -> None:
-            try:
-                self._kernels.result()
-                judging.advance(counts, caps, ending, lambda: self.on_loop(stir))
-                judging.problem = None
-            except Exception as error:
-                if not (judging.cancelled or isinstance(error, Refusal)):
-                    log.exception("Cannot judge run %s", run.folder.id)
-                judging.fail(f"The monitor cannot judge this run: {error}", now + _RETRY_SECONDS)
-            judging.busy = False
-            self.on_loop(stir)
+    def _submit(self, pool: ThreadPoolExecutor, work: Callable[[], T], done: Callback[T]) -> None:
+        def put(outcome: Future[T]) -> None:
+            self._finished.put(partial(done, outcome))
+            with contextlib.suppress(BlockingIOError):
+                self._wakeup_sender.send(b".")
 
-        self._judges.submit(work)
-
-    def read(self, work: Callable[[], object]) -> None:
-        def once_loaded() -> None:
-            self._kernels.exception()
-            work()
-
-        self._readers.submit(once_loaded)
-
-    def sync(self, run: ServedRun, now: float) -> None:
-        unsynced = run.files.unsynced_bytes
-        due = unsynced > _EARLY_SYNC_BYTES or (unsynced and now - run.synced >= SYNC_SECONDS)
-        if due and run not in self._syncing:
-            run.synced = time.monotonic()
-            self._syncing.add(run)
-            job = self._syncers.submit(sync_quietly, run)
-            job.add_done_callback(lambda _: self._syncing.discard(run))
-
-
-def sync_quietly(run: ServedRun) -> None:
-    try:
-        run.files.sync()
-        run.journal.add([], durable=True)
-    except OSError as error:
-        if not run.judging.cancelled:
-            log.warning("Cannot sync run %s: %s", run.folder.id, error)
+        pool.submit(work).add_done_callback(put)
 
 
 def _load_kernels() -> None:
     """Judge a toy run, so that the first real check does not wait for numba."""
-    import numpy as np
-
     from streamdiag.tracking.tracker import replay
 
     replay(np.random.default_rng(0).standard_normal((2, 64, 2)))
+
+
+class RunFigures(NamedTuple):
+    """A run's running figures at one length. They are replaced whole, never changed."""
+
+    progress: RuleProgress
+    parameters: Figures
+    chains: Figures
+
+    @classmethod
+    def load(cls, folder: RunFolder, *, finished: bool) -> Self:
+        progress = folder.load_record("standing", RuleProgress) or RuleProgress()
+        if not finished:
+            return cls(progress, {}, {})
+        return cls(progress, folder.load_figures("figures"), folder.load_figures("chain-figures"))
+
+    def save(self, folder: RunFolder, *, finished: bool) -> None:
+        folder.save_cache("standing", self.progress)
+        if finished:
+            folder.save_cache("figures", self.parameters)
+            folder.save_cache("chain-figures", self.chains)
+
+    @property
+    def draws(self) -> int:
+        return self.progress.judged if self.parameters and self.chains else 0
+
+
+class TrackingResult(NamedTuple):
+    tracker: "Tracker"
+    figures: RunFigures
+    refresh_at: float
+    events: tuple[Event, ...]
+    verdict: Verdict | None
+    release: int | None  # the length that the first of sequential chains has set
+    caught_up: bool
+
+
+class TrackingJob(NamedTuple):
+    """The run as it was when the job began. The tracker is the job's alone until it returns."""
+
+    spec: RunSpec
+    files: ChainFiles
+    tracker: "Tracker | None"
+    figures: RunFigures
+    counts: tuple[int, ...]
+    caps: tuple[int, ...]
+    forced: tuple[Status, tuple[Blocker, ...]] | None  # the end, if the draws give no earlier one
+    refresh_at: float  # when the figures are next due
+    wanted: int  # or sooner, once they can cover this many draws
+
+    def track(self) -> TrackingResult:
+        """Judge the draws. Returns early with any news, or when the figures are due."""
+        tracker = self._tracker()
+        release, deadline = tracker.release, time.monotonic() + _REFRESH_SECONDS
+        while more := tracker.step(self.counts, self.caps):
+            if tracker.events or tracker.release != release or time.monotonic() >= deadline:
+                break
+        if self.forced and not (more or tracker.verdict):
+            tracker.finish(*self.forced)
+        events = tuple(tracker.events)
+        tracker.events.clear()
+        figures, refresh_at, count = self.figures, self.refresh_at, tracker.accumulator.count
+        due = (began := time.monotonic()) >= refresh_at or figures.draws < self.wanted <= count
+        if due and count > figures.draws and not (tracker.verdict or events):  # news goes first
+            figures = self._figures(tracker, burn_in=None)
+            # Loading or compiling kernels can take seconds, and says nothing of later costs.
+            most = _MOST_SECONDS_A_SERIES * self.spec.chains * len(self.spec.names)
+            cost = min(time.monotonic() - began, most)
+            refresh_at = time.monotonic() + max(_REFRESH_SECONDS, _REFRESH_DUTY * cost)
+        return TrackingResult(
+            tracker, figures, refresh_at, events, tracker.verdict, tracker.release, not more
+        )
+
+    def final_figures(self, verdict: Verdict, folder: RunFolder) -> RunFigures:
+        """Work out the figures of the verdict's range, and cache them."""
+        tracker = self._tracker()
+        tracker.absorb(verdict.draws)
+        figures = self._figures(tracker, verdict.burn_in) if verdict.draws else self.figures
+        figures.save(folder, finished=True)
+        return figures
+
+    def _tracker(self) -> "Tracker":
+        from streamdiag.tracking.tracker import Tracker
+
+        return self.tracker or Tracker(self.spec, self.files)
+
+    def _figures(self, tracker: "Tracker", burn_in: int | None) -> RunFigures:
+        from streamdiag.tracking.progress import running_figures
+
+        return RunFigures(*running_figures(tracker, self.figures.progress.history, burn_in))

@@ -1,1 +1,1 @@
-"""Run folders: append, recover, read."""
+"""The home folder and run folders."""

@@ -1,22 +1,37 @@
-"""A run's folder: its description, its lock, and the files that make it up."""
+"""A run's folder: its description and lock, its draws, its events, and its cached figures."""
 
+import contextlib
 import fcntl
+import io
+import itertools
+import logging
+import mmap
 import os
 import secrets
 import shutil
 import time
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 
+from streamdiag.model.draws import Array, Figures, Indices
+from streamdiag.model.events import Event, VerdictReached, event_reader, identity
 from streamdiag.model.record import Record, first_problem
 from streamdiag.model.spec import RunSpec
+from streamdiag.model.verdict import Verdict
 from streamdiag.wire.connection import write_private
-from streamdiag.wire.messages import Refusal
+from streamdiag.wire.messages import FLOAT, Refusal
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 M = TypeVar("M", bound=BaseModel)
+Unsynced = dict[str, int]  # for each file, the first byte that a power cut could still lose
+_REWRITE_BYTES = 1 << 20  # at once
 
 
 class _Versioned(Record):
@@ -33,9 +48,11 @@ class Label(_Versioned):
 
 
 class RunFolder:
+    """One thread writes and takes the lock; any may read, and use the caches."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.id = path.name
+        self.path, self.id = path, path.name
+        self.unsynced: Unsynced = {}
         self._lock: int | None = None
 
     @classmethod
@@ -77,9 +94,9 @@ class RunFolder:
         return True
 
     def unlock(self) -> None:
-        descriptor, self._lock = self._lock, None
-        if descriptor is not None:
-            os.close(descriptor)
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
 
     def discard(self) -> Path:
         """Take the run out of sight at once, and return the folder to delete at leisure."""
@@ -92,6 +109,52 @@ class RunFolder:
             f"with `streamdiag rm {self.id}`.",
         )
 
+    def append(self, path: str, size: int, data: bytes | memoryview) -> None:
+        """Add to a file that has `size` sound bytes. A failure leaves nothing half written."""
+        try:
+            _write_at(path, size, data)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.truncate(path, size)
+            raise
+        self.unsynced.setdefault(path, size)
+
+    def recover(self, path: str, size: int) -> None:
+        """The last monitor may have died partway through a write, or before it could sync."""
+        if size:
+            self.unsynced[path] = 0
+            with contextlib.suppress(OSError):
+                os.truncate(path, size)
+
+    def sync(self, unsynced: Unsynced) -> None:
+        """Put these files on the disk. This changes no state, so any thread may call it."""
+        for path, start in unsynced.items():
+            _sync(path, start)
+        if 0 in unsynced.values():  # a new file needs its name too
+            _sync(self.path)
+            _sync(self.path.parent)
+
+    def save_cache(self, name: str, content: BaseModel | Figures) -> None:
+        """Keep what is slow to work out. It can be rebuilt from the draws, so this may fail."""
+        with contextlib.suppress(OSError):
+            if isinstance(content, BaseModel):
+                write_private(self.path / f"{name}.json", content.model_dump_json().encode())
+            else:
+                np.savez(packed := io.BytesIO(), allow_pickle=False, **content)
+                write_private(self.path / f"{name}.npz", packed.getvalue())
+
+    def load_record(self, name: str, model: type[M]) -> M | None:
+        with contextlib.suppress(Refusal):
+            return self._read(f"{name}.json", model)
+        return None
+
+    def load_figures(self, name: str) -> Figures:
+        try:
+            with np.load(self.path / f"{name}.npz", allow_pickle=False) as arrays:
+                return dict(arrays)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+            return {}
+
     def _read(self, file: str, model: type[M]) -> M:
         try:
             return model.model_validate_json((self.path / file).read_bytes())
@@ -101,21 +164,147 @@ class RunFolder:
             raise self.damage(f"{file}: {first_problem(error)}") from None
 
 
-def write_at(path: str | Path, offset: int, data: bytes | memoryview) -> None:
-    """Writing at an offset also covers what a crash left half written there."""
+class ChainFiles:
+    """A run's draws: a file of float64 rows for each chain, and another for its warm-up.
+
+    No file stays open, so thousands of chains cost no handles. A file's size gives its length, and
+    a row cut short by a crash does not count. Any thread may read.
+    """
+
+    def __init__(self, folder: RunFolder, columns: int) -> None:
+        self.row_bytes = 8 * columns
+        self._folder, self._columns = folder, columns
+
+    def length(self, chain: int, warmup: bool) -> int:
+        path = Path(self._path(chain, warmup))
+        return path.stat().st_size // self.row_bytes if path.exists() else 0
+
+    def append(self, chain: int, warmup: bool, length: int, rows: memoryview) -> None:
+        self._folder.append(self._path(chain, warmup), length * self.row_bytes, rows)
+
+    def recover(self, chains: int) -> None:
+        for file in itertools.product(range(chains), (False, True)):
+            self._folder.recover(self._path(*file), self.length(*file) * self.row_bytes)
+
+    def read(self, chains: range, start: int, stop: int, warmup: bool = False) -> Array:
+        values = np.empty((len(chains), stop - start, self._columns), FLOAT)
+        for chain, rows in zip(chains, values if values.size else (), strict=False):
+            with Path(self._checked(chain, warmup, stop)).open("rb") as file:
+                file.seek(start * self.row_bytes)
+                file.readinto(rows.data)
+        return values
+
+    def rows(self, chains: int, start: int, stop: int) -> Array:
+        return self.read(range(chains), start, stop)
+
+    def columns(self, chains: int, start: int, stop: int, columns: Indices) -> Array:
+        """Through a map, which touches only the pages that hold these columns."""
+        values = np.empty((chains, stop - start, len(columns)))
+        for chain in range(chains if values.size else 0):
+            with (
+                Path(self._checked(chain, False, stop)).open("rb") as file,
+                mmap.mmap(file.fileno(), stop * self.row_bytes, prot=mmap.PROT_READ) as mapped,
+            ):
+                if self.row_bytes > 16 * mmap.PAGESIZE:  # reading ahead would fetch other columns
+                    mapped.madvise(mmap.MADV_RANDOM)
+                stored = np.frombuffer(mapped, FLOAT).reshape(stop, self._columns)
+                np.take(stored[start:], columns, axis=1, out=values[chain], mode="clip")
+                del stored
+        return values
+
+    def _checked(self, chain: int, warmup: bool, least: int) -> str:
+        if (length := self.length(chain, warmup)) < least:
+            raise self._folder.damage(f"chain {chain} holds {length:,} draws of {least:,}")
+        return self._path(chain, warmup)
+
+    def _path(self, chain: int, warmup: bool) -> str:
+        return f"{self._folder.path}/{'warmup' if warmup else 'chain'}-{chain}.f64"
+
+
+class Journal:
+    """A run's event log, `events.jsonl`, which is also the record of closed chains and the verdict.
+
+    `events` and `verdict` hold only what a restart would find again. An event appears once it is
+    written; a verdict, with the events that came with it, once it is synced too.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.error: OSError | None = None  # why some events are not written yet
+        self._folder, self._path = folder, folder.path / "events.jsonl"
+        content = self._path.read_bytes() if self._path.exists() else b""
+        self._size = content.rfind(b"\n") + 1  # what follows was cut short by a crash
+        try:
+            self._written = [*map(event_reader().validate_json, content[: self._size].splitlines())]
+        except ValidationError:
+            raise folder.damage("events.jsonl has a line that is no event") from None
+        self._unwritten: list[Event] = []
+        self._known = set(map(identity, self._written))
+        self.verdict = _verdict_in(self._written)
+        self.unsynced_verdict: Verdict | None = None
+        try:
+            if self.verdict:  # the monitor that wrote it may have died before it could sync
+                _sync(self._path, 0)
+        except OSError:
+            self.verdict, self.unsynced_verdict = None, self.verdict
+            self.recover()
+        self.events = [] if self.unsynced_verdict else list(self._written)
+
+    def recover(self) -> None:
+        self._folder.recover(str(self._path), self._size)
+
+    def add(self, events: Iterable[Event]) -> None:
+        """Write these events, after any that an `error` has kept waiting."""
+        for event in events:
+            if (key := identity(event)) not in self._known:  # a rebuilt run repeats its events
+                self._known.add(key)
+                stamp = {"seq": len(self._written) + len(self._unwritten), "time": time.time()}
+                self._unwritten.append(event.model_copy(update=stamp))
+        if not (lines := "".join(e.model_dump_json() + "\n" for e in self._unwritten).encode()):
+            return
+        try:
+            self._folder.append(str(self._path), self._size, lines)
+        except OSError as error:
+            self.error = error
+            return
+        self.error, self._size = None, self._size + len(lines)
+        written, self._unwritten = self._unwritten, []
+        self._written += written
+        self.unsynced_verdict = self.unsynced_verdict or _verdict_in(written)
+        if not self.unsynced_verdict:
+            self.publish()
+
+    def publish(self) -> None:
+        """With `unsynced_verdict` set, call this only after a sync that began when it was."""
+        self.verdict, self.unsynced_verdict = self.verdict or self.unsynced_verdict, None
+        for event in self._written[len(self.events) :]:
+            self.events.append(event)
+            log.info("%s: %s", self._folder.id, event.message)
+
+
+def _verdict_in(events: list[Event]) -> Verdict | None:
+    return next((event.verdict for event in events if isinstance(event, VerdictReached)), None)
+
+
+def _write_at(path: str | Path, offset: int, data: bytes | memoryview) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
-        rest = memoryview(data)
-        while rest:
-            written = os.pwrite(descriptor, rest, offset)
-            rest, offset = rest[written:], offset + written
+        while data:
+            written = os.pwrite(descriptor, data, offset)
+            data, offset = data[written:], offset + written
     finally:
         os.close(descriptor)
 
 
-def sync(path: str | Path) -> None:
+def _sync(path: str | Path, start: int | None = None) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError:
+        # Linux marks the pages that it failed to write as clean, so the next fsync would succeed
+        # without them. Writing the same bytes again makes it try them again.
+        while start is not None and (data := os.pread(descriptor, _REWRITE_BYTES, start)):
+            _write_at(path, start, data)
+            start += len(data)
+        raise
     finally:
         os.close(descriptor)

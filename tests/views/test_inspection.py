@@ -5,7 +5,7 @@ from support import ar, eventually
 import streamdiag as sd
 from streamdiag.client.observer import Observer
 from streamdiag.model.spec import RunSpec
-from streamdiag.monitor import digest
+from streamdiag.monitor import inspection
 from streamdiag.tracking.running_stats import ArraySource
 
 
@@ -18,14 +18,14 @@ class CountingSource(ArraySource):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_digest_fed_in_pieces_reads_each_draw_once_and_loses_no_extreme(seed, monkeypatch):
-    monkeypatch.setattr(digest, "_MOST_BINS", 50)
-    monkeypatch.setattr(digest, "_MOST_SAMPLED", 400)
+def test_a_trace_summary_fed_in_pieces_reads_each_draw_once_and_loses_no_extreme(seed, monkeypatch):
+    monkeypatch.setattr(inspection, "_MOST_TRACE_BINS", 50)
+    monkeypatch.setattr(inspection, "_MOST_SAMPLED", 400)
     rng = np.random.default_rng(seed)
     length = int(rng.integers(1, 3000))
     draws = ar(chains=2, draws=length, seed=seed)
     source = CountingSource(draws)
-    column = digest.TraceSummary(RunSpec(name="r", names=("a", "b"), chains=2), 1)
+    column = inspection.TraceSummary(RunSpec(name="r", names=("a", "b"), chains=2), 1)
     for stop in [*np.sort(rng.integers(0, length, 9)).tolist(), length]:
         column.catch_up(source, stop)
     assert source.read == length

@@ -11,10 +11,10 @@ from streamdiag.monitor.run import ServedRun
 
 
 def overview(run: ServedRun) -> RunOverview:
-    spec, accounts, verdict = run.spec, run.ledger.accounts, run.verdict
-    common = min(run.ledger.counts())
-    rates = [a.rate for a in accounts if a.rate and not a.closed]
-    rate = min(rates) if rates and not (verdict or run.silence.troubles) else None
+    spec, states, verdict = run.spec, run.states.chains, run.verdict
+    common = min(run.states.counts())
+    rates = [state.rate for state in states if state.rate and not state.closed]
+    rate = min(rates) if rates and not (verdict or run.quiet.troubles) else None
     needed = _draws_needed(run)
     ends = (event.time for event in run.journal.events if isinstance(event, VerdictReached))
     return RunOverview(
@@ -29,24 +29,24 @@ def overview(run: ServedRun) -> RunOverview:
         progress=_progress(run, common, needed),
         draws_per_second=rate,
         seconds_left=_seconds_left(run, needed, rate),
-        bytes_on_disk=sum(account.total for account in accounts) * run.files.row_bytes,
+        bytes_on_disk=sum(state.total for state in states) * run.files.row_bytes,
         reason=_reason(run),
     )
 
 
 def status(run: ServedRun) -> RunStatus:
-    standing, _, figures = run.judging.figures
+    progress, _, figures = run.figures
     chains = []
-    for chain, account in enumerate(run.ledger.accounts):
+    for chain, state in enumerate(run.states.chains):
         known = {key: float(x[chain]) for key, x in figures.items() if not math.isnan(x[chain])}
-        phase = _phase(run, chain, account)
+        phase = _phase(run, chain, state)
         chains.append(
             ChainStatus(
                 chain=chain,
                 phase=phase,
-                warmup=account.warmup,
-                draws=account.draws,
-                draws_per_second=account.rate if phase in ("warmup", "sampling") else None,
+                warmup=state.warmup,
+                draws=state.draws,
+                draws_per_second=state.rate if phase in ("warmup", "sampling") else None,
                 acceptance=known.get("acceptance"),
                 divergences=int(known["divergences"]) if "divergences" in known else None,
                 ebfmi=known.get("ebfmi"),
@@ -54,7 +54,7 @@ def status(run: ServedRun) -> RunStatus:
         )
     return RunStatus(
         **dict(overview(run)),
-        **dict(standing.model_copy(update={"blockers": _blockers(run)})),
+        **dict(progress.model_copy(update={"blockers": _blockers(run)})),
         rule=run.spec.rule,
         event_count=len(run.journal.events),
         chains=chains,
@@ -65,31 +65,37 @@ def status(run: ServedRun) -> RunStatus:
 def _state(run: ServedRun) -> State:
     if run.verdict:
         return run.verdict.status
-    if any(account.draws for account in run.ledger.accounts):
+    if any(state.draws for state in run.states.chains):
         return "sampling"
-    return "warmup" if any(account.warmup for account in run.ledger.accounts) else "waiting"
+    return "warmup" if any(state.warmup for state in run.states.chains) else "waiting"
 
 
-def _phase(run: ServedRun, chain: int, account: ChainState) -> Phase:
-    if account.closed or run.verdict:
+def _phase(run: ServedRun, chain: int, state: ChainState) -> Phase:
+    if state.closed or run.verdict:
         return "closed"
-    if not account.total:
+    if not state.total:
         return "waiting"
-    if chain in run.silence.troubles:
+    if chain in run.quiet.troubles:
         return "silent"
-    return "sampling" if account.draws else "warmup"
+    return "sampling" if state.draws else "warmup"
 
 
 def _blockers(run: ServedRun) -> list[Blocker]:
     if run.verdict:
         return run.verdict.blockers
     found = []
-    if run.judging.problem:
-        found.append(Blocker(condition="monitor", message=run.judging.problem))
+    if run.tracking_problem:
+        found.append(Blocker(condition="monitor", message=run.tracking_problem))
+    if error := run.write_error:
+        message = (
+            f"The monitor cannot write to its disk ({getattr(error, 'strerror', None) or error}), "
+            "so it can give no verdict. It keeps trying; free some space, or repair the disk."
+        )
+        found.append(Blocker(condition="monitor", message=message))
     if run.disk_full:
         message = "The monitor's disk is nearly full, so it stores no draws. Free some space."
         found.append(Blocker(condition="disk_full", message=message))
-    return found + run.absences() + run.judging.figures.standing.blockers
+    return found + run.absences() + run.figures.progress.blockers
 
 
 def _reason(run: ServedRun) -> str:
@@ -99,9 +105,9 @@ def _reason(run: ServedRun) -> str:
         return run.verdict.headline
     if not run.owned:
         return f"This run belongs to the monitor on {run.label.host}."
-    if not min(run.ledger.counts()):
+    if not min(run.states.counts()):
         return "Not every chain has finished its warm-up."
-    if not run.judging.shown:
+    if not run.figures.draws:
         return "The first figures are on their way."
     if not run.spec.rule.auto_stop:
         return "The running figures meet the rule; auto_stop is off."
@@ -109,7 +115,7 @@ def _reason(run: ServedRun) -> str:
 
 
 def _draws_needed(run: ServedRun) -> int | None:
-    needed = run.judging.figures.standing.draws_needed
+    needed = run.figures.progress.draws_needed
     return min((length for length in (needed, run.limit) if length is not None), default=None)
 
 
@@ -117,7 +123,7 @@ def _progress(run: ServedRun, common: int, needed: int | None) -> float:
     if run.verdict and run.verdict.status in ("converged", "suspect"):
         return 1.0
     if run.verdict:
-        needed = run.judging.figures.standing.draws_needed
+        needed = run.figures.progress.draws_needed
     return min(0.99, common / needed) if needed else 0.0
 
 
@@ -126,6 +132,6 @@ def _seconds_left(run: ServedRun, needed: int | None, rate: float | None) -> flo
         return None
     if not (needed and rate):
         return run.seconds_left
-    owed = [max(0, needed - draws) for draws in run.ledger.counts()]
+    owed = [max(0, needed - draws) for draws in run.states.counts()]
     estimate = (sum(owed) if run.spec.sequential else max(owed)) / rate
     return estimate if run.seconds_left is None else min(estimate, run.seconds_left)
