@@ -42,29 +42,32 @@ def discard(run):
     Observer().remove(run.id)
 
 
-def push_cost():
-    draws = list(ar(0.0, (1, 1000, 10))[0]) * 1000
+def push_cost(chains, most):
+    """`Chain.push` for one chain, else `Run.push`, in assignments of the same values to a row."""
+    values = ar(0.0, (1000, chains, 10))
+    draws = list(values[:, 0] if chains == 1 else values) * 1000
     ratios = []
     for _ in range(5):
-        buffer = np.zeros((len(draws), 10))
+        buffer = np.zeros((len(draws), *draws[0].shape))
         buffer += 1  # touched beforehand, so that the peer pays for no page faults
         began = time.perf_counter()
         for index, draw in enumerate(draws):
             buffer[index] = draw
         bare = time.perf_counter() - began
-        run = sd.start("push", names(10), 1, sd.Rule(ess=1e9))
-        chain = run.chain(0)
+        run = sd.start("push", names(10), chains, sd.Rule(ess=1e9))
+        target = run.chain(0) if chains == 1 else run
         began = time.perf_counter()
         for draw in draws:
-            chain.push(draw)
-        chain.flush()
+            target.push(draw)
+        target.flush()
         ours = time.perf_counter() - began
         ratios.append((ours / bare, ours, bare))
         discard(run)
     ratio, ours, bare = statistics.median(ratios)
-    work = "`push` of 10 values, a million times, until stored"
+    call = "`Chain.push` of" if chains == 1 else f"`Run.push` of {chains} chains x"
+    work = f"{call} 10 values, a million times, until stored"
     peer = f"row assignment {1e3 * bare:.0f} ns"
-    return Row(work, f"{1e3 * ours:.0f} ns", peer, f"{ratio:.1f}x", "<= 4x", ratio <= 4)
+    return Row(work, f"{1e3 * ours:.0f} ns", peer, f"{ratio:.1f}x", f"<= {most}x", ratio <= most)
 
 
 @contextlib.contextmanager
@@ -212,7 +215,8 @@ def rows():
         list(stop_delays(3))
         yield latency("deciding draw until `push` returns True", list(stop_delays(300)))
         yield latency_beside_a_big_check()
-        yield push_cost()
+        yield push_cost(chains=1, most=4)
+        yield push_cost(chains=4, most=8)
         for converging in (False, True):
             for columns in (10, 1000):
                 yield ingest(home, columns, converging)

@@ -154,6 +154,6 @@ def deliver(
     monitor: MonitorOption = None,
 ) -> None:
     """Send the draws that a sampler left on disk while its monitor was away."""
-    from streamdiag.client.deliver import deliver
+    from streamdiag.client.sender import deliver
 
     print(f"Delivered {plural(deliver(folder, monitor), 'draw')}.")

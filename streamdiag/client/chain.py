@@ -1,182 +1,149 @@
 """What a sampler holds: it takes draws, and says when to stop."""
 
+import multiprocessing
+import os
+import struct
 import time
 import warnings
-from time import monotonic
+import weakref
+from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy import ndarray
 
-from streamdiag.client.courier import courier
-from streamdiag.client.link import Link, Ticket
-from streamdiag.client.writer import Writer
-from streamdiag.model.draws import Array, as_numbers
+from streamdiag.client.buffer import ChainBuffer, RunRef
+from streamdiag.client.sender import SEND_SECONDS, guard_worker, sender
 from streamdiag.model.errors import InputError, StreamdiagError
-from streamdiag.stats.checkpoints import next_checkpoint
+from streamdiag.model.labelled import PLAIN_NUMBERS, in_name_order
+from streamdiag.wire.messages import FLOAT
 
-_LISTEN_SECONDS = 0.005  # how often a sampler looks for the stop
+FLOAT64 = np.dtype(FLOAT)
+_REAL_DTYPES = frozenset(map(np.dtype, PLAIN_NUMBERS))
 
 
 class Chain:
-    """One chain of a run, for one thread at a time. It can be pickled, or inherited by a fork."""
+    """One chain of a run, from `run.chain(index)`. Leaving `with chain:` closes it.
+
+    It can be pickled, or inherited by a fork: the copy goes on from the draws so far, and takes
+    the chain over at its first push. Threads that share it store their draws in the order pushed.
+    """
 
     def __init__(
-        self, ticket: Ticket, chains: range, start: int | None = None, warmed: int = 0
+        self, run: RunRef, chains: range, start: int | None = None, warmup_start: int = 0
     ) -> None:
-        self._ticket = ticket
-        self._writer = Writer(ticket.run, chains, ticket.columns, start, warmed)
-        self._link: Link | None = None
-        self._attached_as = ""
-        self._passed_on = False
+        self.buffer = ChainBuffer(run, chains, start, warmup_start, sender.notify)
+        self.buffer.holder = weakref.ref(self)
+        self._shape = (len(run.names),)
+        self._pack = struct.Struct(f"<{len(run.names)}d").pack
+        self._entered_in = os.getpid()
+        # The buffer's position when this was last pickled, and last sent to a worker process.
+        self._copied_at: object = None
+        self._sent_at: object = None
+        guard_worker()
 
     @property
     def index(self) -> int:
-        return self._writer.chains.start
+        """Which chain of the run this is, counted from 0."""
+        return self.buffer.chains.start
 
     @property
     def count(self) -> int:
         """The draws after warm-up so far, which is also the index of the next."""
-        return self._writer.length(False)
+        return self.buffer.count
 
-    def push(self, draw: ArrayLike, warmup: bool = False) -> bool:
-        """Copy one draw, a value for each name. Returns True once this chain should stop."""
-        writer = self._writer
-        filled = writer.filled
-        try:
-            if (
-                filled < writer.room
-                and len(draw) == writer.columns  # type: ignore[arg-type]
-                and warmup is writer.warmup
-                and monotonic() < writer.due
-            ):
-                writer.rows[filled] = draw
-                writer.filled = filled + 1
-                return writer.stop
-        except (TypeError, ValueError):
-            pass  # the slow way explains what is wrong
-        values = as_numbers(draw, "A draw")
-        if values.ndim > 1 or values.size != writer.columns:
-            raise self._wrong_shape(values, f"({writer.columns},), or use extend() for many draws")
-        return self.add(values.reshape(1, 1, -1), warmup)
+    def push(self, draw: Any, warmup: bool = False) -> bool:
+        """Copy one draw, and return True once this chain should stop. It never awaits the monitor.
 
-    def extend(self, block: ArrayLike, warmup: bool = False) -> bool:
-        """Copy a block of (draws, parameters). Returns True once this chain should stop."""
-        values, columns = as_numbers(block, "Draws"), self._writer.columns
+        `draw` has a real number for each of the run's names: in their order, or labelled with
+        them, as a dict or a Series is. A masked value is NaN. Warm-up draws come first.
+        """
+        if (kind := type(draw)) is ndarray and draw.shape == self._shape:
+            if draw.dtype is FLOAT64:
+                return self.buffer.push(draw.tobytes(), warmup)
+            if draw.dtype in _REAL_DTYPES:
+                return self.buffer.push(draw.astype(FLOAT64).tobytes(), warmup)
+        elif (kind is list or kind is tuple) and PLAIN_NUMBERS.issuperset(map(type, draw)):
+            try:
+                return self.buffer.push(self._pack(*draw), warmup)
+            except struct.error:
+                pass  # the slow way explains what is wrong
+        values, (columns,) = in_name_order(draw, self.buffer.run.names, 1), self._shape
+        if values.ndim > 1 or values.size != columns:
+            raise self._wrong_shape(values.shape, f"({columns},), or use extend() for many draws")
+        return self.buffer.push(values.astype(FLOAT64, copy=False).tobytes(), warmup)
+
+    def extend(self, block: Any, warmup: bool = False) -> bool:
+        """As `push`, for (draws, names). If Ctrl-C cuts it short, `count` says how far it got."""
+        values, (columns,) = in_name_order(block, self.buffer.run.names, 2), self._shape
         if values.ndim == 1 and (columns == 1 or not values.size):
             values = values.reshape(-1, columns)
-        if values.ndim != 2 or values.shape[1] != columns:
-            raise self._wrong_shape(values, f"(draws, {columns}), or use push() for one draw")
-        return self.add(values[None], warmup)
-
-    def add(self, block: Array, warmup: bool) -> bool:
-        """Take (chains, draws, columns) whose shape is known to be right."""
-        writer, warmup = self._writer, bool(warmup)
-        if writer.refusal:
-            writer.told = True
-            raise writer.refusal
-        if writer.closed:
-            raise InputError(f"{writer.label} is closed, and takes no more draws.")
-        if warmup and self.count:
-            raise InputError(f"{writer.label} is past its warm-up. Send warm-up draws first.")
-        link, self._passed_on = self._attach(), False
-        with link.lock:
-            if warmup != writer.warmup or block.shape[1] > writer.free:
-                link.enqueue(writer, writer.drain(reuse=True))
-                writer.warmup = warmup
-            decisive = not warmup and self.count + block.shape[1] >= self._next_decisive(link)
-            if block.shape[1] > writer.free:
-                link.enqueue(writer, writer.bypass(block))
-            else:
-                writer.hold(block)
-            if decisive:
-                link.enqueue(writer, writer.drain(reuse=True))
-            link.tend()
-            ticket = link.ticket
-            writer.stop |= (
-                ticket.stop or self.count >= ticket.limit or time.time() > ticket.deadline
-            )
-            writer.make_room(writer.free if warmup else self._next_decisive(link) - self.count - 1)
-            writer.due = monotonic() + _LISTEN_SECONDS
-            news, link.warnings = link.warnings, []
-        for warning in news:
-            warnings.warn(warning, RuntimeWarning, stacklevel=3)
-        return writer.stop
+        if values.shape[1:] != self._shape:
+            raise self._wrong_shape(values.shape, f"(draws, {columns}), or use push() for one draw")
+        return self.buffer.extend(values[None], warmup)
 
     def flush(self) -> None:
         """Wait until the monitor has stored every draw so far; do this before a checkpoint."""
-        if self.active:
-            self._attach().flush([self._writer])
+        sender.flush([self.buffer])
 
     def close(self) -> None:
         """Deliver the last draws and end the chain, which caps the length of the others.
 
         Raises `UndeliveredError`, saying where the draws are kept, if the monitor stays away.
         """
-        if not self._writer.closed:
-            self._attach().flush([self._writer], close=not self._passed_on)
-
-    def halt(self) -> None:
-        """Take a stop that this process has learnt of some other way."""
-        self._writer.stop = True
-
-    @property
-    def active(self) -> bool:
-        """Whether this process has given it draws and has not closed it."""
-        return self._attached_as == self._writer.token and not self._writer.closed
+        close_chains([self])
 
     def __enter__(self) -> Self:
+        self._entered_in = os.getpid()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         """A sampler that fails leaves its chain open, to be rejoined."""
-        if error_type is None:
+        if error_type:
+            flush_or_warn([self])
+        elif self.buffer.used or (self._entered_in == os.getpid() and not self._copied_at):
             self.close()
-        else:
-            flush_chains([self], quietly=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        writer = self._writer
-        self._passed_on, writer.room = True, 0  # the copy writes from here on, unless this does
-        start = self.count if writer.resume or self.count or writer.length(True) else None
-        return Chain, (self._ticket, writer.chains, start, writer.length(True))
+        self._copied_at = position = self.buffer.position
+        return Chain, (self.buffer.run, self.buffer.chains, *position)
 
     def __repr__(self) -> str:
-        return f"<{self._writer.label} of run {self._ticket.run}, {self.count:,} draws>"
+        return f"<{self.buffer.label} of run {self.buffer.run.id}, {self.count:,} draws>"
 
-    def _attach(self) -> Link:
-        if self._link is None or self._attached_as != self._writer.token:
-            self._ticket.locator.check_reachable()
-            self._link = courier.attach(self._ticket, self._writer)
-            self._attached_as = self._writer.token
-        return self._link
-
-    def _next_decisive(self, link: Link) -> int:
-        """The next length that could bring a verdict, and so is sent without delay."""
-        count, ticket = self.count, link.ticket
-        checkpoint = next_checkpoint(max(count, ticket.first_look - 1))
-        return int(min(checkpoint, ticket.limit)) if count < ticket.limit else checkpoint
-
-    def _wrong_shape(self, values: Array, wanted: str) -> InputError:
-        writer = self._writer
+    def _wrong_shape(self, shape: tuple[int, ...], wanted: str) -> InputError:
         return InputError(
-            f"{writer.label} was given shape {values.shape}, but the run has {writer.columns:,} "
+            f"{self.buffer.label} was given shape {shape}, but the run has {self._shape[0]:,} "
             f"names. Give one value for each name, in shape {wanted}."
         )
 
 
-def flush_chains(chains: list[Chain], *, close: bool = False, quietly: bool = False) -> None:
-    """Wait once for all of a run's chains that are active here.
+def _send_to_worker(chain: Chain) -> tuple[Any, ...]:
+    chain._sent_at = chain.buffer.position
+    return chain.__reduce__()
 
-    `quietly` turns an error into a warning, and says nothing of one that the user has seen.
+
+ForkingPickler.register(Chain, _send_to_worker)
+
+
+def close_chains(chains: Sequence[Chain]) -> None:
+    """Close chains of one run with one wait, except those that a worker may yet go on with.
+
+    The monitor ignores the close of a chain that a copy has taken over.
     """
-    active = [chain for chain in chains if chain.active and not (quietly and chain._writer.told)]
-    if not active:
-        return
-    link = active[0]._attach()
+    sent = {chain for chain in chains if chain._sent_at == chain.buffer.position}
+    closing = [c for c in chains if not (c in sent and multiprocessing.active_children())]
+    if any(c._copied_at == c.buffer.position and not c.buffer.closed for c in closing):
+        time.sleep(SEND_SECONDS)  # a copy's first draws may be on their way
+    for chain in closing:
+        chain.buffer.close()
+    sender.flush([chain.buffer for chain in chains])
+
+
+def flush_or_warn(chains: Sequence[Chain]) -> None:
+    """Flush chains of one run, and warn of any trouble that the user has not seen."""
     try:
-        link.flush([c._writer for c in active if not c._passed_on], close=close)
-        link.flush([c._writer for c in active if c._passed_on])
+        sender.flush([chain.buffer for chain in chains if not chain.buffer.reported])
     except StreamdiagError as error:
-        if not quietly:
-            raise
         warnings.warn(str(error), RuntimeWarning, stacklevel=3)

@@ -1,128 +1,143 @@
-"""Gets batches to the monitor exactly once, without ever waiting. The caller holds the lock."""
+"""Gets a run's batches stored exactly once: a state machine, told of each reply and the time."""
 
-import contextlib
+import sys
 from collections import deque
-from collections.abc import Callable
 from itertools import count, islice
-from typing import cast
 
-import zmq
-
-from streamdiag.client.locator import Locator, Socket
-from streamdiag.client.outbox import Batch, Outbox
+from streamdiag.client.buffer import ChainBuffer
+from streamdiag.store.outbox import Batch, Outbox
 from streamdiag.wire import messages as m
 
 _WINDOW_BYTES, _WINDOW_BATCHES = 8 << 20, 256
-_PING_SECONDS = 2.0
-_SHORTEST_PATIENCE, _LONGEST_PATIENCE = 1.0, 8.0
+_PING_SECONDS, _RETRY_SECONDS = 2.0, 0.5
+_SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 1.0, 8.0
 _GAP_TRIES = 10
-_READABLE = int(zmq.POLLIN)  # an enum's & is slow
 # What a monitor acknowledged but had not synced is gone if its machine loses power.
 _KEEP_SECONDS, _KEEP_BYTES = 15.0, 16 << 20
+_NO_ANSWER = "the monitor does not answer"
 
 
 class Delivery:
-    def __init__(
-        self,
-        locator: Locator,
-        run: str,
-        obey: Callable[[m.Ack], None],
-        settle: Callable[[m.Push, m.Failure | None], None],
-    ) -> None:
-        """`settle` hears once of each batch: that it is stored, or why it never will be."""
+    """What to send for one run, and what each reply means. Any message may go missing."""
+
+    def __init__(self, run: str) -> None:
+        self.buffers: dict[str, ChainBuffer] = {}  # by writer
         self.outbox = Outbox()
+        self.progress = 0  # batches that have left the outbox
         self.unanswered = False  # whether the monitor may need starting again
-        self.obstacle = "the monitor does not answer"
-        self._locator, self._run, self._obey, self._settle = locator, run, obey, settle
-        self._socket: Socket | None = None
-        self._ids = count(1)
-        self._flying: deque[int] = deque()  # ids of the first batches of the outbox
-        self._flying_bytes = 0
+        self.obstacle = _NO_ANSWER
+        self._run, self._ids = run, count(1)
+        self._in_flight: deque[Batch] = deque()  # the first of the outbox, with the ids as sent
         self._recent: deque[tuple[float, Batch]] = deque()
-        self._recent_bytes = self._resent = self._gaps = 0
-        self._patience = _SHORTEST_PATIENCE
-        self._asked: float | None = None  # since when a reply has been owed
-        self._sent = self._resume_at = 0.0
+        self._flight_bytes = self._recent_bytes = self._resent = self._gaps = 0
+        self._timeout = _SHORTEST_TIMEOUT
+        self._owed_since: float | None = None
+        self._ping_at = self._retry_at = 0.0
 
-    @property
-    def backlogged(self) -> bool:
-        """Whether a monitor that is taking batches has more to take."""
-        return 0 < len(self._flying) < len(self.outbox.held) and not self.unanswered
-
-    def pump(self, now: float, *, ping: bool) -> None:
-        """With `ping`, keep asking after the run, so that a stop is heard across a restart."""
-        while self._socket and cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
-            self._take(m.decode_reply(self._socket.recv()), now)
-        if self._asked is not None and now - self._asked > self._patience:
-            self._patience = min(2 * self._patience, _LONGEST_PATIENCE)
-            self.unanswered, self.obstacle = True, "the monitor does not answer"
-            self.close()
-        if now >= self._resume_at:
-            for batch in list(islice(self.outbox.held, len(self._flying), _WINDOW_BATCHES)):
-                if self._flying_bytes > _WINDOW_BYTES or not self._send_batch(batch, now):
+    def take(self, buffer: ChainBuffer) -> None:
+        """Queue what a buffer has, behind the draws of any writer that it goes on from."""
+        if buffer.resume and not buffer.batched:
+            for other in self.buffers.values():
+                if other is buffer:
                     break
-        if ping and now - self._sent > _PING_SECONDS and not self._flying:
-            self._send([m.encode(m.Ping(run=self._run))], now)
-        elif not (ping or self.outbox.held) and now - self._sent > _PING_SECONDS:
-            self.unanswered = False
-            self.close()
+                if other.chains == buffer.chains:
+                    self._queue(other)
+        self.buffers[buffer.writer] = buffer
+        self._queue(buffer)
 
-    def close(self) -> None:
-        """Drop the socket and whatever it has queued; the next `pump` sends all that again."""
-        if self._socket:
-            self._socket.close()
-        self._socket, self._asked, self._sent = None, None, 0.0
-        self._rewind(0.0)
+    def take_all(self) -> None:
+        """Queue what every buffer has, and let go of those that are finished."""
+        for buffer in list(self.buffers.values()):
+            self._queue(buffer)
+            if buffer.release():
+                del self.buffers[buffer.writer]
+                if buffer.holder() is None and not buffer.reported and (error := buffer.error()):
+                    print(f"streamdiag: {error}", file=sys.stderr)
 
-    def _send_batch(self, batch: Batch, now: float) -> bool:
-        header = batch.header.model_copy(update={"id": next(self._ids)})
-        if sent := self._send([m.encode(header), batch.payload], now):
-            self._flying.append(header.id)
-            self._flying_bytes += batch.cost
-        return sent
+    def expired(self, now: float) -> bool:
+        """Whether a reply is overdue. If so, all is sent again, and a new socket should take it."""
+        if self._owed_since is None or now - self._owed_since <= self._timeout:
+            return False
+        self._timeout = min(2 * self._timeout, _LONGEST_TIMEOUT)
+        self.unanswered, self.obstacle = True, _NO_ANSWER
+        self._owed_since, self._ping_at = None, now
+        self._rewind(now)
+        return True
 
-    def _send(self, frames: list[bytes], now: float) -> bool:
-        self._asked = now if self._asked is None else self._asked
-        with contextlib.suppress(zmq.ZMQError):
-            if self._socket is None:
-                self._socket = self._locator.socket()
-                self._socket.connect(self._locator.info.address)
-            self._socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
-            self._sent = now
-            return True
-        return False
+    def outgoing(self, now: float) -> list[list[bytes]]:
+        """The messages to send now. With no batch it pings, to hear a stop across a restart."""
+        self._refill()
+        messages = []
+        ready = _WINDOW_BATCHES if now >= self._retry_at else 0
+        for header, payload in islice(self.outbox.held, len(self._in_flight), ready):
+            if self._flight_bytes > _WINDOW_BYTES or self._displaces_one_in_flight(header):
+                break
+            sent = Batch(header.model_copy(update={"id": next(self._ids)}), payload)
+            self._in_flight.append(sent)
+            self._flight_bytes += sent.cost
+            messages.append([m.encode(sent.header), payload])
+        if now >= self._ping_at and not self._in_flight:
+            messages.append([m.encode(m.Ping(run=self._run))])
+        if messages:
+            self._ping_at = now + _PING_SECONDS
+            self._owed_since = now if self._owed_since is None else self._owed_since
+        while self._recent and (
+            self._recent_bytes > _KEEP_BYTES or now - self._recent[0][0] > _KEEP_SECONDS
+        ):
+            self._recent_bytes -= self._recent.popleft()[1].cost
+        return messages
 
-    def _take(self, reply: m.Reply, now: float) -> None:
+    def receive(self, reply: m.Reply, now: float) -> None:
+        """Replies come in order, so one that skips a batch shows that something went missing."""
         self.unanswered = False
-        if isinstance(reply, m.Ack):
-            self._obey(reply)
-        elif isinstance(reply, m.Failure) and reply.code == "unknown_run":
-            self._obey(m.Ack(stop=True))
-        if self._flying and reply.id == self._flying[0]:
-            self._take_for_oldest(reply, now)
-        elif self._flying and reply.id > self._flying[0]:
-            self._rewind(now)  # an earlier batch or its reply went missing
-        elif self._flying:
-            return
-        self._asked = now if self._flying else None
+        if self._in_flight:
+            failure = reply if isinstance(reply, m.Failure) else None
+            if reply.id < (oldest := self._in_flight[0].header.id):
+                return
+            if reply.id > oldest:
+                self._rewind(now)
+            elif failure and self._worth_retrying(failure):
+                self.obstacle = failure.message
+                self._rewind(now + _RETRY_SECONDS)
+            else:
+                self._settle_oldest(failure, now)
+        self._owed_since = now if self._in_flight else None
 
-    def _take_for_oldest(self, reply: m.Reply, now: float) -> None:
-        failure = reply if isinstance(reply, m.Failure) else None
-        if failure and self._worth_retrying(failure):
-            self.obstacle = failure.message
-            self._rewind(now + 0.5)
-            return
-        self._flying.popleft()
+    def _queue(self, buffer: ChainBuffer) -> None:
+        for batch in buffer.take():
+            try:
+                self.outbox.add(batch)
+            except OSError as error:
+                cause = f"they cannot be kept on disk ({error.strerror})"
+                buffer.settle(batch.header, m.Failure(code="full", message=cause))
+
+    def _refill(self) -> None:
+        try:
+            self.outbox.refill()
+        except OSError as error:
+            if not self.outbox.held:
+                self.outbox = Outbox()
+                for buffer in self.buffers.values():
+                    buffer.give_up(f"their file cannot be read ({error.strerror})")
+
+    def _displaces_one_in_flight(self, header: m.Push) -> bool:
+        """A writer that has been displaced could not send its batch again."""
+        earlier = (batch.header for batch in self._in_flight if header.resume)
+        return any(e.chain == header.chain and e.writer != header.writer for e in earlier)
+
+    def _settle_oldest(self, failure: m.Failure | None, now: float) -> None:
+        self._flight_bytes -= self._in_flight.popleft().cost
         batch = self.outbox.pop()
-        self._flying_bytes -= batch.cost
-        self._patience = max(_SHORTEST_PATIENCE, 0.99 * self._patience)
+        self._timeout = max(_SHORTEST_TIMEOUT, 0.99 * self._timeout)
+        self.progress += 1
         if self._resent:
             self._resent -= 1
         else:
-            self._gaps *= bool(failure)
-            self._settle(batch.header, failure)
+            self._gaps = self._gaps if failure else 0
+            self.buffers[batch.header.writer].settle(batch.header, failure)
         if not failure:
-            self._remember(batch, now)
+            self._recent.append((now, batch))
+            self._recent_bytes += batch.cost
 
     def _worth_retrying(self, failure: m.Failure) -> bool:
         if failure.code != "gap":
@@ -131,19 +146,15 @@ class Delivery:
             return False
         # Either the monitor lost its last draws, or a parent process has yet to deliver its own.
         self._gaps += 1
-        self.outbox.put_back([batch for _, batch in self._recent])
-        self._resent, self._recent_bytes = len(self._recent), 0
-        self._recent.clear()
+        latest = {batch.header.chain: batch.header.writer for _, batch in self._recent}
+        while self._recent:
+            _, batch = self._recent.pop()
+            if latest[batch.header.chain] == batch.header.writer:  # or it would displace that one
+                self.outbox.hold(batch, 0)
+                self._resent += 1
+        self._recent_bytes = 0
         return True
 
-    def _remember(self, batch: Batch, now: float) -> None:
-        self._recent.append((now, batch))
-        self._recent_bytes += batch.cost
-        while self._recent and (
-            self._recent_bytes > _KEEP_BYTES or now - self._recent[0][0] > _KEEP_SECONDS
-        ):
-            self._recent_bytes -= self._recent.popleft()[1].cost
-
-    def _rewind(self, resume_at: float) -> None:
-        self._flying.clear()
-        self._flying_bytes, self._resume_at = 0, resume_at
+    def _rewind(self, retry_at: float) -> None:
+        self._in_flight.clear()
+        self._flight_bytes, self._retry_at = 0, retry_at

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from pydantic import ValidationError
 
-from streamdiag.client.locator import Locator, MonitorArgument
-from streamdiag.client.requests import TIMEOUT, R, Unreachable, ask
+from streamdiag.client.locator import TIMEOUT, Locator, MonitorArgument, R, Unreachable, ask
 from streamdiag.model.draws import Array
 from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.model.events import Event, VerdictReached
@@ -36,10 +35,12 @@ class Observer:
         self._timeout, self._start = timeout, start
 
     def ask(self, request: m.Request, expected: type[R], timeout: float = math.inf) -> R:
+        """Send any request, and return its reply or raise its refusal."""
         timeout = min(timeout, self._timeout)
         return ask(self.locator, request, expected, timeout=timeout, start=self._start)[0]
 
     def open(self, run: str) -> m.Opened:
+        """The run's id, settings and current orders."""
         return self.ask(_built(m.Open, run=run), m.Opened)
 
     def runs(self) -> list[RunOverview]:
@@ -47,6 +48,7 @@ class Observer:
         return _given(self.ask(m.GetRuns(), m.Answer).runs)
 
     def status(self, run: str, *, fresh: bool = False) -> RunStatus:
+        """With `fresh`, it waits for figures that cover every stored draw."""
         return _given(self.ask(_built(m.GetStatus, run=run, fresh=fresh), m.Answer).status)
 
     def parameters(self, run: str, **query: Any) -> ParameterTable:
@@ -77,6 +79,7 @@ class Observer:
             since += len(events)
 
     def verdict(self, run: str) -> Verdict | None:
+        """None while the run goes on."""
         return self.ask(_built(m.GetVerdict, run=run), m.Answer).verdict
 
     def wait(self, run: str, timeout: float | None = None) -> Verdict:
@@ -99,6 +102,7 @@ class Observer:
                 return verdict
 
     def remove(self, run: str) -> None:
+        """Delete a run that has its verdict."""
         self.ask(_built(m.Remove, run=run), m.Ack)
 
     def read(

@@ -2,19 +2,22 @@
 
 import contextlib
 import operator
+import os
 import secrets
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, Self
 
-from numpy.typing import ArrayLike
+from numpy import ndarray
 
-from streamdiag.client.chain import Chain, flush_chains
-from streamdiag.client.link import Ticket
+from streamdiag.client.buffer import RunRef
+from streamdiag.client.chain import FLOAT64, Chain, close_chains, flush_or_warn
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.observer import Observer
-from streamdiag.model.draws import Array, Draws, as_numbers
+from streamdiag.client.sender import sender
+from streamdiag.model.draws import Array, Draws
 from streamdiag.model.errors import InputError, StreamdiagError
 from streamdiag.model.events import Event
+from streamdiag.model.labelled import in_name_order
 from streamdiag.model.record import LARGEST_FRAME
 from streamdiag.model.rule import Rule
 from streamdiag.model.spec import RunSpec
@@ -23,6 +26,7 @@ from streamdiag.model.verdict import Verdict
 from streamdiag.wire import messages as m
 
 _ROWS_A_REQUEST = 1_000
+_FACTS = ("id", "name", "names", "chains", "rule", "groups")
 
 
 def start(
@@ -37,9 +41,10 @@ def start(
 ) -> "Run":
     """Start a run whose draws have a value for each of `names`.
 
-    `sequential` declares chains that run one after another. `groups` labels each chain, where the
-    chains of a group depend on each other. `monitor` is a connection file; without one, your own
-    local monitor is used, and started if need be.
+    `rule` says when the draws are good enough; the default is `Rule()`. `sequential` declares
+    chains that run one after another. `groups` labels each chain, where the chains of a group
+    depend on each other. `monitor` is a connection file; without one, your own local monitor is
+    used, and started if need be.
     """
     spec = RunSpec.checked(names, rule, groups, name=name, chains=chains, sequential=sequential)
     request = m.Start(key=secrets.token_hex(16), spec=spec)
@@ -58,6 +63,12 @@ def open(name: str, *, monitor: MonitorArgument = None) -> "Run":
 
 
 class Run:
+    """A run on a monitor, from `start` or `open`. It can be pickled, or inherited by a fork.
+
+    Leaving `with run:` closes the chains that this process pushed to; an exception there stops a
+    run that this process started. `id`, `name`, `names`, `chains`, `rule` and `groups` are fixed.
+    """
+
     def __init__(
         self, observer: Observer, opened: m.Opened, spec: RunSpec, started_here: bool
     ) -> None:
@@ -66,10 +77,19 @@ class Run:
         self.rule, self.groups = spec.rule, spec.groups
         self._observer = observer
         self._made_from = observer, opened, spec
-        self._started_here = started_here
-        self._ticket = Ticket(observer.locator, self.id, len(spec.names), spec.rule.min_draws)
-        self._ticket.obey(opened.orders)
+        self._started_in = os.getpid() if started_here else None
+        self._shape, self._every_chain = (spec.chains, len(spec.names)), range(spec.chains)
+        self._ref = RunRef(observer.locator, self.id, spec.names, spec.rule.min_draws)
+        self._ref.obey(opened.orders)
         self._handles: dict[range, Chain] = {}
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FACTS and hasattr(self, name):
+            raise AttributeError(
+                f"run.{name} cannot be assigned: the monitor would not know of it. "
+                "Start a new run with the settings that you want."
+            )
+        super().__setattr__(name, value)
 
     def chain(self, index: int, *, start: int | None = None, warmup_start: int = 0) -> Chain:
         """Chain `index`, from 0. A restarted sampler gives its next draw's index as `start`."""
@@ -85,28 +105,30 @@ class Run:
                 f"stored, so it cannot go on from start={start}, warmup_start={warmup_start}. "
                 "Use an earlier checkpoint, and call chain.flush() before saving each."
             )
-        self._handles[chains] = Chain(self._ticket, chains, int(start), int(warmup_start))
+        self._handles[chains] = Chain(self._ref, chains, int(start), int(warmup_start))
         return self._handles[chains]
 
-    def push(self, draws: ArrayLike, warmup: bool = False) -> bool:
-        """One draw of every chain, as (chains, parameters). Returns True once they should stop."""
-        return self._add(as_numbers(draws, "Draws"), 2, warmup)
+    def push(self, draws: Any, warmup: bool = False) -> bool:
+        """As `Chain.push`, for one draw of every chain: (chains, names). True means stop."""
+        if type(draws) is not ndarray or draws.dtype is not FLOAT64 or draws.shape != self._shape:
+            draws = self._checked(draws, 2).astype(FLOAT64, copy=False)
+        return self._handle(self._every_chain).buffer.push(draws.tobytes(), warmup)
 
-    def extend(self, block: ArrayLike, warmup: bool = False) -> bool:
-        """Draws of every chain, as (chains, draws, parameters)."""
-        return self._add(as_numbers(block, "Draws"), 3, warmup)
+    def extend(self, block: Any, warmup: bool = False) -> bool:
+        """As `push`, for many draws of every chain: (chains, draws, names)."""
+        return self._handle(self._every_chain).buffer.extend(self._checked(block, 3), warmup)
 
     def flush(self) -> None:
         """Wait until the monitor has stored all that this process has pushed."""
-        flush_chains(list(self._handles.values()))
+        sender.flush([chain.buffer for chain in self._used()])
 
     def close(self) -> None:
-        """Close the chains that this process has pushed to."""
-        flush_chains(list(self._handles.values()), close=True)
+        """Deliver and close the chains that this process has pushed to, as `Chain.close` does."""
+        close_chains(self._used())
 
     @property
     def verdict(self) -> Verdict | None:
-        """None while the run goes on."""
+        """The verdict, or None while the run goes on."""
         return self._observer.verdict(self.id)
 
     def wait(self, timeout: float | None = None) -> Verdict:
@@ -115,7 +137,7 @@ class Run:
 
     def stop(self) -> Verdict:
         """Stop the samplers and keep the draws. A verdict that came first stands."""
-        self._catch_up()
+        flush_or_warn(self._used())
         return self._halted(self._observer.stop(self.id))
 
     def events(self, follow: bool = False) -> Iterator[Event]:
@@ -124,7 +146,7 @@ class Run:
 
     def status(self) -> RunStatus:
         """Each chain's progress, each condition beside its target, and what blocks the stop."""
-        self._catch_up()
+        flush_or_warn(self._used())
         return self._observer.status(self.id, fresh=True)
 
     def parameters(
@@ -151,7 +173,7 @@ class Run:
         With `all`, or before a verdict, every draw that all the chains have. `chain` picks one,
         whatever the others' lengths; `warmup` gives the warm-up draws instead.
         """
-        self._catch_up()
+        flush_or_warn(self._used())
         status = self._observer.status(self.id)
         chains = range(self.chains) if chain is None else range(self.chain(chain).index, chain + 1)
         stored = [status.chains[index] for index in chains]
@@ -162,7 +184,7 @@ class Run:
 
     def load(self) -> Draws:
         """The named draws up to the verdict, or so far, for summaries and views."""
-        self._catch_up()
+        flush_or_warn(self._used())
         if verdict := self.verdict:
             span = range(verdict.draws)
             values = self._observer.read(self.id, range(self.chains), span, len(self.names))
@@ -179,38 +201,38 @@ class Run:
         if error_type is None:
             self.close()
             return
-        self._catch_up()
-        if self._started_here:
+        flush_or_warn(self._used())
+        if self._started_in == os.getpid():
             with contextlib.suppress(StreamdiagError):
                 self._observer.ask(m.Stop(run=self.id), m.Ack, timeout=3)
                 self._halted(self._observer.stop(self.id))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (*self._made_from, False), {"_ticket": self._ticket}
+        return Run, (*self._made_from, False), {"_ref": self._ref}
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r} ({self.id}): {self.chains} chains, {len(self.names):,} names>"
 
-    def _catch_up(self) -> None:
-        """Deliver this process's draws before looking; trouble with them does not stop a look."""
-        flush_chains(list(self._handles.values()), quietly=True)
+    def _used(self) -> list[Chain]:
+        return [chain for chain in list(self._handles.values()) if chain.buffer.used]
 
     def _handle(self, chains: range) -> Chain:
         return self._handles.get(chains) or self._handles.setdefault(
-            chains, Chain(self._ticket, chains)
+            chains, Chain(self._ref, chains)
         )
 
-    def _add(self, values: Array, axes: int, warmup: bool) -> bool:
-        chains, columns = self.chains, len(self.names)
-        if values.ndim != axes or (values.shape[0], values.shape[-1]) != (chains, columns):
+    def _checked(self, draws: Any, axes: int) -> Array:
+        values, (chains, columns) = in_name_order(draws, self.names, axes), self._shape
+        if values.ndim != axes or (values.shape[0], values.shape[-1]) != self._shape:
+            wanted = f"({chains}, {columns})" if axes == 2 else f"({chains}, draws, {columns})"
             raise InputError(
                 f"The run has {chains:,} chains and {columns:,} names, but was given shape "
-                f"{values.shape}. Give ({chains}, {'draws, ' * (axes - 2)}{columns})."
+                f"{values.shape}. Give {wanted}."
             )
-        return self._handle(range(chains)).add(values if axes == 3 else values[:, None], warmup)
+        return values
 
     def _halted(self, verdict: Verdict) -> Verdict:
-        self._ticket.stop = True
-        for handle in list(self._handles.values()):
-            handle.halt()
+        self._ref.stop = True
+        for chain in self._used():
+            chain.buffer.recheck()
         return verdict

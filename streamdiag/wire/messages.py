@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.model.events import Event
 from streamdiag.model.record import MOST_CHAINS, Record, first_problem
 from streamdiag.model.spec import Name, RunSpec
@@ -145,6 +146,11 @@ class Failure(Message):
     type: Literal["error"] = "error"
     code: Code
     message: str
+
+    def error(self) -> InputError | MonitorError:
+        """The exception that a client's user gets."""
+        users = self.code in ("invalid", "unknown_run", "gap", "conflict")
+        return (InputError if users else MonitorError)(self.message)
 
 
 class Answer(Message):

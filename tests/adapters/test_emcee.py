@@ -147,7 +147,7 @@ def test_max_time_ends_it():
 
 
 def test_a_monitor_that_dies_costs_neither_result_nor_verdict(home, monkeypatch):
-    monkeypatch.setattr("streamdiag.client.link._CLOSE_SECONDS", 1.0)
+    monkeypatch.setattr("streamdiag.client.sender._CLOSE_SECONDS", 1.0)
     rule = sd.Rule(min_draws=4000, max_draws=6000)
     with subprocess.Popen([*COMMAND, "serve"]) as server:
         try:

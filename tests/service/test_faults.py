@@ -17,8 +17,9 @@ import pytest
 from support import anonymous_memory, ar, cli, eventually, monitor_pid, push_all
 
 import streamdiag as sd
-from streamdiag.client import link, outbox
+from streamdiag.client import sender
 from streamdiag.model.events import identity
+from streamdiag.store import outbox
 from streamdiag.store.home import Home
 
 AB = ["a", "b"]
@@ -33,7 +34,7 @@ def python(script, **options):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(link, "_CLOSE_SECONDS", 1.0)
+    monkeypatch.setattr(sender, "_CLOSE_SECONDS", 1.0)
 
 
 def test_a_monitor_killed_at_random_loses_and_repeats_nothing(serve):

@@ -255,7 +255,7 @@ def test_a_draw_is_copied():
         (lambda run: run.chain(0).push(1.0), "one value for each name"),
         (lambda run: run.chain(0).push([1.0]), "one value for each name"),
         (lambda run: run.chain(0).push(np.ones((2, 2))), "extend"),
-        (lambda run: run.chain(0).push({"a": 1, "b": 2}), "real numbers"),
+        (lambda run: run.chain(0).push({"a": 1, "c": 2}), "lack b, and have the unknown c"),
         (lambda run: run.chain(0).push(["x", "y"]), "real numbers"),
         (lambda run: run.chain(0).extend([1, 2]), "push"),
         (lambda run: run.chain(0).push([1, 2], warmup=True), "past its warm-up"),

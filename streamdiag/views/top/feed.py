@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, Protocol, TypeVar
 
+from streamdiag.client.locator import Unreachable
 from streamdiag.client.observer import Observer
-from streamdiag.client.requests import Unreachable
 from streamdiag.model.errors import StreamdiagError
 
 Answer = TypeVar("Answer", covariant=True)

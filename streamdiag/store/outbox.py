@@ -1,4 +1,4 @@
-"""Batches that the monitor has not acknowledged, oldest first: in memory, then on disk."""
+"""A client's unsent draws, and the `*.batches` files under `unsent/` that they overflow to."""
 
 import os
 import shutil
@@ -14,30 +14,33 @@ from streamdiag.store.home import Home
 from streamdiag.wire.messages import Push, encode
 
 MEMORY_BYTES = 64 << 20
-_OVERHEAD_BYTES = 1000  # of a batch's Python objects
 _SIZES = struct.Struct("<II")
 
 
 class Batch(NamedTuple):
+    """The two frames of a push."""
+
     header: Push
     payload: bytes
 
     @property
     def cost(self) -> int:
-        return len(self.payload) + _OVERHEAD_BYTES
+        """About how many bytes of memory it takes."""
+        return len(self.payload) + 1000
 
 
 class Outbox:
+    """Batches that the monitor has not acknowledged, oldest first: in memory, then on disk."""
+
     def __init__(self) -> None:
         self.held: deque[Batch] = deque()
-        self._held_bytes = 0
+        self._held_bytes = self._read_at = self._write_at = 0
         self._folder: Path | None = None
-        self._read_at = self._write_at = 0
 
     def add(self, batch: Batch) -> None:
         """Raises `OSError` if the batch has to go to disk and cannot."""
         if self._read_at == self._write_at and self._held_bytes < MEMORY_BYTES:
-            self._hold(batch)
+            self.hold(batch, len(self.held))
             return
         with self._open("later") as file:
             file.seek(self._write_at)
@@ -45,25 +48,28 @@ class Outbox:
             end = file.tell()
         self._write_at = end
 
+    def hold(self, batch: Batch, place: int) -> None:
+        """Keep a batch in memory, at this place in the order."""
+        self.held.insert(place, batch)
+        self._held_bytes += batch.cost
+
     def pop(self) -> Batch:
-        """Take away the oldest, which makes room for some from the disk."""
-        batch = self.held.popleft()
-        self._held_bytes -= batch.cost
-        if self._read_at < self._write_at and self._held_bytes < MEMORY_BYTES // 4:
-            with self._open("later") as file:
-                file.seek(self._read_at)
-                for _ in range(2):
-                    if self._read_at < self._write_at and (later := read_batch(file)):
-                        self._hold(later)
-                        self._read_at = file.tell()
-        if self._folder and not self.held:
+        """Take away the oldest. The folder goes with the last."""
+        self._held_bytes -= (batch := self.held.popleft()).cost
+        if self._folder and not self.held and self._read_at == self._write_at:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder, self._read_at, self._write_at = None, 0, 0
         return batch
 
-    def put_back(self, batches: list[Batch]) -> None:
-        self.held.extendleft(reversed(batches))
-        self._held_bytes += sum(batch.cost for batch in batches)
+    def refill(self) -> None:
+        """Read batches back from disk as memory allows, or raise `OSError`."""
+        while self._read_at < self._write_at and self._held_bytes <= MEMORY_BYTES // 4:
+            with self._open("later") as file:
+                file.seek(self._read_at)
+                if not (batch := _read(file)):
+                    raise OSError(0, "it was cut short")
+                self.hold(batch, len(self.held))
+                self._read_at = file.tell()
 
     def save(self) -> Path:
         """Put on disk what is only in memory, and return the folder that then has everything."""
@@ -72,34 +78,29 @@ class Outbox:
             file.truncate()
             file.flush()
             os.fsync(file.fileno())
-        return self._made_folder()
-
-    def _hold(self, batch: Batch) -> None:
-        self.held.append(batch)
-        self._held_bytes += batch.cost
-
-    def _made_folder(self) -> Path:
-        if self._folder is None:
-            try:
-                parent = Home().private("unsent")
-            except MonitorError as error:
-                raise OSError(0, str(error)) from None
-            self._folder = Path(tempfile.mkdtemp(dir=parent, prefix="draws-"))
+        assert self._folder
         return self._folder
 
     def _open(self, name: str) -> BinaryIO:
-        path = self._made_folder() / f"{name}.batches"
+        try:
+            self._folder = self._folder or Path(
+                tempfile.mkdtemp(dir=Home().private("unsent"), prefix="draws-")
+            )
+        except MonitorError as error:
+            raise OSError(0, str(error)) from None
+        path = self._folder / f"{name}.batches"
         return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b")
 
 
 def _write(file: BinaryIO, batches: Iterable[Batch]) -> None:
+    """Write a record for each: the sizes of its frames, then the frames."""
     for header, payload in batches:
         encoded = encode(header)
         file.write(_SIZES.pack(len(encoded), len(payload)) + encoded)
         file.write(payload)
 
 
-def read_batch(file: BinaryIO) -> Batch | None:
+def _read(file: BinaryIO) -> Batch | None:
     """None at the end, or at a batch that a full disk cut short."""
     if len(sizes := file.read(_SIZES.size)) < _SIZES.size:
         return None
@@ -111,17 +112,17 @@ def read_batch(file: BinaryIO) -> Batch | None:
 
 
 def saved_batches(folder: Path) -> Iterator[Batch]:
-    """Every batch in a folder that `save` returned, in an order that leaves no gaps."""
+    """Every batch in a folder's files, in an order that leaves no gaps."""
     places = []
     for path in sorted(folder.glob("*.batches")):
         with path.open("rb") as file:
             offset = 0
-            while batch := read_batch(file):
+            while batch := _read(file):
                 header = batch.header
                 places.append((not header.warmup, header.start, header.close, path, offset))
                 offset = file.tell()
     for *_, path, offset in sorted(places):
         with path.open("rb") as file:
             file.seek(offset)
-            if batch := read_batch(file):
+            if batch := _read(file):
                 yield batch
