@@ -290,6 +290,21 @@ def test_on_a_full_disk_a_verdict_waits_through_a_restart(serve, home, small_dis
     run.close()
 
 
+def test_a_stop_that_cannot_be_recorded_still_stops_samplers_and_frees_the_run_for_rm(serve):
+    monitor = serve()
+    run, observer = sd.start("stuck", AB), Observer(monitor.file)
+    run.extend(ar(draws=100))
+    run.flush()
+    (log := monitor.home / "runs" / run.id / "events.jsonl").unlink()
+    log.mkdir()
+    assert "Stop it first" in cli("rm", "stuck").stderr
+    assert observer.ask(m.Stop(run=run.id), m.Ack).stop
+    eventually(lambda: "Is a directory" in observer.status(run.id).reason)
+    assert observer.verdict(run.id) is None
+    assert cli("rm", "stuck").returncode == 0
+    assert list((monitor.home / "runs").iterdir()) == []
+
+
 @pytest.mark.parametrize(
     ("module", "unloaded"),
     [("monitor.launch", ["numba", "scipy"]), ("cli", ["numba", "streamdiag.monitor.server"])],
