@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-# By the first word of a diagnostic's key, so that "ess" serves "ess_bulk" too.
+# By a diagnostic's key or its first word, so that "ess" serves "ess_bulk" too.
 _FORMATS = {
     "rhat": ".4f",
     "psrf": ".4f",
@@ -12,6 +12,7 @@ _FORMATS = {
     "trend": ".2g",
     "slow": ".2g",
     "ess": ",.0f",
+    "min_draws": ",.0f",
     "divergences": ",.0f",
     "ebfmi": ".2f",
     "acceptance": ".2f",
@@ -41,7 +42,7 @@ def diagnostic(key: str, value: float | None, *, short: bool = False) -> str:
 
     `short` is for a narrow column: R-hat loses a decimal, and an ESS of 12,345 becomes 12.3k.
     """
-    spec = _FORMATS.get(key.partition("_")[0], ".3g")
+    spec = _FORMATS.get(key) or _FORMATS.get(key.partition("_")[0], ".3g")
     if spec == ",.0f":
         return short_count(value) if short else number(value, spec)
     if abs(value or 0) >= 10:

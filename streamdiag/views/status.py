@@ -1,4 +1,4 @@
-"""One look at a monitor's runs, for a terminal. Users' text goes in `Text`, never in markup."""
+"""A monitor's runs as text for a terminal: what `status` prints, and the rows that `top` shares."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,122 +6,174 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from streamdiag.model.status import Condition, ParameterTable, RunOverview, RunStatus
-from streamdiag.model.text import duration, number, plural, printable, size
+from streamdiag.model.status import (
+    ChainStatus,
+    Condition,
+    ParameterRow,
+    ParameterTable,
+    RunOverview,
+    RunStatus,
+)
+from streamdiag.model.text import (
+    diagnostic,
+    duration,
+    estimate,
+    number,
+    plural,
+    printable,
+    short_count,
+    size,
+    target,
+)
+from streamdiag.model.verdict import Blocker
+from streamdiag.views.palette import BAD, QUIET, STATES
 
+UNFINISHED = ("waiting", "warmup", "sampling", "idle")
+PASSED = ("converged", "suspect")
 _MOST_CHAINS = 16
 _MOST_BLOCKERS = 6
-_DIGITS = {"rhat": ".4f", "psrf": ".4f", "trend": ".2g", "slow": ".2g", "mcse": ".3g"}
-_STYLES = {"converged": "green", "suspect": "yellow", "failed": "red", "damaged": "red"}
+
+Cell = str | tuple[str, str]  # text, or text and style
+Cells = dict[str, Cell]  # a row, by heading
 
 
 def console(*, stderr: bool = False) -> Console:
+    """A console that colours nothing of its own accord."""
     return Console(highlight=False, stderr=stderr)
 
 
-def runs_view(runs: Sequence[RunOverview]) -> RenderableType:
-    if not runs:
-        return Text("No runs yet. Try `streamdiag demo`.")
-    rows = []
-    seen: set[str] = set()
-    for run in runs:
-        rows.append(
-            (
-                run.id if run.name in seen else run.name,  # a name means its newest run
-                run.state,
-                f"{run.chain_count:,} x {run.draws:,}",
-                f"{run.progress:.0%}",
-                number(run.draws_per_second, ",.0f"),
-                duration(run.seconds_left),
-                size(run.bytes_on_disk),
-            )
-        )
-        seen.add(run.name)
-    return _table(("run", "state", "draws", "done", "draws/s", "left", "disk"), rows, words=2)
+def line(*cells: Cell) -> Text:
+    """Join cells. Users' text goes through here, so it is never markup or control characters."""
+    text = Text(end="")
+    for cell in cells:
+        words, style = (cell, "") if isinstance(cell, str) else cell
+        text.append(printable(words), style)
+    return text
 
 
-def run_view(status: RunStatus, parameters: ParameterTable) -> RenderableType:
-    parts = [headline(status), _chains(status), conditions_view(status)]
-    if parameters.rows:
-        parts.append(_parameters(parameters))
-    return Group(*(item for part in parts for item in (part, Text())), _blockers(status))
+def condition_cells(each: Condition, *, short: bool = False) -> Cells:
+    """One condition of the rule; `short` is for narrow columns in a UTF-8 terminal."""
+    value = diagnostic(each.condition, each.value, short=short)
+    at_least, at_most = ("≥", "≤") if short else (">=", "<=")
+    return {
+        "condition": each.label,
+        "worst": each.parameter or "",
+        "value": f"~{value}" if each.estimate and each.value is not None else value,
+        "target": f"{at_least if each.at_least else at_most} {target(each.target)}",
+        "met": "yes" if each.met else "NO",
+    }
+
+
+def chain_cells(chain: ChainStatus) -> Cells:
+    """One chain's progress and its sampler's statistics."""
+    return {
+        "chain": str(chain.chain),
+        "phase": (chain.phase, STATES[chain.phase][1]),
+        "warm-up": f"{chain.warmup:,}",
+        "draws": f"{chain.draws:,}",
+        "draws/s": short_count(chain.draws_per_second),
+        "accept": diagnostic("acceptance", chain.acceptance),
+        "divergent": (short_count(chain.divergences), f"bold {BAD}" if chain.divergences else ""),
+        "E-BFMI": diagnostic("ebfmi", chain.ebfmi),
+    }
+
+
+def troubled_first(chains: Iterable[ChainStatus]) -> list[ChainStatus]:
+    """The order for when not all chains fit: silent, then waiting, then divergent."""
+    order = {"silent": 0, "waiting": 1}
+    return sorted(chains, key=lambda chain: (order.get(chain.phase, 2), not chain.divergences))
+
+
+def worst_of_each_kind(blockers: Iterable[Blocker]) -> list[Blocker]:
+    """The first blocker of each condition, which is its worst."""
+    worst: dict[str, Blocker] = {}
+    for blocker in blockers:
+        worst.setdefault(blocker.condition, blocker)
+    return list(worst.values())
 
 
 def headline(status: RunOverview) -> Text:
-    text = Text.assemble(
-        (printable(status.name), "bold"),
+    """A run's name, state, length and cost in one line."""
+    text = line(
+        (status.name, "bold"),
         " ",
-        (status.state, _STYLES.get(status.state, "cyan")),
+        (status.state, STATES[status.state][1]),
         f": {plural(status.chain_count, 'chain')} x {plural(status.draws, 'draw')}",
         f" in {duration(status.seconds)}, {size(status.bytes_on_disk)} on disk",
     )
     if status.seconds_left is not None:
         text.append(f", about {duration(status.seconds_left)} left")
+    text.end = "\n"
     return text
 
 
-def conditions_view(status: RunStatus) -> RenderableType:
+def runs_view(runs: Sequence[RunOverview]) -> RenderableType:
+    """A table of runs, which come newest first."""
+    if not runs:
+        return Text("No runs yet. Try `streamdiag demo`.")
+    newest = {run.name: run.id for run in reversed(runs)}
+    rows: list[Cells] = [
+        {
+            "run": run.name if newest[run.name] == run.id else run.id,  # a name means its newest
+            "state": (run.state, STATES[run.state][1]),
+            "draws": f"{run.chain_count:,} x {run.draws:,}",
+            "done": f"{run.progress:.0%}",
+            "draws/s": short_count(run.draws_per_second),
+            "left": duration(run.seconds_left),
+            "disk": size(run.bytes_on_disk),
+        }
+        for run in runs
+    ]
+    return _table(rows, words=2)
+
+
+def run_view(status: RunStatus, parameters: ParameterTable) -> RenderableType:
+    """One run: its chains, conditions and worst parameters, and what blocks its stop."""
+    parts = [headline(status), _chains(status), _conditions(status)]
+    if parameters.rows:
+        parts.append(_parameters(parameters))
+    return Group(*(item for part in parts for item in (part, Text())), _blockers(status))
+
+
+def _conditions(status: RunStatus) -> RenderableType:
     if not status.conditions:
         return Text("No figures yet: they need a draw after warm-up from every chain.")
-    headings = ("condition", "worst parameter", "value", "target", "met")
-    return _table(headings, map(_condition_row, status.conditions), words=2)
-
-
-def _condition_row(each: Condition) -> tuple[str, ...]:
-    digits = _DIGITS.get(each.condition, ".2f" if each.condition == "geweke" else ",.0f")
-    return (
-        each.label,
-        each.parameter or "",
-        "~" * each.estimate + number(each.value, digits),
-        f"{'>=' if each.at_least else '<='} {each.target:,.{2 if each.target < 1 else 7}g}",
-        "yes" if each.met else "NO",
-    )
+    return _table([condition_cells(each) for each in status.conditions], words=2)
 
 
 def _chains(status: RunStatus) -> RenderableType:
-    rows = [
-        (
-            str(chain.chain),
-            chain.phase,
-            f"{chain.warmup:,}",
-            f"{chain.draws:,}",
-            number(chain.draws_per_second, ",.1f"),
-            number(chain.acceptance, ".2f"),
-            number(chain.divergences, ","),
-            number(chain.ebfmi, ".2f"),
-        )
-        for chain in status.chains[:_MOST_CHAINS]
-    ]
-    headings = ("chain", "phase", "warm-up", "draws", "draws/s", "accept", "divergent", "E-BFMI")
-    table = _table(headings, rows, words=2)
-    hidden = len(status.chains) - len(rows)
-    return Group(table, Text(f"and {hidden:,} more chains")) if hidden else table
+    hidden = len(status.chains) - _MOST_CHAINS
+    chains = troubled_first(status.chains)[:_MOST_CHAINS] if hidden > 0 else status.chains
+    table = _table([chain_cells(chain) for chain in chains], words=2)
+    return Group(table, Text(f"and {hidden:,} more chains")) if hidden > 0 else table
+
+
+def _parameter_cells(row: ParameterRow) -> Cells:
+    return {
+        "parameter": row.name,
+        "mean": estimate(row.mean, row.sd, width=12),
+        "sd": estimate(row.sd, row.sd),
+        "~R-hat": row.note or diagnostic("rhat", row.rhat, short=True),
+        "PSRF": diagnostic("psrf", row.psrf, short=True),
+        "~ESS": diagnostic("ess", row.ess),
+        "Geweke": diagnostic("geweke", row.geweke),
+        "lag 1": number(row.autocorrelation[1] if len(row.autocorrelation) > 1 else None, ".2f"),
+    }
 
 
 def _parameters(table: ParameterTable) -> RenderableType:
-    rows = [
-        (
-            row.name,
-            number(row.mean),
-            number(row.sd, ".3g"),
-            row.note or number(row.rhat, ".3f"),
-            number(row.psrf, ".3f"),
-            number(row.ess, ",.0f"),
-            number(row.geweke, ".1f"),
-            number(row.autocorrelation[1] if len(row.autocorrelation) > 1 else None, ".2f"),
-        )
-        for row in table.rows
-    ]
-    headings = ("parameter", "mean", "sd", "~R-hat", "PSRF", "~ESS", "Geweke", "lag 1")
     note = (
-        f"{len(rows):,} of {table.total:,}, worst first, on draws {table.burn_in:,} to "
+        f"{len(table.rows):,} of {table.total:,}, worst first, on draws {table.burn_in:,} to "
         f"{table.judged:,}; ~ marks an estimate."
     )
-    return Group(_table(headings, rows, words=1), Text(note, "dim"))
+    return Group(_table([_parameter_cells(row) for row in table.rows], words=1), Text(note, QUIET))
 
 
 def _blockers(status: RunStatus) -> Text:
-    lines = [f"  {blocker.message}" for blocker in status.blockers[:_MOST_BLOCKERS]]
+    worst = worst_of_each_kind(status.blockers)
+    others = [blocker for blocker in status.blockers if blocker not in worst]
+    shown = worst + others[: max(_MOST_BLOCKERS - len(worst), 0)]
+    lines = [f"  {blocker}" for blocker in status.blockers if blocker in shown]
     if (hidden := len(status.blockers) - len(lines)) > 0:
         lines.append(f"  and {hidden:,} more; --json lists them.")
     if status.verdict:
@@ -131,14 +183,14 @@ def _blockers(status: RunStatus) -> Text:
     return Text("\n".join(map(printable, lines)))
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> Table:
+def _table(rows: Sequence[Cells], words: int) -> Table:
     """The first `words` columns are text, which folds; the rest are numbers, which never do."""
     table = Table(box=None, pad_edge=False, header_style="bold")
-    for place, heading in enumerate(headings):
+    for place, heading in enumerate(rows[0] if rows else ()):
         if place < words:
             table.add_column(heading, overflow="fold")
         else:
             table.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*map(line, row.values()))
     return table

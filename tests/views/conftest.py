@@ -16,8 +16,10 @@ def visit(tmp_path_factory):
     webdriver = need_module("selenium.webdriver")
     options = webdriver.ChromeOptions()
     options.binary_location = need_program("chromium")
-    for flag in _QUIET_CHROMIUM.split() + ["--no-sandbox"] * (os.geteuid() == 0):
+    for flag in _QUIET_CHROMIUM.split():
         options.add_argument(flag)
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     service = webdriver.ChromeService(need_program("chromedriver"))
 

@@ -43,6 +43,6 @@ def test_an_estimate_shows_its_spread():
 def test_numbers_fit_their_columns():
     values = 10 ** np.random.default_rng(0).uniform(-3, 11, 2000)
     for value in [*values, 9.96, 999.7, 9999.6, 99_960, 999_600]:
-        assert len(short_count(value)) <= 5 + (value < 0.01)
+        assert len(short_count(value)) <= (6 if value < 0.01 else 5)
         assert len(shown := estimate(-value, min(value, 1), width=9)) <= 9
         assert float(shown) == pytest.approx(-value, rel=0.01)

@@ -8,12 +8,12 @@ import time
 import numpy as np
 import pytest
 from support import ar, cli, eventually
+from textual import events
 
 import streamdiag as sd
 from streamdiag.client.observer import Observer
 from streamdiag.views.top import Top
-from streamdiag.views.top.panel import Panel
-from streamdiag.views.top.parameter_panels import parameter_figures
+from streamdiag.views.top.parameters import parameter_cells
 
 HOSTILE = ["<script>x</script>", "[red]a\x1b[2J"]
 
@@ -23,9 +23,12 @@ class Driver:
         self.pilot = pilot
 
     def text(self):
-        shown = [p for p in self.pilot.app.query(Panel) if p.region.area and p.is_on_screen]
-        lines = (p.render_line(y).text for p in shown for y in range(p.size.height))
-        return "\n".join(lines)
+        return "\n".join(strip.text for strip in self.pilot.app.screen._compositor.render_strips())
+
+    def type_at_once(self, keys):
+        """All are in the app's queue before it handles the first, which `press` never does."""
+        for key in keys.split():
+            self.pilot.app.post_message(events.Key(key, "/" if key == "slash" else None))
 
     async def shows(self, pattern, *, after=""):
         await self.pilot.press(*after.split())
@@ -76,7 +79,7 @@ def test_a_run_and_its_worst_parameter(run, size):
         text = await top.shows(first_row("p[41]") + r".* 1\.\d+! ")
         assert "R-hat of p[41] is about 1." in text
         assert re.search(r"│ 2 \S \w+ .*1,200 .* 1\.00 +3 ", text)
-        assert all(key in text for key in ("enter open", "/ filter", "x stop", "q quit"))
+        await top.shows("enter open / filter .* e events x stop ← back q quit +\\? help")
         text = await top.shows("chain 3", after="enter")
         assert all(word in text for word in ("histogram", "noise ±0.03", "~ESS over time"))
         assert "▲ burn-in" in text
@@ -115,7 +118,7 @@ def test_sort_filter_and_scroll_fetch_only_the_rows_on_screen(run, monkeypatch):
     assert Observer().verdict(run.id) is None
 
 
-def test_the_sheets_and_the_mouse(run):
+def test_the_text_screens_and_the_mouse(run):
     async def script(top):
         await top.shows(first_row("p[41]"))
         await top.shows(r"✗ R-hat +~1\.\d+ +≤ 1\.01 +p\[41\]", after="w")
@@ -131,6 +134,64 @@ def test_the_sheets_and_the_mouse(run):
     drive(script, "sixty")
 
 
+def test_a_filter_is_edited_in_the_order_of_its_keys(run):
+    async def script(top):
+        await top.shows(first_row("p[41]"))
+        top.type_at_once("slash x y backspace backspace 3 left 2 enter enter")
+        await top.shows(r"(?s)sixty / p\[23\].*histogram")
+        top.type_at_once("slash ctrl+u")
+        top.pilot.app.post_message(events.Paste(" [b]\x1b[2J\nxy\n"))
+        await top.shows(r"(?s)matching \[b\]\\x1b\[2J\\nxy .*filter: \[b\]\\x1b.*esc clear")
+        top.pilot.app.post_message(events.Paste("z" * 100_000))
+        await top.shows("(?s)● connected.*No parameter matches.*filter: z+")
+        await top.shows("1 of 59", after="escape")
+
+    drive(script, "sixty")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_burst_of_keys_before_a_filter_lets_it_stop_the_run(run, seed, monkeypatch):
+    stopped = []
+    monkeypatch.setattr(Top, "_stop", lambda _, run: stopped.append(run))
+    keys = "enter enter left escape up down end pagedown x n w c e b s r question_mark slash tab"
+    rng = np.random.default_rng(seed)
+
+    async def script(top):
+        for _ in range(5):
+            top.type_at_once(" ".join(rng.choice(keys.split(), 6)) + " slash ctrl+u x y x y")
+            await top.shows(r"filter: xyxy")
+            await top.shows("x stop|q quit", after="escape")
+
+    drive(script)
+    assert stopped == []
+
+
+def test_many_chains_scroll_under_their_headings():
+    async def script(top):
+        await top.shows("196 more: c")
+        await top.shows(r"E-BFMI.*\n│ +0 ", after="c")
+        await top.shows(r"E-BFMI.*\n│ +1 ", after="j")
+        await top.shows(r"E-BFMI.*\n│ +20 ", after="pagedown")
+        await top.shows(r"(?s)E-BFMI.*│ 199 ", after="end")
+        await top.shows(r"E-BFMI.*\n│ +0 ", after="g")
+
+    with live("many", ar(chains=200, draws=8, parameters=1)):
+        drive(script, "many")
+
+
+def test_a_screen_that_was_covered_takes_the_new_size(run):
+    async def script(top):
+        assert "least ~ESS" not in await top.shows(first_row("p[41]"))
+        await top.shows("chain 3", after="enter")
+        await top.pilot.resize_terminal(160, 50)
+        await top.shows(r"(?s)least ~ESS.*E-BFMI.*~MCSE", after="left")
+        await top.pilot.resize_terminal(50, 15)
+        await top.shows(r"(?s)│ p\[41\] .*\? help $")
+        await top.shows(r"(?s)╮\n│[^\n]*┤.*chain 0", after="enter")
+
+    drive(script, "sixty")
+
+
 def test_stop_needs_a_yes_and_hits_the_run_on_screen():
     with live("twin", ar(draws=50)) as older, contextlib.ExitStack() as stack:
 
@@ -141,8 +202,8 @@ def test_stop_needs_a_yes_and_hits_the_run_on_screen():
                 await top.shows(r"Stop twin\?", after="x")
                 await top.shows("q quit", after=refusal)
             assert Observer().verdict(older.id) is None
-            text = await top.shows("■ stopped", after="x y")
-            assert "x stop" not in text
+            await top.shows("■ stopped", after="x y")
+            await top.shows("e events ← back")  # the stop key has left the footer
             assert Observer().verdict(newer.id) is None
             await top.shows(r"twin +\S sampling +60 .*\n│ twin +■ stopped +50 ", after="left")
 
@@ -188,9 +249,9 @@ def test_awkward_parameters_draw_at_any_size(chains, length):
 
 def test_an_estimate_is_not_flagged_once_the_exact_figures_have_passed(run):
     status, (row,) = Observer().status(run.id), Observer().parameters(run.id, limit=1).rows
-    assert "!" in parameter_figures(row, status, 80)[0].plain
+    assert "!" in str(parameter_cells(row, status))
     passed = status.model_copy(update={"state": "converged"})
-    assert "!" not in parameter_figures(row, passed, 80)[0].plain
+    assert "!" not in str(parameter_cells(row, passed))
 
 
 def test_a_wrong_name_or_a_pipe_is_an_ordinary_error():

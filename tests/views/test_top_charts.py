@@ -6,8 +6,9 @@ from support import ar
 from streamdiag.model.status import ParameterDetail, ParameterMilestone
 from streamdiag.monitor.inspection import _histogram
 from streamdiag.stats.distribution import envelope
-from streamdiag.views.top import cells, charts
-from streamdiag.views.top.plot import Plot, sparkline
+from streamdiag.views.top import charts
+from streamdiag.views.top.charts import Plot, sparkline
+from streamdiag.views.top.panels import fit
 
 
 def detail_of(chains, burn_in=0):
@@ -59,12 +60,7 @@ def test_every_chart_fits_its_panel(seed):
         assert max(line.cell_len for line in lines) <= width
 
 
-def test_numbers_and_names_fit_their_columns():
-    values = 10 ** np.random.default_rng(0).uniform(-3, 11, 2000)
-    for value in [*values, 9.96, 999.7, 9999.6, 99_960, 999_600]:
-        assert len(cells.count(value)) <= 5 + (value < 0.01)
-        assert float(cells.figure(-value, 9, spread=1)) == pytest.approx(-value, rel=0.01)
-    assert cells.figure(12345.678, 9, spread=0.1) == "12345.678"
+def test_names_fit_their_columns():
     for name in ("theta_with_a_long_name[12,345]", "参数" * 20, "a\x1b[2J" * 9):
-        assert cell_len(cells.fit(name, 15)) == 15
-    assert cells.fit("theta_with_a_long_name[12,345]", 17) == "theta_wi…[12,345]"
+        assert cell_len(fit(name, 15)) == 15
+    assert fit("theta_with_a_long_name[12,345]", 17) == "theta_wi…[12,345]"

@@ -35,6 +35,10 @@ def terminal(tmp_path_factory):
             shape = ("-x", str(size[0]), "-y", str(size[1]))
             tmux("new-session", "-d", *shape, f"{command}; echo exit $?; sleep 60")
 
+        def paste(self, text, *flags):
+            tmux("set-buffer", text)
+            tmux("paste-buffer", *flags)
+
         def shows(self, pattern, *keys):
             if keys:
                 tmux("send-keys", *keys)
@@ -68,7 +72,45 @@ def test_a_live_demo_is_watched_left_alone_and_stopped(terminal, size):
             demo.wait(30)
 
 
-def test_no_colour_hostile_names_and_a_monitor_restart(terminal, home):
+def test_a_quick_filter_stops_nothing_and_a_quick_stop_does(terminal):
+    with sd.start("quick", names=["a", "xy"], chains=2, rule=sd.Rule(auto_stop=False)) as run:
+        for chain, draws in enumerate(ar(chains=2, draws=100, parameters=2)):
+            run.chain(chain).extend(draws)
+        terminal.start()
+        terminal.shows("quick +● sampling")
+        # From the list of runs, the run, a parameter, help and the dialog.
+        for before in ([], [], ["Enter"], ["?"], ["x"]):
+            terminal.shows("(?s)1 of 1 .*filter: xy ", *before, "/xy")
+            terminal.shows("(?s)1 of 2 .*x stop", "Escape")
+        terminal.paste("/xy")  # as keys, for a terminal that does not mark a paste
+        terminal.shows("filter: xy ")
+        terminal.paste("xy\nxy", "-p")
+        terminal.shows(r"filter: xyxy\\rxy ")
+        terminal.shows("(?s)1 of 2 .*x stop", "Escape")
+        terminal.paste("/xy", "-p")
+        terminal.shows("2 of 2", "Down")
+        assert Observer().status(run.id, fresh=True).state == "sampling"
+        terminal.shows("■ stopped", "xy")
+        assert run.wait(30).status == "stopped"
+
+
+def test_the_wheel_moves_and_no_screen_paints_a_background(terminal):
+    with sd.start("plain", names=list("abcdefghij"), chains=2) as run:
+        for chain, draws in enumerate(ar(chains=2, draws=100, parameters=10)):
+            run.chain(chain).extend(draws)
+        terminal.start(run.id, environment=["COLORTERM=truecolor"])
+        screens = terminal.shows("(?s)1 of 10.*x stop")
+        screens += terminal.shows("2 of 10", "-l", "\x1b[<65;9;18M")
+        screens += terminal.shows("filter: a", "/a")
+        screens += terminal.shows("y stop the run n keep", "Enter", "x")
+        screens += terminal.shows("(?s)Everywhere.*scroll", "n", "?")
+    styles = re.findall(r"\x1b\[([\d;]*)m", screens)
+    codes = {int(code or 0) for style in styles for code in style.split(";")}
+    # Neither a background, black, white nor a fixed colour: light and dark terminals both work.
+    assert codes <= {0, 1, 2, 7, *range(31, 37), 39, 49, *range(90, 97)}
+
+
+def test_no_colour_hostile_names_and_a_monitor_that_hangs_or_restarts(terminal, home):
     names = ["[red]a\x1b[2J", "<script>x</script>"]
     with sd.start("\x1b[31m[b]", names=names, chains=2) as run:
         for chain, draws in enumerate(ar(chains=2, draws=100)):
@@ -84,6 +126,13 @@ def test_no_colour_hostile_names_and_a_monitor_restart(terminal, home):
     assert codes <= {"", "0", "1", "2", "7", "39", "49"}  # bold, dim, reverse and the defaults
 
     monitor = psutil.Process(monitor_pid(home))
+    monitor.suspend()
+    try:
+        terminal.shows("(?s)no answer from the monitor.*chain 1")
+        terminal.shows("(?s)no answer from the monitor.*Everywhere", "?")
+    finally:
+        monitor.resume()
+    terminal.shows("(?s)● connected.*chain 1", "Left")
     monitor.send_signal(signal.SIGKILL)
     terminal.shows("(?s)no answer from the monitor.*chain 1")
     assert monitor_pid(home) == monitor.pid  # top started no other

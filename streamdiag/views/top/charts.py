@@ -1,37 +1,121 @@
-"""The charts of a parameter and of a run's history, as lines of text."""
+"""Charts in character cells. A braille character holds two columns of four dots."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from streamdiag.model.draws import Array
 from streamdiag.model.status import Milestone, ParameterDetail
+from streamdiag.model.text import diagnostic, estimate, short_count
 from streamdiag.stats.distribution import envelope
-from streamdiag.views.palette import CHAIN_COLOURS
-from streamdiag.views.top.cells import ACCENT, GOOD, QUIET, WARN, Lines, count, line, rhat
-from streamdiag.views.top.plot import Plot, as_array
+from streamdiag.views.palette import ACCENT, CHAIN_COLOURS, GOOD, QUIET, WARN
+from streamdiag.views.status import Cell, line
+from streamdiag.views.top.panels import Lines, quiet
 
 NORMAL_95 = 1.96
-NARROWEST_LANE = 12
+_NARROWEST_LANE = 12
+_LARGEST_Z = 20
 _GUIDE = "bright_magenta"
+_EIGHTHS = " ▁▂▃▄▅▆▇█"
+_DOT_BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
+_BRAILLE = np.array([" ", *map(chr, range(0x2801, 0x2900))])
 
 
-def _nothing(why: str) -> Lines:
-    return [line((why, QUIET))]
+def sparkline(figures: Sequence[float | None], width: int) -> str:
+    """A bar a value, or a stretch of values if there are more than `width`."""
+    values = np.array(figures, np.float64)
+    if len(values) > width > 0:
+        starts = np.arange(width) * len(values) // width
+        values = np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
+    if np.isnan(values).all():
+        return ""
+    span = np.nanmax(values) - np.nanmin(values)
+    # Never a full block, which would run into the row above.
+    levels = 1 + 6 * (values - np.nanmin(values)) / span if span else values * 0 + 4
+    return "".join(_EIGHTHS[level] for level in np.nan_to_num(levels).round().astype(int))
 
 
-def _ends(low: float, high: float) -> tuple[str, str]:
-    """Labels with enough digits to differ, even far from zero."""
-    size = max(abs(low), abs(high))
-    digits = 3 + (max(0, int(math.log10(size / (high - low)))) if high > low else 1)
-    return f"{low:.{digits}g}", f"{high:.{digits}g}"
+class Plot:
+    """A chart with `labels` (value: text) up its left side and a row for x labels beneath.
+
+    The y axis spans the labelled values. Where two labels fall in one row, the later one wins.
+    """
+
+    def __init__(self, width: int, height: int, labels: Mapping[float, str]) -> None:
+        self._labels = labels
+        self._low, self._high = min(labels), max(labels)
+        self._gutter = max(map(len, labels.values()))
+        self.columns, self.rows = max(width - self._gutter - 1, 1), max(height - 1, 1)
+        self._characters = np.full((self.rows, self.columns), " ")
+        self._styles = np.full((self.rows, self.columns), "", object)
+        self._beneath = [" "] * self.columns
+
+    def _dot_row(self, values: ArrayLike) -> Array:
+        span = self._high - self._low
+        below_top = self._high - np.asarray(values)
+        share = below_top / span if span else below_top * 0 + 0.5
+        return np.asarray(np.round(np.clip(share, 0, 1) * (4 * self.rows - 1)))
+
+    def band(self, low: Array, high: Array, styles: str | Sequence[str], column: int = 0) -> None:
+        """Fill from low to high in each dot column. `styles` is one for all, or one a cell."""
+        heights = np.arange(4 * self.rows)[:, None]
+        dots = (heights >= self._dot_row(high)) & (heights <= self._dot_row(low))
+        codes = np.einsum("aibj,ij->ab", dots.reshape(self.rows, 4, -1, 2), _DOT_BITS)
+        place = np.s_[:, column : column + codes.shape[1]]
+        drawn = np.maximum(self._characters[place].view(np.int32) - 0x2800, 0)
+        np.copyto(self._characters[place], _BRAILLE[drawn | codes], where=codes > 0)
+        np.copyto(self._styles[place], np.array(styles, object), where=codes > 0)
+
+    def curve(self, values: Array, styles: str | Sequence[str]) -> None:
+        """Join a value for each dot column to the one before it."""
+        before = np.concatenate([values[:1], values[:-1]])
+        before = np.where(np.isnan(before), values, before)
+        self.band(np.minimum(before, values), np.maximum(before, values), styles)
+
+    def bars(self, heights: Array, style: str) -> None:
+        """A bar a cell. One that is not empty shows, however small."""
+        eighths = np.ceil(heights / (self._high or 1) * 8 * self.rows).astype(np.intp)
+        filled = np.clip(eighths - 8 * np.arange(self.rows)[::-1, None], 0, 8)
+        self._characters[:, : len(heights)] = np.array(list(_EIGHTHS))[filled]
+        self._styles[:] = style
+
+    def level(self, value: float, style: str) -> None:
+        """A dotted horizontal line. What is drawn later adds its dots, and takes the colour."""
+        dots = np.tile([value, np.nan], self.columns)
+        self.band(dots, dots, style)
+
+    def upright(self, column: int, character: str, style: str) -> None:
+        """A vertical line, behind what is already drawn."""
+        free = self._characters[:, column] == " "
+        self._characters[free, column], self._styles[free, column] = character, style
+
+    def beneath(self, text: str, column: float, anchor: float = 0.5) -> None:
+        """Label the x axis, unless that would touch another label."""
+        start = max(0, min(round(column - anchor * (len(text) - 1)), self.columns - len(text)))
+        around = self._beneath[max(start - 1, 0) : start + len(text) + 1]
+        if len(text) <= self.columns and set(around) == {" "}:
+            self._beneath[start : start + len(text)] = text.replace(" ", "\0")
+
+    def lines(self) -> Lines:
+        """The chart with its axes."""
+        labels = {int(self._dot_row(y)) // 4: text for y, text in self._labels.items()}
+        lines = []
+        for row, cells in enumerate(zip(self._characters, self._styles, strict=True)):
+            axis = labels.get(row, "").rjust(self._gutter) + ("┤" if row in labels else "│")
+            runs = groupby(zip(*cells, strict=True), key=lambda cell: cell[1])
+            parts: list[Cell] = [("".join(c for c, _ in run), style) for style, run in runs]
+            lines.append(line((axis, QUIET), *parts))
+        beneath = "".join(self._beneath).replace("\0", " ")
+        return [*lines, line((" " * (self._gutter + 1) + beneath, QUIET))]
 
 
 def lanes(width: int) -> int:
     """How many chains fit side by side."""
-    return max(1, (width - 10) // NARROWEST_LANE)
+    return max(1, (width - 10) // _NARROWEST_LANE)
 
 
 def trace(
@@ -41,14 +125,14 @@ def trace(
     starts = np.array(detail.trace_starts)
     shown = starts >= (0 if with_burn_in else detail.burn_in)
     if not shown.any():
-        return _nothing("No draws after warm-up yet.")
+        return quiet("No draws after warm-up yet.")
     starts = starts[shown]
-    lows = as_array([detail.trace_low[chain] for chain in chains])[:, shown]
-    highs = as_array([detail.trace_high[chain] for chain in chains])[:, shown]
+    lows = np.array([detail.trace_low[chain] for chain in chains], np.float64)[:, shown]
+    highs = np.array([detail.trace_high[chain] for chain in chains], np.float64)[:, shown]
     if np.isnan(lows).all() or np.isnan(highs).all():
-        return _nothing("No draw is finite.")
+        return quiet("No draw is finite.")
     low, high = float(np.nanmin(lows)), float(np.nanmax(highs))
-    plot = Plot(width, height, dict(zip((low, high), _ends(low, high), strict=True)))
+    plot = Plot(width, height, {end: estimate(end, high - low) for end in (low, high)})
     cells = (plot.columns + 1) // len(chains) - 1
     if cells < 1:
         return []
@@ -73,13 +157,15 @@ def _joined_ranges(low: Array, high: Array, dots: int) -> tuple[Array, Array]:
     source = np.arange(dots) * len(low) // dots
     low, high = low[source], high[source]
     before = np.maximum(np.arange(dots) - 1, 0)
-    return np.fmin(low, high[before]) + 0 * low, np.fmax(high, low[before]) + 0 * high
+    lower, upper = np.fmin(low, high[before]), np.fmax(high, low[before])
+    return np.where(np.isnan(low), np.nan, lower), np.where(np.isnan(high), np.nan, upper)
 
 
 def histogram(detail: ParameterDetail, width: int, height: int) -> Lines:
+    """The draws after the burn-in; a discrete parameter gets a bar a value."""
     edges, counts = np.array(detail.histogram_edges), np.array(detail.histogram_counts, np.float64)
     if not counts.any():
-        return _nothing("No finite draws yet.")
+        return quiet("No finite draws yet.")
     cells = max(width - 1, 1)
     if detail.discrete and len(counts) <= cells:
         each = min(cells // len(counts), 8)
@@ -92,14 +178,14 @@ def histogram(detail: ParameterDetail, width: int, height: int) -> Lines:
         heights = np.diff(np.interp(marks, np.arange(len(below)), below))
     plot = Plot(width, height, {0: "", heights.max(): ""})
     plot.bars(heights, ACCENT)
-    inset = (edges[1] - edges[0]) / 2 if detail.discrete else 0
-    low, high = edges[0] + inset, edges[-1] - inset
-    half_bar = (len(heights) / len(counts) / 2 - 1) * detail.discrete
-    left, right = _ends(low, high)
-    plot.beneath(left, max(half_bar, 0))
-    plot.beneath(right, len(heights) - 1 - max(half_bar, 0))
-    if not detail.discrete:
-        plot.beneath(_ends((low + high) / 2, high)[0], len(heights) / 2)
+    if detail.discrete:
+        inset, half_bar = (edges[1] - edges[0]) / 2, max(len(heights) / len(counts) / 2 - 1, 0)
+        plot.beneath(f"{edges[0] + inset:.12g}", half_bar)
+        plot.beneath(f"{edges[-1] - inset:.12g}", len(heights) - 1 - half_bar)
+    else:
+        span = edges[-1] - edges[0]
+        for share in (0, 1, 0.5):
+            plot.beneath(estimate(edges[0] + share * span, span), share * (len(heights) - 1))
     return plot.lines()
 
 
@@ -109,9 +195,10 @@ def noise_band(detail: ParameterDetail, chains: int) -> float:
 
 
 def autocorrelation(detail: ParameterDetail, band: float, width: int, height: int) -> Lines:
-    values = as_array(detail.autocorrelation)
+    """A bar a lag, coloured where it leaves the band of white noise."""
+    values = np.array(detail.autocorrelation, np.float64)
     if np.isnan(values).all():
-        return _nothing("Undefined for these draws.")
+        return quiet("Undefined for these draws.")
     lowest = min(float(np.nanmin(values)), -band)
     plot = Plot(width, height, {lowest: f"{lowest:.1f}", 0: "0", 1: "1"})
     lags = np.arange(2 * plot.columns) * len(values) // (2 * plot.columns)
@@ -133,28 +220,29 @@ class Scale(NamedTuple):
 
     field: str
     position: Callable[[Array], Array]
-    label: Callable[[float], str]
     best: float  # a good value that is always on the axis
     at_least: bool = False
 
-
-def _score(z: float) -> str:
-    return "20+" if abs(z) > 20 else f"{abs(z):.3g}"
+    def label(self, value: float) -> str:
+        """The text for a value on the axis."""
+        if self.field == "geweke" and abs(value) > _LARGEST_Z:
+            return f"{_LARGEST_Z}+"
+        return diagnostic(self.field, abs(value), short=True)
 
 
 # R-hat matters between 1.001 and 1.1, and starts far above that.
-RHAT = Scale("rhat", lambda values: np.log(np.maximum(values - 1, 1e-3)), rhat, 1.001)
-ESS = Scale("ess", lambda values: np.log(np.maximum(values, 1)), count, math.nan, at_least=True)
-GEWEKE = Scale("geweke", lambda z: np.log1p(np.minimum(np.abs(z), 20)), _score, 0)
+RHAT = Scale("rhat", lambda values: np.log(np.maximum(values - 1, 1e-3)), 1.001)
+ESS = Scale("ess", lambda values: np.log(np.maximum(values, 1)), math.nan, at_least=True)
+GEWEKE = Scale("geweke", lambda z: np.log1p(np.minimum(np.abs(z), _LARGEST_Z)), 0)
 
 
 def history(
     milestones: Sequence[Milestone], scale: Scale, target: float, width: int, height: int
 ) -> Lines:
     """A figure against the logarithm of the draws, with its target as a dotted line."""
-    values = as_array([getattr(milestone, scale.field) for milestone in milestones])
+    values = np.array([getattr(milestone, scale.field) for milestone in milestones], np.float64)
     if np.isnan(values).all():
-        return _nothing("Undefined." if milestones else "Too few draws.")
+        return quiet("Undefined." if milestones else "Too few draws.")
     draws = np.array([milestone.draws for milestone in milestones])
     marks = np.append(values, [scale.best, target])
     places = scale.position(marks)
@@ -165,7 +253,7 @@ def history(
     met = curve[1::2] >= places[-1] if scale.at_least else curve[1::2] <= places[-1]
     plot.level(places[-1], _GUIDE)
     plot.curve(curve, np.where(met, GOOD, WARN).tolist())
-    plot.beneath(f"{count(draws[-1])} draws", plot.columns)
-    plot.beneath(count(draws[0]), 0)
-    plot.beneath(count(round(math.sqrt(draws[0] * draws[-1]))), plot.columns / 2)
+    plot.beneath(f"{short_count(draws[-1])} draws", plot.columns)
+    plot.beneath(short_count(draws[0]), 0)
+    plot.beneath(short_count(round(math.sqrt(draws[0] * draws[-1]))), plot.columns / 2)
     return plot.lines()
