@@ -53,6 +53,11 @@ class RunRef:
             self.deadline = time.time() + orders.seconds_left
         self.notice = self.notice or orders.notice
 
+    def adopt(self, other: "RunRef") -> None:
+        """Take the orders that another reference to the same run has had."""
+        self.obey(m.Ack(stop=other.stop, notice=other.notice))
+        self.limit, self.deadline = min(self.limit, other.limit), min(self.deadline, other.deadline)
+
 
 class _Queue:
     """`items` is the count of bytes taken so far, then the blocks that wait, as bytes.
@@ -105,7 +110,8 @@ class ChainBuffer:
         self._draws = _Queue((start or 0) * self._row_bytes)
         self._warmup = _Queue(warmup_start * self._row_bytes)
         self._phase, self._room = _NO_PHASE, 0  # which draws may go the fast way, and how many
-        self.used = self.reported = self._warned = False
+        self.used = self.reported = self.abandoned = self._warned = False
+        self._copied_at: object = None
         # Written by the sender's thread alone:
         self.registered, self._close_taken = False, self.closed
         self.batched = self.settled = 0
@@ -135,6 +141,16 @@ class ChainBuffer:
         untaken = self.waiting_bytes > 0 or self.closed != self._close_taken
         return untaken or self.settled < self.batched
 
+    @property
+    def copied(self) -> bool:
+        """Whether a copy could go on from its present position."""
+        return self._copied_at == self.position
+
+    def note_copy(self) -> tuple[int | None, int]:
+        """Note a pickle or a fork, and return the position that the copy goes on from."""
+        self._copied_at = position = self.position
+        return position
+
     def push(self, row: bytes, warmup: bool) -> bool:
         """Accept one draw, and return whether to stop."""
         if warmup is self._phase and self._room > 0:
@@ -160,7 +176,7 @@ class ChainBuffer:
         """Why some draws will never be stored. The caller is to show it."""
         if not (self._refusal or self.loss):
             return None
-        self.reported = True
+        self.reported, self.abandoned = True, self.closed
         return self._refusal.error() if self._refusal else UndeliveredError(self.loss)
 
     def _accept(self, blocks: Iterable[bytes], warmup: bool) -> bool:
@@ -232,14 +248,14 @@ class ChainBuffer:
         """For the sender: a batch is stored, or `failure` says why it never will be."""
         if failure and failure.code not in ("gap", "unknown_run", "full"):
             self._refusal, self._phase = self._refusal or failure, _NO_PHASE
-        elif failure and (header.rows or failure.code != "unknown_run"):
+        elif failure and (header.rows or (header.close and failure.code != "unknown_run")):
             draws = "warm-up draws" if header.warmup else "draws"
             self._lose(f"{draws} from {header.start} on", failure.message)
         self.settled += 1
 
     def saved(self) -> None:
         """For the sender: the unsent draws are on disk, so nothing waits for them once closed."""
-        self.reported = self.reported or self.closed
+        self.abandoned = self.closed
 
     def give_up(self, cause: str) -> None:
         """For the sender: none of the batches that are unsettled will be stored."""
@@ -268,7 +284,7 @@ class ChainBuffer:
             shape = -1, len(self.chains), size // (8 * len(self.chains))
             values = np.frombuffer(b"".join(alike), m.FLOAT).reshape(shape)
             parts.append(values.swapaxes(0, 1).reshape(len(self.chains), -1))
-        return np.hstack(parts).tobytes()
+        return (np.hstack(parts) if len(parts) > 1 else parts[0]).tobytes()
 
     def _batch(self, offset: int, payload: bytes, **flags: Any) -> Iterator[Batch]:
         """Nothing after a refusal or a loss, since no draw may follow a gap."""
@@ -302,4 +318,7 @@ def _become_new_writers() -> None:
         buffer._begin(*buffer.position)
 
 
-os.register_at_fork(after_in_child=_become_new_writers)
+os.register_at_fork(
+    after_in_child=_become_new_writers,
+    after_in_parent=lambda: [buffer.note_copy() for buffer in live_buffers()],
+)

@@ -38,9 +38,7 @@ class Chain:
         self._shape = (len(run.names),)
         self._pack = struct.Struct(f"<{len(run.names)}d").pack
         self._entered_in = os.getpid()
-        # The buffer's position when this was last pickled, and last sent to a worker process.
-        self._copied_at: object = None
-        self._sent_at: object = None
+        self._sent_at: object = None  # the position when it last went to a worker process
         guard_worker()
 
     @property
@@ -102,12 +100,11 @@ class Chain:
         """A sampler that fails leaves its chain open, to be rejoined."""
         if error_type:
             flush_or_warn([self])
-        elif self.buffer.used or (self._entered_in == os.getpid() and not self._copied_at):
+        elif self.buffer.used or (self._entered_in == os.getpid() and not self.buffer.copied):
             self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._copied_at = position = self.buffer.position
-        return Chain, (self.buffer.run, self.buffer.chains, *position)
+        return Chain, (self.buffer.run, self.buffer.chains, *self.buffer.note_copy())
 
     def __repr__(self) -> str:
         return f"<{self.buffer.label} of run {self.buffer.run.id}, {self.count:,} draws>"
@@ -134,7 +131,7 @@ def close_chains(chains: Sequence[Chain]) -> None:
     """
     sent = {chain for chain in chains if chain._sent_at == chain.buffer.position}
     closing = [c for c in chains if not (c in sent and multiprocessing.active_children())]
-    if any(c._copied_at == c.buffer.position and not c.buffer.closed for c in closing):
+    if [chain for chain in closing if chain.buffer.copied and not chain.buffer.closed]:
         time.sleep(SEND_SECONDS)  # a copy's first draws may be on their way
     for chain in closing:
         chain.buffer.close()

@@ -70,7 +70,7 @@ class Delivery:
         messages = []
         ready = _WINDOW_BATCHES if now >= self._retry_at else 0
         for header, payload in islice(self.outbox.held, len(self._in_flight), ready):
-            if self._flight_bytes > _WINDOW_BYTES or self._displaces_one_in_flight(header):
+            if self._flight_bytes > _WINDOW_BYTES or self._must_wait(header):
                 break
             sent = Batch(header.model_copy(update={"id": next(self._ids)}), payload)
             self._in_flight.append(sent)
@@ -120,10 +120,12 @@ class Delivery:
                 for buffer in self.buffers.values():
                     buffer.give_up(f"their file cannot be read ({error.strerror})")
 
-    def _displaces_one_in_flight(self, header: m.Push) -> bool:
-        """A writer that has been displaced could not send its batch again."""
-        earlier = (batch.header for batch in self._in_flight if header.resume)
-        return any(e.chain == header.chain and e.writer != header.writer for e in earlier)
+    def _must_wait(self, header: m.Push) -> bool:
+        """Whether it could displace a writer that has yet to deliver, which would be final."""
+        earlier = (batch.header for batch in self._in_flight if batch.header.chain == header.chain)
+        return header.resume and any(
+            (other.writer, other.warmup) != (header.writer, header.warmup) for other in earlier
+        )
 
     def _settle_oldest(self, failure: m.Failure | None, now: float) -> None:
         self._flight_bytes -= self._in_flight.popleft().cost

@@ -78,10 +78,11 @@ class Run:
         self._observer = observer
         self._made_from = observer, opened, spec
         self._started_in = os.getpid() if started_here else None
-        self._shape, self._every_chain = (spec.chains, len(spec.names)), range(spec.chains)
+        self._shape = spec.chains, len(spec.names)
         self._ref = RunRef(observer.locator, self.id, spec.names, spec.rule.min_draws)
         self._ref.obey(opened.orders)
-        self._handles: dict[range, Chain] = {}
+        self._in_step = Chain(self._ref, range(self.chains))  # for `push` and `extend`
+        self._handles = {range(self.chains): self._in_step}
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _FACTS and hasattr(self, name):
@@ -97,7 +98,9 @@ class Run:
             raise InputError(f"There is no chain {index!r}. Choose from 0 to {self.chains - 1}.")
         chains = range(operator.index(index), index + 1)
         if start is None:
-            return self._handle(chains)
+            return self._handles.get(chains) or self._handles.setdefault(
+                chains, Chain(self._ref, chains)
+            )
         stored = self._observer.status(self.id).chains[index]
         if not (0 <= start <= stored.draws and 0 <= warmup_start <= stored.warmup):
             raise InputError(
@@ -106,17 +109,18 @@ class Run:
                 "Use an earlier checkpoint, and call chain.flush() before saving each."
             )
         self._handles[chains] = Chain(self._ref, chains, int(start), int(warmup_start))
+        self._in_step = self._handles[range(self.chains)]  # the same one, in a run of one chain
         return self._handles[chains]
 
     def push(self, draws: Any, warmup: bool = False) -> bool:
         """As `Chain.push`, for one draw of every chain: (chains, names). True means stop."""
         if type(draws) is not ndarray or draws.dtype is not FLOAT64 or draws.shape != self._shape:
             draws = self._checked(draws, 2).astype(FLOAT64, copy=False)
-        return self._handle(self._every_chain).buffer.push(draws.tobytes(), warmup)
+        return self._in_step.buffer.push(draws.tobytes(), warmup)
 
     def extend(self, block: Any, warmup: bool = False) -> bool:
         """As `push`, for many draws of every chain: (chains, draws, names)."""
-        return self._handle(self._every_chain).buffer.extend(self._checked(block, 3), warmup)
+        return self._in_step.buffer.extend(self._checked(block, 3), warmup)
 
     def flush(self) -> None:
         """Wait until the monitor has stored all that this process has pushed."""
@@ -208,18 +212,16 @@ class Run:
                 self._halted(self._observer.stop(self.id))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (*self._made_from, False), {"_ref": self._ref}
+        return Run, (*self._made_from, False), self._ref
+
+    def __setstate__(self, ref: RunRef) -> None:
+        self._ref.adopt(ref)
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r} ({self.id}): {self.chains} chains, {len(self.names):,} names>"
 
     def _used(self) -> list[Chain]:
         return [chain for chain in list(self._handles.values()) if chain.buffer.used]
-
-    def _handle(self, chains: range) -> Chain:
-        return self._handles.get(chains) or self._handles.setdefault(
-            chains, Chain(self._ref, chains)
-        )
 
     def _checked(self, draws: Any, axes: int) -> Array:
         values, (chains, columns) = in_name_order(draws, self.names, axes), self._shape

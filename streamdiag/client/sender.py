@@ -7,7 +7,6 @@ reach it through queues whose `put` and `get` are single steps.
 import _thread
 import atexit
 import contextlib
-import math
 import multiprocessing
 import os
 import shlex
@@ -68,10 +67,9 @@ class _Connection:
         orders = run.stop, run.limit, time.time() > run.deadline
         if even_unchanged or orders != self._shared:
             self._shared = orders
-            limit = None if run.limit == math.inf else int(run.limit)
-            ack = m.Ack(stop=run.stop, limit=limit, notice=run.notice)
             for buffer in self.delivery.buffers.values():
-                buffer.run.obey(ack)
+                if buffer.run is not run:
+                    buffer.run.adopt(run)
                 buffer.recheck()
 
     def send(self, now: float) -> None:
@@ -139,7 +137,7 @@ class _Sender:
 
     def flush(self, buffers: Sequence[ChainBuffer], patience: float | None = None) -> None:
         """Return once the monitor has stored all that these buffers, of one run, were given."""
-        buffers = [buffer for buffer in buffers if not (buffer.closed and buffer.reported)]
+        buffers = [buffer for buffer in buffers if not buffer.abandoned]
         if waiting := [buffer for buffer in buffers if buffer.pending]:
             waiting[0].run.locator.check_reachable()
             connection = self._call(partial(self._take, waiting))

@@ -1,0 +1,30 @@
+"""Ctrl-C at a chosen bytecode."""
+
+import sys
+
+
+def interrupted(step, call):
+    """Run `call`, raising `KeyboardInterrupt` at its bytecode number `step`, in any function.
+
+    Returns False if the call ends before that step.
+    """
+    left, previous = step, sys.gettrace()
+
+    def trace(frame, event, _):
+        nonlocal left
+        frame.f_trace_opcodes = True
+        if event == "opcode":
+            left -= 1
+            if left < 0:
+                raise KeyboardInterrupt  # which also ends the tracing
+        return trace
+
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 needs it before `settrace`
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return left < 0
