@@ -110,7 +110,9 @@ class ChainBuffer:
         self._draws = _Queue((start or 0) * self._row_bytes)
         self._warmup = _Queue(warmup_start * self._row_bytes)
         self._phase, self._room = _NO_PHASE, 0  # which draws may go the fast way, and how many
-        self.used = self.reported = self.abandoned = self._warned = False
+        self.used = False  # whether this process has pushed to it
+        self.reported = self._warned = False  # whether the user has seen its error, its warning
+        self.abandoned = False  # whether waiting for it has failed for good
         self._copied_at: object = None
         # Written by the sender's thread alone:
         self.registered, self._close_taken = False, self.closed
@@ -227,8 +229,8 @@ class ChainBuffer:
     def take(self) -> Iterator[Batch]:
         """For the sender: remove what waits, as batches. Each must be settled once."""
         self.registered, closing = True, self.closed and not self._close_taken
-        ends = self._draws.measure()[2], self._warmup.measure()[2]
-        for queue, end in ((self._warmup, ends[1]), (self._draws, ends[0])):
+        draws_end = self._draws.measure()[2]  # first, so that all the warm-up before it is seen
+        for queue, end in ((self._warmup, self._warmup.measure()[2]), (self._draws, draws_end)):
             while queue.items[0] < end:
                 taken, length, total = queue.measure()
                 blocks, size = queue.items[1:length], total - taken
@@ -253,9 +255,9 @@ class ChainBuffer:
             self._lose(f"{draws} from {header.start} on", failure.message)
         self.settled += 1
 
-    def saved(self) -> None:
-        """For the sender: the unsent draws are on disk, so nothing waits for them once closed."""
-        self.abandoned = self.closed
+    def abandon(self) -> None:
+        """For the sender: the user has been told where the unsent draws are, so wait no more."""
+        self.abandoned = True
 
     def give_up(self, cause: str) -> None:
         """For the sender: none of the batches that are unsettled will be stored."""

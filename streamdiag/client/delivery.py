@@ -53,6 +53,8 @@ class Delivery:
                 del self.buffers[buffer.writer]
                 if buffer.holder() is None and not buffer.reported and (error := buffer.error()):
                     print(f"streamdiag: {error}", file=sys.stderr)
+        if not self.buffers:  # at once: a garbage cycle may keep this object for long
+            self._recent, self._recent_bytes = deque(), 0
 
     def expired(self, now: float) -> bool:
         """Whether a reply is overdue. If so, all is sent again, and a new socket should take it."""

@@ -16,12 +16,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 import zmq
+import zmq.utils.garbage  # its exit hook frees what is being sent, so it must be registered first
 from pydantic import ValidationError
 
 from streamdiag.client.buffer import ChainBuffer, RunRef, live_buffers
@@ -38,6 +39,7 @@ _BEHIND_BYTES = 8 << 20  # unless this much is waiting, as when the disk is slow
 _CLOSE_SECONDS = 20.0  # without progress
 _CLOSE_AGAIN_SECONDS = 1.0  # once that long a wait has failed, or was interrupted
 _TERMINATE_SECONDS = 5.0
+_Key = tuple[str, Path | None]  # a run's id, and the file that decides what its holder may do
 _READABLE = int(zmq.POLLIN)  # an enum's & is slow
 
 
@@ -51,6 +53,7 @@ class _Connection:
         self._shared: tuple[bool, float, bool] | None = None
 
     def receive(self, now: float) -> None:
+        """Take the replies that have come."""
         while self.socket and cast(int, self.socket.get(zmq.EVENTS)) & _READABLE:
             with contextlib.suppress(ValidationError):  # it then counts as lost
                 reply = m.decode_reply(self.socket.recv())
@@ -73,6 +76,7 @@ class _Connection:
                 buffer.recheck()
 
     def send(self, now: float) -> None:
+        """Send what is due, without waiting."""
         if self.delivery.expired(now):
             self.close()
         for frames in self.delivery.outgoing(now):
@@ -83,6 +87,7 @@ class _Connection:
                 self.socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
 
     def close(self) -> None:
+        """Drop the socket and whatever it has queued."""
         if self.socket:
             self.socket.close()
         self.socket = None
@@ -91,7 +96,8 @@ class _Connection:
         """Leave the unsent draws on disk, and raise the error that says where."""
         self.gave_up_at = self.delivery.progress
         for buffer in buffers:
-            buffer.saved()
+            if buffer.closed:
+                buffer.abandon()
         outbox, cause = self.delivery.outbox, self.delivery.obstacle.rstrip(".")
         try:
             command = ["streamdiag", "deliver", str(outbox.save())]
@@ -118,7 +124,7 @@ class _Sender:
 
     def reset(self) -> None:
         """Start with nothing, as a forked child must."""
-        self._connections: dict[tuple[str, Path | None], _Connection] = {}
+        self._connections: dict[_Key, _Connection] = {}
         self._calls: SimpleQueue[tuple[Callable[[], Any], SimpleQueue[Any]]] = SimpleQueue()
         self._running = threading.Lock()  # held by the thread, and by no other
         self._wake_pipe: tuple[int, int] | None = None
@@ -158,7 +164,7 @@ class _Sender:
 
     def flush_all(self, patience: float | None = None) -> None:
         """Before the process ends. Open chains stay open, so that a sampler can rejoin them."""
-        runs: dict[tuple[str, Path | None], list[ChainBuffer]] = {}
+        runs: dict[_Key, list[ChainBuffer]] = {}
         for buffer in live_buffers():
             if not buffer.reported:
                 runs.setdefault(_key(buffer.run), []).append(buffer)
@@ -207,6 +213,7 @@ class _Sender:
                 self._running.release()
 
     def _turn(self, wake: int) -> None:
+        """Wait a moment for a reply or a call, deal with all that is due, and send."""
         sockets = [(c.socket, _READABLE) for c in self._connections.values() if c.socket]
         timeout = _POLL_MILLISECONDS if self._calls.empty() else 0
         ready: dict[Any, int] = dict(zmq.zmq_poll([(wake, _READABLE), *sockets], timeout))
@@ -222,7 +229,8 @@ class _Sender:
             if periodic:
                 connection.delivery.take_all()
         answers: list[tuple[SimpleQueue[Any], Any]] = []
-        for action, answer in (self._calls.get() for _ in range(self._calls.qsize())):
+        for _ in range(self._calls.qsize()):
+            action, answer = self._calls.get()
             try:
                 answers.append((answer, action()))
             except Exception as error:
@@ -251,11 +259,15 @@ class _Sender:
 
     def _forget_all(self) -> None:
         while self._connections:
-            self._connections.popitem()[1].close()
+            _, connection = self._connections.popitem()
+            connection.close()
+            for buffer in connection.delivery.buffers.values():
+                if buffer.pending:
+                    buffer.abandon()
 
 
-def _key(run: RunRef) -> tuple[str, Path | None]:
-    return run.id, run.locator.file  # the file decides what its holder may do
+def _key(run: RunRef) -> _Key:
+    return run.id, run.locator.file
 
 
 def _pipe() -> tuple[int, int]:
@@ -267,20 +279,21 @@ def _pipe() -> tuple[int, int]:
 sender = _Sender()
 atexit.register(sender.finish)
 os.register_at_fork(after_in_child=sender.reset)
-_guarded_pid = 0
 
 
 def guard_worker() -> None:
     """Deliver as a `multiprocessing` worker ends: it skips `atexit`, and a pool terminates it."""
-    global _guarded_pid
-    if _guarded_pid == os.getpid() or multiprocessing.parent_process() is None:
-        return
+    if multiprocessing.parent_process():
+        _guard(os.getpid(), threading.current_thread() is threading.main_thread())
+
+
+@cache
+def _guard(pid: int, in_main_thread: bool) -> None:
     from multiprocessing.util import Finalize  # a worker has loaded it already
 
     Finalize(None, sender.finish, exitpriority=0)
-    if threading.current_thread() is not threading.main_thread():
+    if not in_main_thread:  # which alone may set a handler
         return
-    _guarded_pid = pid = os.getpid()
     previous, handled = signal.getsignal(signal.SIGTERM), threading.Event()
 
     def on_terminate(number: int, frame: Any) -> None:
@@ -307,7 +320,7 @@ def guard_worker() -> None:
         if (taken := signal.set_wakeup_fd(write, warn_on_full_buffer=False)) != -1:
             signal.set_wakeup_fd(taken)  # an event loop's
             return
-        os.register_at_fork(after_in_child=lambda: os.getppid() == pid and signal.set_wakeup_fd(-1))
+        os.register_at_fork(after_in_child=partial(signal.set_wakeup_fd, -1))
         _thread.start_new_thread(watch, (read,))
 
 

@@ -155,6 +155,9 @@ def test_when_both_disks_fail_sampling_wins_and_no_verdict_spans_the_gap(serve, 
             run.chain(0).extend(block)
     assert len(caught) == 1
     monitor.start()
+    with pytest.warns(RuntimeWarning, match="not recorded"):
+        eventually(lambda: sd.open("gap").status().chains[0].draws)
+        run.status()
     with pytest.raises(sd.UndeliveredError, match=r"draws from (\d+) on") as error:
         run.close()
     first_lost = int(re.search(r"from (\d+)", str(error.value))[1])

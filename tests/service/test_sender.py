@@ -1,6 +1,7 @@
 """Ctrl-C, copies, forks, pools and threads, against a real monitor: no draw is lost or doubled."""
 
 import copy
+import ctypes
 import itertools
 import os
 import pickle
@@ -172,6 +173,41 @@ def test_ctrl_c_at_exit_leaves_the_draws_on_disk_with_no_traceback(serve, script
     monitor.start()
     assert cli(*shlex.split(command[1])).stdout == "Delivered 9 draws.\n"
     assert stored(run) == list(range(9))
+
+
+def test_a_big_block_is_delivered_at_exit_in_silence(script):
+    output(
+        script("""
+        def main():
+            sd.start("big exit", ["a"], 1, sd.Rule(min_draws=10**9)).chain(0).extend(np.arange(4e6))
+        """)
+    )
+    np.testing.assert_array_equal(sd.open("big exit").draws().ravel(), np.arange(4e6))
+
+
+def test_a_worker_whose_monitor_is_away_says_once_where_its_draws_are(serve, script):
+    monitor = serve()
+    sampler = script(f"""
+        from streamdiag.client import sender
+        sender._CLOSE_SECONDS = 0.5
+        def main():
+            chain = sd.start("away", ["a"], 1, monitor="{monitor.file}").chain(0)
+            os.kill({monitor.process.pid}, 9)
+            worker = mp.get_context("spawn").Process(target=chain.extend, args=([0, 1, 2],))
+            worker.start(), worker.join()
+        """)
+    (line,) = sampler.communicate(timeout=60)[1].splitlines()
+    monitor.kill(), monitor.start()
+    assert cli(*shlex.split(line.partition("run: streamdiag")[2])).returncode == 0
+    assert stored(sd.open("away")) == [0, 1, 2]
+
+
+def test_a_sampler_that_keeps_the_gil_is_heard_and_hears_the_stop():
+    usleep = ctypes.PyDLL(None).usleep  # a call through PyDLL does not release the GIL
+    chain = (run := sd.start("gil", ["a"], 1, NEVER)).chain(0)
+    chain.push([0]), chain.flush(), sd.open(run.id).stop()
+    stops = [usleep(300_000) or chain.push([1]) for _ in range(3)]
+    assert stops[-1]
 
 
 @pytest.mark.parametrize("duplicate", [pickle.dumps, copy.copy, copy.deepcopy])
