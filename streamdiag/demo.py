@@ -88,6 +88,7 @@ def from_file(path: Path) -> Model:
 
 def sample(model: Model, chain: Chain, seed: int, pace: float) -> None:
     """Random-walk Metropolis from a dispersed start, until the monitor says stop."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C stops the run, which stops this
     rng = np.random.default_rng([seed, chain.index])
     mode, root = model.laplace()
     step = root * 2.38 / np.sqrt(len(mode))
@@ -107,8 +108,7 @@ def sample(model: Model, chain: Chain, seed: int, pace: float) -> None:
 def run_demo(
     name: str, data: Path | None, rule: Rule, seed: int, pace: float, monitor: Path | None
 ) -> Verdict:
-    from streamdiag.views.progress import showing_progress
-    from streamdiag.views.status import console
+    from streamdiag.views.status import console, showing_progress
 
     model = from_file(data) if data else simulated(seed)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the samplers, which have a core each at most
@@ -120,7 +120,7 @@ def run_demo(
     )
     spawn = multiprocessing.get_context("spawn").Process
     samplers = [
-        spawn(target=_sample, args=(model, run.chain(index), seed, pace), daemon=True)
+        spawn(target=sample, args=(model, run.chain(index), seed, pace), daemon=True)
         for index in range(_CHAINS)
     ]
     with contextlib.suppress(KeyboardInterrupt), run, showing_progress(run.id, monitor):
@@ -137,8 +137,3 @@ def run_demo(
 
         console().print(summary(run))
     return verdict
-
-
-def _sample(model: Model, chain: Chain, seed: int, pace: float) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C stops the run, which stops this
-    sample(model, chain, seed, pace)

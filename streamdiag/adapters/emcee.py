@@ -44,10 +44,8 @@ def sample(
     is_lone = isinstance(samplers, emcee.EnsembleSampler)
     given, starts = ([samplers], [initial_states]) if is_lone else (samplers, initial_states)
     _check_alike(given, starts)
-    warmup, steps = (
-        whole_number("warmup", warmup, 0),
-        options.pop("iterations", options.pop("nsteps", None)),
-    )
+    warmup = whole_number("warmup", warmup, 0)
+    steps = options.pop("iterations", options.pop("nsteps", None))
     ensembles = [_Ensemble(*pair, options) for pair in zip(given, starts, strict=True)]
     _separate_random_streams(ensembles, seed)
     walkers = given[0].nwalkers
@@ -127,6 +125,10 @@ class _Ensemble:
 def _feed(
     session: Session, ensembles: list[_Ensemble], done: int, stop: int, *, warmup: bool
 ) -> None:
+    def send(first: int) -> None:
+        rows = np.concatenate([each.rows(first, done) for each in ensembles])
+        session.send_all(rows, warmup=warmup)
+
     sent, due = done, 0.0
     try:
         while done < stop and not session.over:
@@ -135,17 +137,11 @@ def _feed(
             done += 1
             if time.monotonic() > due:
                 first, sent = sent, done
-                _send(session, ensembles, first, done, warmup)
+                send(first)
                 due = time.monotonic() + BATCH_SECONDS
     finally:
         if sent < done:
-            _send(session, ensembles, sent, done, warmup)
-
-
-def _send(
-    session: Session, ensembles: list[_Ensemble], first: int, stop: int, warmup: bool
-) -> None:
-    session.send_all(np.concatenate([each.rows(first, stop) for each in ensembles]), warmup=warmup)
+            send(sent)
 
 
 def _drop_spare_storage(backend: Any) -> None:

@@ -74,7 +74,8 @@ def sample_in(
     sampler = mcmc.sampler = copy.copy(mcmc.sampler)
     mcmc._cache.clear()
     chains, args, kwargs = mcmc.num_chains, mcmc._args, mcmc._kwargs
-    across = _mapper(mcmc)
+    method = "sequential" if chains == 1 else mcmc.chain_method
+    across = method if callable(method) else _MAPPERS.get(method)
     state = _first_state(mcmc, rng_key, init_params, is_vectorised=across is None)
 
     own = sampler.sample_field
@@ -110,11 +111,6 @@ def sample_in(
     mcmc._last_state = jax.tree.map(lambda leaf: leaf[0], state) if chains == 1 else state
     mcmc.num_samples = (session.verdict.draws - session.verdict.burn_in) * mcmc.thinning
     mcmc._set_collection_params()
-
-
-def _mapper(mcmc: Any) -> Mapper | None:
-    method = "sequential" if mcmc.num_chains == 1 else mcmc.chain_method
-    return method if callable(method) else _MAPPERS.get(method)
 
 
 def _first_state(mcmc: Any, rng_key: Any, init_params: Tree, *, is_vectorised: bool) -> Tree:

@@ -11,6 +11,7 @@ from pymc.util import get_default_varnames
 from streamdiag.adapters.jax_chunks import Tree, run_chunks
 from streamdiag.adapters.session import Session
 from streamdiag.model.errors import needing
+from streamdiag.model.names import ARVIZ_STATISTICS, renamed_statistics
 
 _NUMPYRO_FIELDS = (
     "num_steps",
@@ -19,14 +20,6 @@ _NUMPYRO_FIELDS = (
     "adapt_state.step_size",
     "accept_prob",
 )
-_BLACKJAX_STATISTICS = {
-    "lp__": "lp",
-    "divergent__": "diverging",
-    "energy__": "energy",
-    "accept_stat__": "acceptance_rate",
-    "treedepth__": "tree_depth",
-    "n_leapfrog__": "n_steps",
-}
 
 
 def _numpyro(session: Session, var_names: Sequence[str] | None, **settings: Any) -> Any:
@@ -87,7 +80,7 @@ def _blackjax(session: Session, var_names: Sequence[str] | None, **settings: Any
     constrain, labels = _view(settings["model"], var_names)
     kernel, start = kernel_of(step, states, sampling, constrain, tuned, keep_positions=True)
     draws, _ = run_chunks(session, kernel, start, warmup=0, thin=1, **labels)
-    statistics = {_BLACKJAX_STATISTICS[name]: values for name, values in draws.statistics.items()}
+    statistics = renamed_statistics(draws.statistics, {v: k for k, v in ARVIZ_STATISTICS.items()})
     return draws.extra, statistics, blackjax
 
 

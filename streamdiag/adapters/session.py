@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import psutil
@@ -20,16 +20,15 @@ from streamdiag.model.draws import Array
 from streamdiag.model.errors import InputError, StreamdiagError, whole_number
 from streamdiag.model.rule import Rule, checked_rule
 from streamdiag.model.text import size
-from streamdiag.model.verdict import Blocker, Verdict
-from streamdiag.views.progress import showing_progress
-from streamdiag.views.status import console
+from streamdiag.model.verdict import Verdict
+from streamdiag.views.status import console, showing_progress, worst_of_each_kind
 
 BATCH_SECONDS = 0.2  # of sampling between sends
 DEFAULT_CAP = 100_000  # draws a chain
 _DEFAULT_VALUES = 1 << 28  # 2 GiB; fixed, so that a verdict does not depend on the machine
 
 
-class Session:
+class Session(contextlib.ExitStack):
     """One call of an adapter: `open`, `send` while `sampling` and not `over`, then `finish`."""
 
     run: Run
@@ -45,13 +44,14 @@ class Session:
         draws: int | None = None,
     ) -> None:
         """`draws` is the sampler's own setting for its length, which serves as a cap."""
+        super().__init__()
         self._name, self._monitor, self._progress = name, monitor, progress
         self._rule = checked_rule(rule)
         if draws is not None:
             draws = whole_number("The number of draws", draws)
             self._rule = self._rule.changed(max_draws=min(draws, self._rule.max_draws or draws))
         self._interrupts = Interrupts()
-        self._scope, self._display = contextlib.ExitStack(), contextlib.ExitStack()
+        self._display = contextlib.ExitStack()
         self._told_to_stop = False
         self.sent: list[int] = []  # each chain's draws after warm-up; empty until `open`
 
@@ -85,12 +85,13 @@ class Session:
         self._deadline = time.monotonic() + (rule.max_time or math.inf)
         self.run = start(self._name, names, chains, rule, groups=groups, monitor=self._monitor)
         self.sent = [0] * chains
-        self._scope.push(self._stop_on_error)
+        self.push(self._stop_on_error)
+        self.push(self._display)
         if self._progress:
             self._display.enter_context(showing_progress(self.run.id, self._monitor))
 
     def sampling(self) -> contextlib.AbstractContextManager[None]:
-        self._scope.enter_context(self._interrupts.held())
+        self._interrupts.hold(self)
         return self._interrupts.ending_only_this()
 
     @property
@@ -158,13 +159,6 @@ class Session:
             console(stderr=True).print(Text(_in_brief(verdict)), soft_wrap=True)
         return slice(verdict.burn_in, verdict.draws)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._display.close()
-        self._scope.__exit__(*error)
-
     def _stop_on_error(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type and not hasattr(self, "verdict"):
             self.run.__exit__(error_type)
@@ -202,10 +196,8 @@ class Session:
 
 def _in_brief(verdict: Verdict) -> str:
     """The worst blocker of each kind, as a wide model may have hundreds."""
-    worst: dict[str, Blocker] = {}
-    for blocker in verdict.blockers:
-        worst.setdefault(blocker.condition, blocker)
-    text = str(verdict.model_copy(update={"blockers": list(worst.values())}))
+    worst = worst_of_each_kind(verdict.blockers)
+    text = str(verdict.model_copy(update={"blockers": worst}))
     more = len(verdict.blockers) - len(worst)
     return f"{text}\n  verdict.blockers has {more} more like these." if more else text
 
@@ -217,18 +209,12 @@ class Interrupts:
         self.seen = False
         self._is_patient = True
 
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def hold(self, until: contextlib.ExitStack) -> None:
         """A program's own handler is left in charge."""
         is_main = threading.current_thread() is threading.main_thread()
-        if not (is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
-            yield
-            return
-        signal.signal(signal.SIGINT, self._note)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            until.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGINT, self._note)
 
     @contextlib.contextmanager
     def ending_only_this(self) -> Iterator[None]:

@@ -4,14 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from streamdiag.model.rule import Rule
-
-if TYPE_CHECKING:
-    from streamdiag.model.verdict import Verdict
+from streamdiag.model.verdict import Verdict
 
 # 1 is any error, and 2 a wrong command line.
 EXIT_CODES = {
@@ -64,7 +62,7 @@ def with_rule(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def finish(verdict: "Verdict") -> NoReturn:
+def finish(verdict: Verdict) -> NoReturn:
     """Print a verdict and exit with its code."""
     print(verdict)
     raise typer.Exit(EXIT_CODES[verdict.status])

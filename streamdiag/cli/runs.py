@@ -17,7 +17,7 @@ from streamdiag.cli.options import (
 )
 from streamdiag.model.rule import Rule
 from streamdiag.model.text import plural, printable
-from streamdiag.monitor.settings import KEEP_FREE_MB, SILENT_AFTER, Settings
+from streamdiag.monitor.settings import Settings
 
 
 @with_rule
@@ -47,18 +47,17 @@ def serve(
     ] = None,
     silent_after: Annotated[
         float, Option(min=0, help="Seconds without a draw before a chain is called silent.")
-    ] = SILENT_AFTER,
+    ] = Settings.silent_after,
     keep_free: Annotated[
         int, Option(min=0, help="Stop recording when the disk has fewer megabytes free.")
-    ] = KEEP_FREE_MB,
+    ] = Settings.keep_free_mb,
 ) -> None:
     """Run a monitor in the foreground."""
     from streamdiag.monitor import launch
     from streamdiag.store.home import Home
 
-    launch.serve(
-        Home(), Settings(bind, advertise, silent_after=silent_after, keep_free_mb=keep_free)
-    )
+    settings = Settings(bind, advertise, silent_after=silent_after, keep_free_mb=keep_free)
+    launch.serve(Home(), settings)
 
 
 def status(

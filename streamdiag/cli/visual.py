@@ -27,7 +27,7 @@ def top(
     """Watch runs live. Leaving never affects them."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InputError("top needs a terminal. Over ssh, pass -t; in a script, use `status`.")
-    from streamdiag.views.top import Top
+    from streamdiag.views.top.app import Top
 
     app = Top(run, monitor)
     app.run()

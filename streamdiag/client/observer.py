@@ -1,4 +1,4 @@
-"""Looking at a monitor's runs. A run is given by its name or its id."""
+"""Requests to a monitor, and their replies. A run is given by its name or its id."""
 
 import contextlib
 import math
@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
+import zmq
 from pydantic import ValidationError
+from zmq.utils.monitor import recv_monitor_message
 
-from streamdiag.client.locator import TIMEOUT, Locator, MonitorArgument, R, Unreachable, ask
+from streamdiag.client.locator import Locator, MonitorArgument, Socket
 from streamdiag.model.draws import Array
 from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.model.events import Event, VerdictReached
@@ -20,6 +22,20 @@ from streamdiag.wire import messages as m
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Record)
+R = TypeVar("R", bound=m.Reply)
+
+TIMEOUT = 10.0
+_ONCE_CONNECTED = 6  # times the timeout; a monitor that is there may be at work on the reply
+_RECONNECT_SECONDS = 1.0
+_REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_WATCHED = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _REFUSED
+_HANG_UPS = 5  # a monitor with another key hangs up in the handshake without a word
+_START_IT = "Start it with `streamdiag serve`."
+_CHECK_VERSION = "Is it the same version of streamdiag?"
+
+
+class Unreachable(MonitorError):
+    """No reply came; asking again may work."""
 
 
 class Observer:
@@ -36,8 +52,7 @@ class Observer:
 
     def ask(self, request: m.Request, expected: type[R], timeout: float = math.inf) -> R:
         """Send any request, and return its reply or raise its refusal."""
-        timeout = min(timeout, self._timeout)
-        return ask(self.locator, request, expected, timeout=timeout, start=self._start)[0]
+        return self.exchange(request, expected, timeout)[0]
 
     def open(self, run: str) -> m.Opened:
         """The run's id, settings and current orders."""
@@ -123,9 +138,74 @@ class Observer:
                     rows=part.shape[1],
                     warmup=warmup,
                 )
-                _, payload = ask(self.locator, request, m.Answer, start=self._start)
+                _, payload = self.exchange(request, m.Answer)
                 part[:] = np.frombuffer(payload, m.FLOAT).reshape(part.shape)
         return values
+
+    def exchange(
+        self, request: m.Request, expected: type[R], timeout: float = math.inf, payload: bytes = b""
+    ) -> tuple[R, memoryview]:
+        """As `ask`, with draws. Each request has its own socket, and is resent on a restart."""
+        locator, timeout = self.locator, min(timeout, self._timeout)
+        locator.check_reachable()
+        frames = [m.encode(request), *([payload] if payload else [])]
+        deadline, hang_ups = time.monotonic() + timeout, 0
+        while True:
+            if self._start:
+                locator.revive()
+            with locator.socket() as dealer, dealer.get_monitor_socket(_WATCHED) as events:
+                try:
+                    outcome = self._attempt(dealer, events, frames, timeout, deadline)
+                finally:
+                    dealer.disable_monitor()
+            if isinstance(outcome, list):
+                return _checked(m.decode_reply(outcome[0].bytes), expected), outcome[-1].buffer
+            hang_ups = hang_ups + 1 if outcome == "hung up" else 0
+            if outcome == "refused" or (hang_ups >= _HANG_UPS and locator.file):
+                raise MonitorError(
+                    f"The monitor at {locator.info.address} does not accept the keys in "
+                    f"{locator.file}. Copy its current monitor.json or observer.json."
+                )
+            if time.monotonic() >= deadline:
+                remedy = _START_IT if locator.file else f"See {locator.log}."
+                raise Unreachable(f"No answer from the monitor at {locator.info.address}. {remedy}")
+            if hang_ups:
+                time.sleep(0.1)
+            locator.refresh()
+
+    def _attempt(
+        self, dealer: Socket, events: Socket, frames: list[bytes], timeout: float, deadline: float
+    ) -> list[zmq.Frame] | str:
+        try:
+            dealer.connect(address := self.locator.info.address)
+        except zmq.ZMQError as error:
+            raise MonitorError(f"Cannot connect to {error}. Check the connection file.") from None
+        dealer.send_multipart(frames)
+        poller = zmq.Poller()
+        poller.register(dealer, zmq.POLLIN)
+        poller.register(events, zmq.POLLIN)
+        # A network may be slow to connect, but a local socket that is there answers at once.
+        patience = _RECONNECT_SECONDS * (1 if address.startswith("ipc://") else 4)
+        until, greeted = min(deadline, time.monotonic() + patience), False
+        while ready := dict(poller.poll(max(1, int(1000 * (until - time.monotonic()))))):
+            if dealer in ready:
+                return dealer.recv_multipart(copy=False)
+            event = recv_monitor_message(events)["event"]
+            if event & _REFUSED:
+                return "refused"
+            if event == zmq.EVENT_DISCONNECTED:
+                return "lost" if greeted else "hung up"
+            greeted = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            until = time.monotonic() + _ONCE_CONNECTED * timeout if greeted else deadline
+        return "silent"
+
+
+def _checked(reply: m.Reply, expected: type[R]) -> R:
+    if isinstance(reply, m.Failure):
+        raise reply.error()
+    if not isinstance(reply, expected):
+        raise MonitorError(f"The monitor sent {reply.type!r}. {_CHECK_VERSION}")
+    return reply
 
 
 def _built(model: type[M], **fields: Any) -> M:
@@ -137,5 +217,5 @@ def _built(model: type[M], **fields: Any) -> M:
 
 def _given(field: T | None) -> T:
     if field is None:
-        raise MonitorError("The monitor's answer is empty. Is it the same version of streamdiag?")
+        raise MonitorError(f"The monitor's answer is empty. {_CHECK_VERSION}")
     return field

@@ -27,7 +27,8 @@ from pydantic import ValidationError
 
 from streamdiag.client.buffer import ChainBuffer, RunRef, live_buffers
 from streamdiag.client.delivery import Delivery
-from streamdiag.client.locator import Locator, MonitorArgument, Socket, ask
+from streamdiag.client.locator import MonitorArgument, Socket
+from streamdiag.client.observer import Observer
 from streamdiag.model.errors import InputError, StreamdiagError, UndeliveredError
 from streamdiag.store.outbox import saved_batches
 from streamdiag.wire import messages as m
@@ -328,10 +329,10 @@ def deliver(folder: Path, monitor: MonitorArgument = None) -> int:
     """Send the draws that a sampler left on disk, delete their files, and return their count."""
     if not (files := list(folder.glob("*.batches"))):
         raise InputError(f"{folder} has no unsent draws. Give the folder that close() named.")
-    locator, draws = Locator(monitor), 0
+    observer, draws = Observer(monitor), 0
     try:
         for header, payload in saved_batches(folder):
-            ask(locator, header, m.Ack, payload)
+            observer.exchange(header, m.Ack, payload=payload)
             draws += header.chains * header.rows
     except ValidationError:
         raise InputError(f"The files in {folder} are damaged; they are left as they are.") from None

@@ -8,7 +8,6 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from streamdiag.model.errors import InputError, MonitorError
@@ -32,7 +31,10 @@ def serve(home: Home, settings: Settings) -> None:
     with (home.host_folder / "lock").open("w") as lock:
         if not _take_over(lock.fileno(), home, settings):
             return
-        _tune_process()
+        sys.setswitchinterval(0.001)  # a worker's Python must not hold up acknowledgements
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each sampler process is a socket
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
         _listen(home, settings)
         log.info("Stopped")
         # A check in progress can run for minutes, and the next monitor redoes it anyway.
@@ -67,11 +69,17 @@ def _listen(home: Home, settings: Settings) -> None:
     server = Server(home, settings, listeners)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: setattr(server, "running", False))
-    with _publishing(files):
+    for path, info in files.items():
+        write_private(path, info.model_dump_json(indent=2, exclude_none=True).encode())
+    try:
         log.info("Listening on %s; runs are in %s", files.get(shared, local).address, home.root)
         if settings.bind:
             log.info("Give samplers %s, and observers %s", shared, home.root / "observer.json")
         server.serve()
+    finally:
+        for path, info in files.items():
+            if _published(path) == info:
+                path.unlink(missing_ok=True)
     home.socket_path.unlink(missing_ok=True)
 
 
@@ -102,22 +110,3 @@ def _published(path: Path) -> ConnectionInfo | None:
         return read_connection(path)
     except MonitorError:
         return None
-
-
-@contextlib.contextmanager
-def _publishing(files: dict[Path, ConnectionInfo]) -> Iterator[None]:
-    for path, info in files.items():
-        write_private(path, info.model_dump_json(indent=2, exclude_none=True).encode())
-    try:
-        yield
-    finally:
-        for path, info in files.items():
-            if _published(path) == info:
-                path.unlink(missing_ok=True)
-
-
-def _tune_process() -> None:
-    sys.setswitchinterval(0.001)  # a worker's Python must not hold up acknowledgements
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each sampler process is a socket
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

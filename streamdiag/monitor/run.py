@@ -74,7 +74,7 @@ class ServedRun:
         self._tracker: Tracker | None = None  # None while a job has it
         self._tracking = self._syncing = self._unloaded = False
         self._tracked: tuple[int, ...] | None = (0,)  # the counts judged; None if partway
-        self._release: int | None = None
+        self._release: int | None = None  # the length that the first of sequential chains has set
         self._held: tuple[Event, ...] = ()  # a verdict's events, until its draws are synced
         self._sync_error: BaseException | None = None
         self._synced_at = self._refresh_at = self._retry_tracking_at = now
@@ -224,9 +224,9 @@ class ServedRun:
             self._tracker, self.figures = result.tracker, result.figures
             self._refresh_at = result.refresh_at
             self._tracked = counts if result.caught_up else None
-            if result.release is not None:  # a tracker that starts afresh finds the same one
-                self._release = result.release
-            if verdict := result.verdict:
+            if result.tracker.release is not None:  # a tracker that starts afresh finds the same
+                self._release = result.tracker.release
+            if verdict := result.tracker.verdict:
                 reached = VerdictReached(verdict=verdict, message=verdict.headline)
                 self._held, self.decided = (*result.events, reached), True
             else:

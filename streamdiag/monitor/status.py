@@ -15,7 +15,8 @@ def overview(run: ServedRun) -> RunOverview:
     common = min(run.states.counts())
     rates = [state.rate for state in states if state.rate and not state.closed]
     rate = min(rates) if rates and not (verdict or run.quiet.troubles) else None
-    needed = _draws_needed(run)
+    lengths = run.figures.progress.draws_needed, run.limit
+    needed = min((length for length in lengths if length is not None), default=None)
     ends = (event.time for event in run.journal.events if isinstance(event, VerdictReached))
     return RunOverview(
         id=run.folder.id,
@@ -38,7 +39,7 @@ def status(run: ServedRun) -> RunStatus:
     progress, _, figures = run.figures
     chains = []
     for chain, state in enumerate(run.states.chains):
-        known = {key: float(x[chain]) for key, x in figures.items() if not math.isnan(x[chain])}
+        known = {key: x[chain].item() for key, x in figures.items() if not math.isnan(x[chain])}
         phase = _phase(run, chain, state)
         chains.append(
             ChainStatus(
@@ -47,9 +48,7 @@ def status(run: ServedRun) -> RunStatus:
                 warmup=state.warmup,
                 draws=state.draws,
                 draws_per_second=state.rate if phase in ("warmup", "sampling") else None,
-                acceptance=known.get("acceptance"),
-                divergences=int(known["divergences"]) if "divergences" in known else None,
-                ebfmi=known.get("ebfmi"),
+                **known,  # acceptance, divergences and E-BFMI
             )
         )
     return RunStatus(
@@ -112,11 +111,6 @@ def _reason(run: ServedRun) -> str:
     if not run.spec.rule.auto_stop:
         return "The running figures meet the rule; auto_stop is off."
     return "The running figures meet the rule; the next exact check decides."
-
-
-def _draws_needed(run: ServedRun) -> int | None:
-    needed = run.figures.progress.draws_needed
-    return min((length for length in (needed, run.limit) if length is not None), default=None)
 
 
 def _progress(run: ServedRun, common: int, needed: int | None) -> float:

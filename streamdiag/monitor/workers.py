@@ -42,16 +42,17 @@ class Workers:
         self.wakeup, self._wakeup_sender = socket.socketpair()  # readable when work has finished
         self._wakeup_sender.setblocking(False)
         self._finished: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._trackers = ThreadPoolExecutor(_THREADS, "track")
         self._syncers = ThreadPoolExecutor(_THREADS, "sync")
-        self._readers = ThreadPoolExecutor(4, "read")
-        self._kernels = self._trackers.submit(_load_kernels)
+        # The other threads first wait for this: two that import numba and scipy together can fail.
+        kernels = self._syncers.submit(_load_kernels)
+        self._trackers = ThreadPoolExecutor(_THREADS, "track", kernels.exception)
+        self._readers = ThreadPoolExecutor(4, "read", kernels.exception)
 
     def track(self, work: Callable[[], T], done: Callback[T]) -> None:
-        self._submit(self._trackers, partial(self._after_kernels, work), done)
+        self._submit(self._trackers, work, done)
 
     def read(self, work: Callable[[], T], done: Callback[T]) -> None:
-        self._submit(self._readers, partial(self._after_kernels, work), done)
+        self._submit(self._readers, work, done)
 
     def sync(self, work: Callable[[], T], done: Callback[T]) -> None:
         self._submit(self._syncers, work, done)
@@ -60,10 +61,6 @@ class Workers:
         self.wakeup.recv(65536)
         for _ in range(self._finished.qsize()):
             self._finished.get()()
-
-    def _after_kernels(self, work: Callable[[], T]) -> T:
-        self._kernels.exception()  # waits: threads that import numba and scipy together can fail
-        return work()
 
     def _submit(self, pool: ThreadPoolExecutor, work: Callable[[], T], done: Callback[T]) -> None:
         def put(outcome: Future[T]) -> None:
@@ -111,8 +108,6 @@ class TrackingResult(NamedTuple):
     figures: RunFigures
     refresh_at: float
     events: tuple[Event, ...]
-    verdict: Verdict | None
-    release: int | None  # the length that the first of sequential chains has set
     caught_up: bool
 
 
@@ -148,9 +143,7 @@ class TrackingJob(NamedTuple):
             most = _MOST_SECONDS_A_SERIES * self.spec.chains * len(self.spec.names)
             cost = min(time.monotonic() - began, most)
             refresh_at = time.monotonic() + max(_REFRESH_SECONDS, _REFRESH_DUTY * cost)
-        return TrackingResult(
-            tracker, figures, refresh_at, events, tracker.verdict, tracker.release, not more
-        )
+        return TrackingResult(tracker, figures, refresh_at, events, not more)
 
     def final_figures(self, verdict: Verdict, folder: RunFolder) -> RunFigures:
         """Work out the figures of the verdict's range, and cache them."""

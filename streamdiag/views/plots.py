@@ -64,15 +64,9 @@ def draw_trace(axes: Axes, chains: Array) -> None:
     colours = chain_colours(len(chains))
     axes.set_xlim(0, max(length - 1, 1))
     if length <= LONGEST_WHOLE_TRACE:
-        for chain, colour in zip(shown, colours, strict=True):
-            short = length < 50
-            axes.plot(
-                chain,
-                color=colour,
-                lw=0.9 if short else 0.5,
-                alpha=0.7,
-                marker="." if short else "",
-            )
+        short = length < 50
+        axes.set_prop_cycle(color=colours)
+        axes.plot(shown.T, lw=0.9 if short else 0.5, alpha=0.7, marker="." if short else "")
         return
     starts, lows, highs = envelope(shown, TRACE_BINS)
     widths = np.diff(starts, append=length)

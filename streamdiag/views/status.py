@@ -1,11 +1,18 @@
-"""A monitor's runs as text for a terminal: what `status` prints, and the rows that `top` shares."""
+"""A monitor's runs as text for a terminal: `status`, live progress, and rows that `top` shares."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from streamdiag.client.locator import MonitorArgument
+from streamdiag.client.observer import Observer
+from streamdiag.model.errors import StreamdiagError
 from streamdiag.model.status import (
     ChainStatus,
     Condition,
@@ -35,6 +42,8 @@ _MOST_BLOCKERS = 6
 
 Cell = str | tuple[str, str]  # text, or text and style
 Cells = dict[str, Cell]  # a row, by heading
+_REDRAW_SECONDS = 0.5
+_FIRST_LINE_SECONDS, _LONGEST_LINE_SECONDS = 1.0, 300.0
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -194,3 +203,40 @@ def _table(rows: Sequence[Cells], words: int) -> Table:
     for row in rows:
         table.add_row(*map(line, row.values()))
     return table
+
+
+@contextlib.contextmanager
+def showing_progress(run_id: str, monitor: MonitorArgument = None) -> Iterator[None]:
+    """Draw on standard error while the block runs; into a log, a line at growing intervals."""
+    observer, screen = Observer(monitor, timeout=2, start=False), console(stderr=True)
+    done = threading.Event()
+    interactive = screen.is_terminal or screen.is_jupyter
+    live = Live(console=screen, auto_refresh=False, transient=True, redirect_stdout=False)
+
+    def draw() -> None:
+        pause = _REDRAW_SECONDS if interactive else _FIRST_LINE_SECONDS
+        while not done.wait(pause):
+            with contextlib.suppress(StreamdiagError):
+                status = observer.status(run_id)
+                if done.is_set():
+                    return
+                reason = _reason(status)
+                if interactive:
+                    bar = ProgressBar(total=1, completed=status.progress, width=60)
+                    live.update(Group(headline(status), bar, Text(), Text(reason)), refresh=True)
+                else:
+                    screen.print(headline(status).append(f". {reason}"), soft_wrap=True)
+                    pause = min(1.5 * pause, _LONGEST_LINE_SECONDS)
+
+    with live if interactive else contextlib.nullcontext():
+        threading.Thread(target=draw, name="streamdiag progress", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+
+def _reason(status: RunStatus) -> str:
+    if status.state == "warmup":
+        return f"Warming up: {min(chain.warmup for chain in status.chains):,} draws a chain."
+    return printable(status.reason)

@@ -1,10 +1,9 @@
 """Requests and replies: a JSON header frame, then for draws a frame of little-endian float64."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.model.events import Event
@@ -58,14 +57,17 @@ class Open(AboutRun):
     type: Literal["open"] = "open"
 
 
-class Push(AboutRun):
-    type: Literal["push"] = "push"
-    writer: Token
+class AboutRows(AboutRun):
     chain: Count
     chains: int = Field(default=1, ge=1, le=MOST_CHAINS)
     start: Count
     rows: Count
     warmup: bool = False
+
+
+class Push(AboutRows):
+    type: Literal["push"] = "push"
+    writer: Token
     resume: bool = False
     close: bool = False
 
@@ -118,13 +120,8 @@ class GetDetail(AboutRun):
     query: DetailQuery
 
 
-class Read(AboutRun):
+class Read(AboutRows):
     type: Literal["read"] = "read"
-    chain: Count
-    chains: int = Field(default=1, ge=1, le=MOST_CHAINS)
-    start: Count
-    rows: Count
-    warmup: bool = False
 
 
 class Ack(Message):
@@ -171,14 +168,9 @@ Request = Writing | Reading | Leave
 Reply = Ack | Opened | Failure | Answer
 
 
-@cache
-def _requests() -> TypeAdapter[Request]:
-    return TypeAdapter(Annotated[Request, Field(discriminator="type")])
-
-
-@cache
-def _replies() -> TypeAdapter[Reply]:
-    return TypeAdapter(Annotated[Reply, Field(discriminator="type")])
+_DEFERRED = ConfigDict(defer_build=True)
+_requests = TypeAdapter[Request](Annotated[Request, Field(discriminator="type")], config=_DEFERRED)
+_replies = TypeAdapter[Reply](Annotated[Reply, Field(discriminator="type")], config=_DEFERRED)
 
 
 def encode(message: Message) -> bytes:
@@ -186,7 +178,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode_reply(header: bytes) -> Reply:
-    return _replies().validate_json(header)
+    return _replies.validate_json(header)
 
 
 def decode_request(frames: Sequence[bytes | memoryview]) -> tuple[Request, memoryview]:
@@ -195,7 +187,7 @@ def decode_request(frames: Sequence[bytes | memoryview]) -> tuple[Request, memor
         raise Refusal("invalid", f"A message has {len(frames):,} frames. Send one or two.")
     header = bytes(frames[0])
     try:
-        request = _requests().validate_json(header)
+        request = _requests.validate_json(header)
     except ValidationError as error:
         _check_version(envelope(header))
         raise Refusal("invalid", first_problem(error)) from None

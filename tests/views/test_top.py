@@ -12,7 +12,7 @@ from textual import events
 
 import streamdiag as sd
 from streamdiag.client.observer import Observer
-from streamdiag.views.top import Top
+from streamdiag.views.top.app import Top
 from streamdiag.views.top.parameters import parameter_cells
 
 HOSTILE = ["<script>x</script>", "[red]a\x1b[2J"]

@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from streamdiag.client.locator import Unreachable
-from streamdiag.client.observer import Observer
+from streamdiag.client.observer import Observer, Unreachable
 from streamdiag.model.errors import StreamdiagError
 from streamdiag.model.events import Event
 from streamdiag.model.status import RunOverview, RunStatus
