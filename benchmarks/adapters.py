@@ -2,7 +2,7 @@
 
 BENCH_ADAPTERS (names with commas), BENCH_SECONDS (30) and BENCH_PAIRS (5) narrow a trial.
 The adapter shows its progress and the bare sampler shows none. The monitor is already running.
-The ESS target is out of reach: the monitor looks at each checkpoint, and checks the last exactly.
+The ESS target is out of reach: the monitor checks at each checkpoint, and at the last exactly.
 """
 
 import contextlib

@@ -14,7 +14,7 @@ with needing("blackjax"):
     import jax
     import jax.numpy as jnp
 
-    from streamdiag.adapters.jax_chunks import Kernel, Record, Tree, run_chunks, statistics_in
+    from streamdiag.adapters.jax_chunks import Kernel, Outputs, Tree, run_chunks, statistics_in
 
 _STATISTICS = {
     "logdensity": "lp__",
@@ -46,7 +46,9 @@ def sample(
 
     `algorithm` has a `step(key, state, **options)`, or is that function. `per_chain` holds more of
     its keywords, with a first axis of chains. `transform` takes one position to the constrained
-    scale. Returns the transformed positions, with leaves of shape (chains, draws, ...).
+    scale. The first `warmup` steps are not judged, and after them every `thin`-th is kept.
+    `rule`, `name` and `monitor` are as for `streamdiag.start`; `progress` shows the run as it goes.
+    Returns the transformed positions, as (chains, draws, ...), and the verdict.
     """
     warmup, thin = whole_number("warmup", warmup, 0), whole_number("thin", thin)
     step = getattr(algorithm, "step", algorithm)
@@ -92,10 +94,10 @@ def kernel_of(
         keys = jax.random.split(jax.random.fold_in(rng_key, number), chains)
         return jax.vmap(step_one)(keys, states, per_chain)
 
-    def record(carried: Tree) -> Record:
+    def record(carried: Tree) -> Outputs:
         states, statistics = carried
         raw = states.position if keep_positions else None
-        return Record(jax.vmap(transform)(states.position), statistics, raw)
+        return Outputs(jax.vmap(transform)(states.position), statistics, raw)
 
     shapes = jax.eval_shape(step_all, states, 0)[1]
     blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)

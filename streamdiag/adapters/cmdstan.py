@@ -38,7 +38,11 @@ def sample(
     progress: bool = True,
     **options: Any,
 ) -> tuple[Any, Verdict]:
-    """`CmdStanModel.sample` until the rule passes. `iter_sampling`, if given, is the cap."""
+    """`CmdStanModel.sample` until the rule passes. Returns the verdict's fit, and the verdict.
+
+    `data` and `options` go to `model.sample`; `iter_sampling` there is the cap.
+    `rule`, `name` and `monitor` are as for `streamdiag.start`; `progress` shows the run as it goes.
+    """
     if not isinstance(model, cmdstanpy.CmdStanModel):
         raise InputError(f"model is {model!r:.80}. Give a cmdstanpy.CmdStanModel.")
     refuse(options, "timeout", "Use Rule(max_time=...), which keeps the draws.")

@@ -38,6 +38,9 @@ def sample(
 
     Returns samplers of the same form that hold just the verdict's steps. Those given keep every
     step, so a backend's earlier contents are safe. `options` go to `EnsembleSampler.sample`.
+    `names` labels the dimensions, the first `warmup` steps are not judged, and `seed` gives each
+    ensemble its own repeatable random stream.
+    `rule`, `name` and `monitor` are as for `streamdiag.start`; `progress` shows the run as it goes.
     """
     refuse(options, "store", "The result needs the stored steps.", allowed=True)
     refuse(options, "thin", "Use thin_by.")
@@ -78,7 +81,7 @@ class _Ensemble:
         self._start = np.array(self.state.coords)
         self._earlier = int(sampler.iteration)
         # A walker that moved between two stored steps was accepted only if none was thinned out.
-        self.statistics = ["lp__", "accept_stat__"][: 1 + (options.get("thin_by", 1) == 1)]
+        self.statistics = ["lp__", "accept_stat__"] if options.get("thin_by", 1) == 1 else ["lp__"]
         self.steps = self._stepping(dict(options))
 
     def rows(self, first: int, stop: int) -> Array:

@@ -18,7 +18,7 @@ Mapper = Callable[[Callable[[Tree], Tree]], Callable[[Tree], Tree]]
 _BUFFER_VALUES, _LONGEST_CHUNK = 1 << 20, 1024
 
 
-class Record(NamedTuple):
+class Outputs(NamedTuple):
     """What is collected of a draw."""
 
     watched: Tree  # the parameters, on the constrained scale
@@ -28,7 +28,7 @@ class Record(NamedTuple):
 
 class Kernel(NamedTuple):
     step: Callable[[Tree, Any], Tree]  # a state and the step's number -> the next state
-    record: Callable[[Tree], Record]
+    record: Callable[[Tree], Outputs]
     across: Mapper | None = None  # runs a one-chain kernel on each; None if it is vectorised
 
 
@@ -43,7 +43,7 @@ def run_chunks(
     default_cap: int = DEFAULT_CAP,
     dims: Mapping[str, Any] | None = None,
     coords: Mapping[str, Any] | None = None,
-) -> tuple[Record, Tree]:
+) -> tuple[Outputs, Tree]:
     """Sample to the verdict. Returns its draws, as (chains, draws, ...), and the last state."""
     # Tracing a model takes long; under `jit` it is done once, though the loop's body is retraced.
     kernel = kernel._replace(step=jax.jit(kernel.step), record=jax.jit(kernel.record))
@@ -55,7 +55,7 @@ def run_chunks(
     room = int(np.clip(_BUFFER_VALUES // (chains * len(names)), 1, _LONGEST_CHUNK))
     advance = _compiled(kernel, shapes, room)
 
-    chunks: list[Record] = []
+    chunks: list[Outputs] = []
     steps, length = 0, 1
     with session.sampling():
         while not session.over:
@@ -83,11 +83,11 @@ def statistics_in(source: object, names: Iterable[str], shape: tuple[int, ...]) 
     return {name: x for name, x in found.items() if x is not None and jnp.shape(x) == shape}
 
 
-def _compiled(kernel: Kernel, shapes: Record, room: int) -> Callable[..., tuple[Tree, Record]]:
+def _compiled(kernel: Kernel, shapes: Outputs, room: int) -> Callable[..., tuple[Tree, Outputs]]:
     """A chunk's length is an argument and its buffer is fixed, so no length compiles again."""
 
-    def chunk(state: Tree, first: Any, count: Any, stride: Any) -> tuple[Tree, Record]:
-        def draw(index: Any, carried: tuple[Tree, Record]) -> tuple[Tree, Record]:
+    def chunk(state: Tree, first: Any, count: Any, stride: Any) -> tuple[Tree, Outputs]:
+        def draw(index: Any, carried: tuple[Tree, Outputs]) -> tuple[Tree, Outputs]:
             state, buffers = carried
             step = first + index * stride
             state = jax.lax.fori_loop(step, step + stride, lambda i, s: kernel.step(s, i), state)
@@ -116,7 +116,7 @@ def _strongly_typed(leaf: Any) -> Any:
     return jnp.asarray(leaf, dtype=jnp.result_type(leaf))
 
 
-def _variables(record: Record) -> Variables:
+def _variables(record: Outputs) -> Variables:
     """Leaves are named by their path, such as `layer.weights`; a bare array is `x`."""
     leaves = jax.tree_util.tree_leaves_with_path(record.watched)
     named = {

@@ -21,7 +21,7 @@ with needing("numpyro"):
     from streamdiag.adapters.jax_chunks import (
         Kernel,
         Mapper,
-        Record,
+        Outputs,
         Tree,
         run_chunks,
         statistics_in,
@@ -51,7 +51,12 @@ def sample(
     init_params: Tree = None,
     **model_kwargs: Any,
 ) -> tuple[Any, Verdict]:
-    """`mcmc.run` until the rule passes, whatever its `num_samples`. Returns `mcmc` itself."""
+    """`mcmc.run` until the rule passes, whatever its `num_samples`.
+
+    Returns `mcmc` itself, holding the verdict's draws, and the verdict.
+    `rule`, `name` and `monitor` are as for `streamdiag.start`; `progress` shows the run as it goes.
+    All other arguments are as for `mcmc.run`.
+    """
     if not isinstance(mcmc, MCMC):
         raise InputError(f"mcmc is {mcmc!r:.80}. Give a numpyro.infer.MCMC.")
     mcmc._args, mcmc._kwargs = model_args, model_kwargs
@@ -90,11 +95,11 @@ def sample_in(
             samples = {site: value for site, value in samples.items() if site not in dropped}
         return (constrain(samples), samples) if constrain else (samples, None)
 
-    def record(state: Tree) -> Record:
+    def record(state: Tree) -> Outputs:
         watched, samples = (sites if across else jax.vmap(sites))(nested_attrgetter(own)(state))
         extra = {field: nested_attrgetter(field)(state) for field in fields}
         shape = () if across else (chains,)
-        return Record(watched, _statistics(state, shape), (samples, extra))
+        return Outputs(watched, _statistics(state, shape), (samples, extra))
 
     draws, state = run_chunks(
         session,

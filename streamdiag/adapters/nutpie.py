@@ -31,9 +31,9 @@ _STATISTICS = {
 }
 _OWN_STATISTICS = 32  # about how many values nutpie stores beside each draw
 _LISTEN_SECONDS = 0.05
-# Each look copies the whole trace. Looks take this share of the time, unless that would let the
+# Each read copies the whole trace. Reads take this share of the time, unless that would let the
 # sampler run on unseen for a tenth of its time so far.
-_LOOKING_SHARE, _UNSEEN_SHARE = 0.003, 0.1
+_READING_SHARE, _UNSEEN_SHARE = 0.003, 0.1
 
 
 def sample(
@@ -45,7 +45,11 @@ def sample(
     progress: bool = True,
     **options: Any,
 ) -> tuple[Any, Verdict]:
-    """`nutpie.sample` until the rule passes. `draws`, if given, is the cap."""
+    """`nutpie.sample` until the rule passes. Returns the verdict's draws, and the verdict.
+
+    `options` go to `nutpie.sample`; `draws` there is the cap.
+    `rule`, `name` and `monitor` are as for `streamdiag.start`; `progress` shows the run as it goes.
+    """
     if not isinstance(compiled_model, CompiledModel):
         raise InputError(
             f"compiled_model is {compiled_model!r:.80}. Give the result of "
@@ -67,18 +71,18 @@ def sample_in(session: Session, model: Any, *, chains: int | None = None, **opti
         "blocking": False,
         "progress_bar": False,
     }
-    tap = _Tap(session, model, chains)
+    reader = _ArrowReader(session, model, chains)
     tree: Any = None
     sampler = nutpie_sample(model, chains=chains, **options)
     try:
         with session.sampling():
-            tree = _follow(session, sampler, tap)
+            tree = _follow(session, sampler, reader)
     except BaseException:
         with contextlib.suppress(Exception):  # a sampler that failed has ended already
             sampler.cancel()
         raise
     if tree is not None:
-        tap.take_rest(tree)
+        reader.take_rest(tree)
     elif min(session.sent, default=0):
         tree = sampler.abort()
     else:
@@ -109,7 +113,7 @@ def _width(model: Any, options: dict[str, Any]) -> int:
     return sum(values[0].size for values in _arrays(draws, set(draws.schema.names)).values())
 
 
-def _follow(session: Session, sampler: Any, tap: "_Tap") -> Any:
+def _follow(session: Session, sampler: Any, reader: "_ArrowReader") -> Any:
     """Returns the result if the sampler reaches the cap, and None if it is to be stopped."""
     began = due = time.monotonic()
     while True:
@@ -119,14 +123,14 @@ def _follow(session: Session, sampler: Any, tap: "_Tap") -> Any:
         if session.over or time.monotonic() >= due:
             spent = time.thread_time()
             # The public `inspect` would rebuild a DataTree of every draw, at ten times the cost.
-            tap.take(*sampler._sampler.inspect().get_arrow_trace())
+            reader.take(*sampler._sampler.inspect().get_arrow_trace())
             now, spent = time.monotonic(), time.thread_time() - spent
-            due = now + min(spent / _LOOKING_SHARE, _UNSEEN_SHARE * (now - began))
+            due = now + min(spent / _READING_SHARE, _UNSEEN_SHARE * (now - began))
         if session.over:
             return None
 
 
-class _Tap:
+class _ArrowReader:
     def __init__(self, session: Session, model: Any, chains: int) -> None:
         self._session, self._model = session, model
         self._seen = [0] * chains  # rows of the raw trace, which starts with warm-up
@@ -146,7 +150,7 @@ class _Tap:
             self._send(chain, variables, dims, int(found["tuning"].sum()))
 
     def take_rest(self, tree: Any) -> None:
-        """Send what came between the last look and the sampler's own end."""
+        """Send what came between the last read and the sampler's own end."""
         dims = {name: values.dims[2:] for name, values in tree["posterior"].data_vars.items()}
         for chain in range(len(self._seen)):
             first = self._session.sent[chain] if self._session.sent else 0

@@ -55,7 +55,11 @@ def sample(
     progress: bool = True,
     **options: Any,
 ) -> tuple[Any, Verdict]:
-    """`pm.sample` until the rule passes. `draws`, if given, is the cap."""
+    """`pm.sample` until the rule passes. Returns its result, cut to the verdict, and the verdict.
+
+    `model` defaults to the enclosing one. `options` go to `pm.sample`; `draws` there is the cap.
+    `rule`, `name` and `monitor` are as for `streamdiag.start`; `progress` shows the run as it goes.
+    """
     refuse(options, "trace", "The monitor stores the draws; or save the result with to_zarr.")
     model = pm.Model.get_context(error_if_none=False) if model is None else model
     if not hasattr(model, "free_RVs"):
@@ -117,13 +121,13 @@ def _sample_steps(session: Session, loop: Callable[..., None], **settings: Any) 
         trace.samples, trace._stats = {}, None
         trace.setup(length, trace.chain, trace.sampler_vars)
 
-    tap = _Tap(session, traces, tune, settings["model"], settings["step"])
+    reader = _TraceReader(session, traces, tune, settings["model"], settings["step"])
     with contextlib.ExitStack() as stack, session.sampling(), contextlib.suppress(_Enough):
         for trace in traces:
-            stack.enter_context(patch.object(trace, "record", partial(tap.record, trace.record)))
+            stack.enter_context(patch.object(trace, "record", partial(reader.record, trace.record)))
         loop(**settings | {"draws": length})
     if any(map(len, traces)):
-        tap.send()
+        reader.send()
     kept = session.finish(lambda c: as_rows(_variables(traces[c], tune, len(traces[c])), 1))
     for trace in traces:
         _keep(trace, np.r_[:tune, tune + kept.start : tune + kept.stop])
@@ -139,7 +143,7 @@ def _receive_fairly(receive: Callable[..., Any], workers: list[Any], *args: Any)
     return receive([worker for worker in ordered if worker._num_samples <= furthest], *args)
 
 
-class _Tap:
+class _TraceReader:
     def __init__(
         self, session: Session, traces: list[Any], tune: int, model: Any, step: Any
     ) -> None:

@@ -187,6 +187,8 @@ def ability_lines(fit: Abilities, panels: int, alpha: float) -> Iterator[str]:
 
 
 class Evaluations(NamedTuple):
+    """Each evaluation's judge and outcome, as `fit_abilities` takes them."""
+
     judges: list[str]
     correct: list[bool]
 

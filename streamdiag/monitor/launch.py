@@ -13,7 +13,7 @@ from pathlib import Path
 from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.monitor.server import Server
 from streamdiag.monitor.settings import Settings
-from streamdiag.monitor.sockets import Context, Keys, Listener, ask_to_leave
+from streamdiag.monitor.sockets import Context, Listener, MonitorKeys, ask_to_leave
 from streamdiag.store.home import Home
 from streamdiag.wire.connection import ConnectionInfo, read_connection, write_private
 
@@ -53,7 +53,7 @@ def _listen(home: Home, settings: Settings) -> None:
     files = {home.host_folder / "monitor.json": local}
     shared = home.root / "monitor.json"
     if settings.bind:
-        keys = Keys.kept_in(home.private("keys"))
+        keys = MonitorKeys.kept_in(home.private("keys"))
         listeners.append(Listener(context, settings.bind, keys))
         bound = {
             "address": listeners[1].address(settings.advertise),

@@ -209,7 +209,7 @@ class Server:
             try:
                 request, payload = m.decode_request(frames)
             except Refusal as refusal:
-                peer.send(_failure(m.envelope(bytes(frames[0])).id, refusal))
+                peer.send(_failure(m.version_and_id(bytes(frames[0])).id, refusal))
                 continue
             handle = partial(self._handle, request, payload, peer, may_write)
             self._answer(peer, request.id, handle)
@@ -273,9 +273,7 @@ class Server:
         if isinstance(request, m.Remove):
             return self._remove(request)
         if isinstance(request, m.Start):
-            self._check_space(_BETWEEN_DISK_CHECKS)
-            run = self._registry.start(request)
-            return m.Opened(id=request.id, run=run.folder.id, orders=run.orders())
+            return self._start(request, peer)
         run = self._registry.get(request.run, writing=writing)
         run.asked_at = time.monotonic()
         self._changed.add(run)
@@ -288,6 +286,19 @@ class Server:
         if isinstance(request, m.Push):
             self._push(run, request, payload)
         return run.orders(request.id)
+
+    def _start(self, request: m.Start, peer: Peer) -> m.Opened | None:
+        self._check_space(_BETWEEN_DISK_CHECKS)
+        run = self._registry.start(request)
+        opened = partial(m.Opened, id=request.id, run=run.folder.id, orders=run.orders())
+        if not run.spec.rule.ignore:
+            return opened()
+        # Matching many patterns is slow, and the syncing threads alone never wait for numba.
+        self._workers.sync(
+            run.spec.warnings,
+            lambda job: self._answer(peer, request.id, lambda: opened(warnings=job.result())),
+        )
+        return None
 
     def _push(self, run: ServedRun, push: m.Push, payload: memoryview) -> None:
         try:

@@ -23,7 +23,7 @@ _QUEUED_FOR_PEER = 512  # messages; past this, replies to a peer that does not r
 _ANY_HOST = ("*", "0.0.0.0", "[::]")
 
 
-class Keys(Record):
+class MonitorKeys(Record):
     server: KeyPair
     writer: KeyPair
     observer: KeyPair
@@ -43,7 +43,7 @@ class Keys(Record):
 
 
 class Listener:
-    def __init__(self, context: Context, address: str, keys: Keys | None = None) -> None:
+    def __init__(self, context: Context, address: str, keys: MonitorKeys | None = None) -> None:
         self._keyed = keys is not None
         self.socket = context.socket(zmq.ROUTER)
         self.socket.linger = 200
@@ -103,7 +103,7 @@ def ask_to_leave(address: str) -> None:
         dealer.send(encode(Leave()))
 
 
-def _authenticate(context: Context, keys: Keys) -> None:
+def _authenticate(context: Context, keys: MonitorKeys) -> None:
     """Answer ZeroMQ's authentication requests (RFC 27); without this it admits any key."""
     roles = {
         z85.decode(keys.writer.public.encode()): b"writer",

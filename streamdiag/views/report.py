@@ -26,7 +26,7 @@ with needing("plot"):
 MOST_ROWS = 2000
 # Unless parameters are named, plots stop at a number that keeps the page small and quick.
 FEWEST_PLOTTED, MOST_PLOTTED, PLOTTED_VALUES = 12, 100, 5_000_000
-LOG_DENSITIES = {"lp__": "Log-target", "loglik__": "Log-likelihood"}
+_LOG_DENSITY_TITLES = {"lp__": "Log-target", "loglik__": "Log-likelihood"}
 
 Progress = Callable[[list[int]], Iterable[int]]
 
@@ -56,6 +56,7 @@ def write_report(
     """Write the report on anything that `summary` takes, and return that summary.
 
     `parameters` chooses what is plotted, by name or pattern. The verdict always covers them all.
+    `out` must end in .html. `names` and `burn_in` are as for `summary`.
     """
     path = page_path(out)
     result = summary(draws, names, burn_in=burn_in)
@@ -118,7 +119,7 @@ def _log_densities(result: Summary) -> list[Picture]:
     reading = "It should climb to a plateau early, and to the same one in every chain."
     return [
         _picture("trace", _series(result, name))._replace(title=title, reading=reading)
-        for name, title in LOG_DENSITIES.items()
+        for name, title in _LOG_DENSITY_TITLES.items()
         if name in result.source.names
     ]
 
@@ -146,7 +147,7 @@ def figures(
 ) -> dict[str, Figure]:
     """One column's trace, density, rank, autocorrelation, gelman and geweke plots.
 
-    `draws` is anything that `summary` takes. A plot that is undefined says why.
+    `draws`, `names` and `burn_in` are as for `summary`. A plot that is undefined says why.
     """
     kept = KeptDraws(as_draws(draws, names), burn_in)
     series = _series(kept, parameter)

@@ -137,6 +137,7 @@ class Opened(Message):
     run: str
     orders: Ack
     spec: RunSpec | None = None  # left out for the client that sent it
+    warnings: list[str] = []  # for that client's user: settings that have no effect
 
 
 class Failure(Message):
@@ -189,13 +190,13 @@ def decode_request(frames: Sequence[bytes | memoryview]) -> tuple[Request, memor
     try:
         request = _requests.validate_json(header)
     except ValidationError as error:
-        _check_version(envelope(header))
+        _check_version(version_and_id(header))
         raise Refusal("invalid", first_problem(error)) from None
     _check_version(request)
     return request, memoryview(frames[1] if len(frames) == 2 else b"")
 
 
-def envelope(header: bytes) -> Message:
+def version_and_id(header: bytes) -> Message:
     """The version and id of a header that may be wrong in other ways."""
     try:
         return Message.model_validate_json(header)

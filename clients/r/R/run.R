@@ -23,7 +23,9 @@ sd_start <- function(name, names, chains = 4, rule = sd_rule(), sequential = FAL
   if (length(rule)) spec$rule <- unclass(rule)
   if (!is.null(groups)) spec$groups <- I(match(groups, unique(groups)) - 1L)
   locator <- new_locator(monitor)
-  new_run(locator, ask(locator, "start", key = new_token(), spec = spec), spec)
+  opened <- ask(locator, "start", key = new_token(), spec = spec)
+  for (text in opened$warnings) warning(printable(text), call. = FALSE)
+  new_run(locator, opened, spec)
 }
 
 sd_open <- function(name, monitor = NULL) {

@@ -18,7 +18,7 @@ sd_rule(rhat = NULL, ess = NULL, min_draws = NULL, auto_stop = NULL,
 \item{psrf, geweke, mcse}{Extra conditions: the largest Gelman-Rubin factor, the largest absolute
   Geweke score, and the largest Monte Carlo error of a mean as a share of the sd.}
 \item{only, ignore}{Glob patterns for the parameters to judge, or to leave out. \code{"beta"} also
-  matches \code{beta[1]}.}
+  matches \code{beta[1]}. An \code{ignore} that matches nothing gives a warning.}
 \item{max_time}{The longest run: seconds, a \code{difftime}, or a string such as \code{"12h"}.}
 \item{max_divergences}{The most divergences, counted in the column \code{divergent__}.}
 }

@@ -13,7 +13,7 @@ from streamdiag.model.text import duration
 from streamdiag.views.top.parameters import ParameterScreen
 from streamdiag.views.top.polling import Poll, Poller
 from streamdiag.views.top.runs import FilterInput, RunListScreen, RunScreen
-from streamdiag.views.top.screens import Keys, StopDialog, TopScreen, key
+from streamdiag.views.top.screens import Bindings, StopDialog, TopScreen, key
 from streamdiag.wire.messages import Ack, Stop
 
 _TIMEOUT = 5.0  # seconds before a request is made again
@@ -27,7 +27,7 @@ class Top(App[None]):
     ENABLE_COMMAND_PALETTE = ALLOW_SELECT = False
     AUTO_FOCUS = None
     SCREENS = {"parameter": ParameterScreen}  # noqa: RUF012
-    BINDINGS: ClassVar[Keys] = [key("ctrl+c", "quit")]
+    BINDINGS: ClassVar[Bindings] = [key("ctrl+c", "quit")]
 
     def __init__(self, run: str | None = None, monitor: str | Path | None = None) -> None:
         super().__init__(ansi_color=True)

@@ -23,7 +23,7 @@ from streamdiag.views.status import PASSED, Cell, Cells, line
 from streamdiag.views.top import charts
 from streamdiag.views.top.panels import Drawing, Lines, ListPanel, Panel, quiet, table
 from streamdiag.views.top.polling import Poll, WatchedRun
-from streamdiag.views.top.screens import COMMON_KEYS, Keys, TopScreen, key
+from streamdiag.views.top.screens import COMMON_KEYS, Bindings, TopScreen, key
 
 _LEGEND = "~ estimate · ! misses the rule"
 _TOO_EARLY = "Figures appear once every chain has a draw after warm-up."
@@ -130,7 +130,8 @@ class ParameterList(ListPanel):
         lines = self.marked(self._table(status, width)) if status else []
         if not self.total and self._answered == asked:
             lines += quiet("No parameter matches." if self._judged else _TOO_EARLY)
-        title = line(("parameters", "bold"), f" · {_SORTS[asked.sort][asked.reverse]}")
+        forwards, backwards = _SORTS[asked.sort]
+        title = line(("parameters", "bold"), f" · {backwards if asked.reverse else forwards}")
         if asked.match:
             title += line(" · matching ", (asked.match, ACCENT), (" (esc clears)", QUIET))
         place = f"{min(self.index + 1, self.total):,} of {self.total:,}"
@@ -163,7 +164,7 @@ class ParameterList(ListPanel):
 class ParameterScreen(TopScreen):
     """One parameter: its trace, histogram, autocorrelation and diagnostics over time."""
 
-    BINDINGS: ClassVar[Keys] = [
+    BINDINGS: ClassVar[Bindings] = [
         key("up,k", "move(-1)", "parameter", "↑↓"),
         key("down,j", "move(1)"),
         key("c", "next_chain", "chain"),

@@ -25,7 +25,14 @@ from streamdiag.views.top import charts
 from streamdiag.views.top.panels import Drawing, Lines, ListPanel, Panel, hanging, table, wrapped
 from streamdiag.views.top.parameters import ParameterList
 from streamdiag.views.top.polling import Poll, WatchedRun
-from streamdiag.views.top.screens import COMMON_KEYS, Keys, TextScreen, TopScreen, key, moving_keys
+from streamdiag.views.top.screens import (
+    COMMON_KEYS,
+    Bindings,
+    TextScreen,
+    TopScreen,
+    key,
+    moving_keys,
+)
 
 _NO_RUNS = "No runs yet. One shows here as soon as it starts; try `streamdiag demo`."
 _OPEN_KEY = key("enter,right", "open", "open", "enter")
@@ -41,7 +48,7 @@ _EVENT_SIGNS = {
 class RunListScreen(TopScreen):
     """Every run on the monitor, newest first."""
 
-    BINDINGS: ClassVar[Keys] = [*moving_keys(), _OPEN_KEY, *COMMON_KEYS]
+    BINDINGS: ClassVar[Bindings] = [*moving_keys(), _OPEN_KEY, *COMMON_KEYS]
 
     def __init__(self, runs: list[RunOverview]) -> None:
         super().__init__()
@@ -92,7 +99,7 @@ class RunListScreen(TopScreen):
 class FilterInput(Input):
     """An input that edits at once. Textual's own lets letters overtake a backspace or enter."""
 
-    BINDINGS: ClassVar[Keys] = [
+    BINDINGS: ClassVar[Bindings] = [
         replace(binding, priority=True) for binding in Binding.make_bindings(Input.BINDINGS)
     ]
 
@@ -114,7 +121,7 @@ class RunScreen(TopScreen):
 
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (120, "wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "tiny"), (20, "short"), (38, "tall")]  # noqa: RUF012
-    BINDINGS: ClassVar[Keys] = [
+    BINDINGS: ClassVar[Bindings] = [
         *moving_keys(),
         key("enter", "keep_filter"),
         _OPEN_KEY,

@@ -52,7 +52,7 @@ _HELP = {
     },
 }
 
-Keys = list[BindingType]
+Bindings = list[BindingType]
 
 
 def key(names: str, action: str, label: str = "", display: str | None = None) -> Binding:
@@ -60,7 +60,7 @@ def key(names: str, action: str, label: str = "", display: str | None = None) ->
     return Binding(names, action, label, show=bool(label), key_display=display, priority=True)
 
 
-def moving_keys(label: str = "") -> Keys:
+def moving_keys(label: str = "") -> Bindings:
     """The keys that move by a row, by a page or to an end."""
     return [
         key("up,k", "move(-1)", label, "↑↓"),
@@ -74,7 +74,7 @@ def moving_keys(label: str = "") -> Keys:
 
 # On every screen, so that `/xy` stops no run wherever it is typed.
 FILTER_KEY = key("slash", "app.filter")
-COMMON_KEYS: Keys = [
+COMMON_KEYS: Bindings = [
     key("x", "confirm_stop", "stop"),
     key("left", "back", "back"),
     key("escape,backspace", "back"),
@@ -178,7 +178,7 @@ class TopScreen(Screen[None], inherit_bindings=False):
 class TextScreen(TopScreen):
     """One panel of text that scrolls: reasons, chains, events or help."""
 
-    BINDINGS: ClassVar[Keys] = [*moving_keys("scroll"), *COMMON_KEYS]
+    BINDINGS: ClassVar[Bindings] = [*moving_keys("scroll"), *COMMON_KEYS]
 
     def __init__(
         self,
@@ -219,7 +219,7 @@ def _help(width: int) -> Lines:
 class StopDialog(ModalScreen[None], inherit_bindings=False):
     """Asks before a run is stopped."""
 
-    BINDINGS: ClassVar[Keys] = [
+    BINDINGS: ClassVar[Bindings] = [
         key("y", "app.stop_run", "stop the run"),
         key("n,escape,enter,q", "app.pop_screen", "keep it running"),
         FILTER_KEY,
