@@ -1,4 +1,10 @@
-"""Draws in, block summaries out, in flat memory and to the same bits however they are batched."""
+"""Draws in, block summaries out, in flat memory and to the same bits however they are batched.
+
+A block's sums are in the unit that `unit_for` gives its range. That is 1 unless the squares of such
+draws would overflow or vanish, and otherwise a power of two, which changes no digit.
+"""
+
+import math
 
 import numpy as np
 
@@ -6,6 +12,7 @@ from streamdiag.model.draws import Array, Indices, Mask
 from streamdiag.stats.blocks import Blocks
 from streamdiag.stats.checkpoints import SLOTS
 from streamdiag.stats.compute import column_chunks, kernel
+from streamdiag.stats.degenerate import LARGEST_PLAIN, unit_for, units_for
 
 _MEAN, _SQUARES, _LOW, _HIGH = range(4)
 
@@ -19,6 +26,8 @@ class Accumulator:
         self._closed = np.empty((4, SLOTS, chains, columns))
         self._open = np.empty((4, chains, columns))  # sums about `_origin`, and the range
         self._origin, self.first, self._previous = np.zeros((3, chains, columns))
+        self._is_extreme = False  # whether any unit may be other than 1
+        self._scales, self._saved = np.ones((chains, columns)), np.empty((2, columns))
         self._moves = np.zeros((SLOTS, chains))
         self.nans, self.non_finite = np.zeros((2, chains, columns), np.int64)
         self.last_non_finite = np.full((chains, columns), -1)
@@ -33,15 +42,17 @@ class Accumulator:
             if not filled:
                 self._origin[:] = self._open[_LOW:] = values[:, start]
                 self._open[:_LOW] = self._moves[slot] = 0
-            _add(values, start, end, self._origin, self._open)
+            state = self._origin, self._open, self._scales, self._saved
+            is_extreme, is_finite = _add(values, start, end, *state)
+            self._is_extreme |= is_extreme
             _count_moves(values, start, end, self._parameters, self._previous, self._moves[slot])
             self._previous[:] = values[:, end - 1]
-            if not np.isfinite(self._open[_SQUARES]).all():
+            if not is_finite:
                 self._note_non_finite(values[:, start:end])
             self.count += end - start
             start = end
             if self.count % self.width == 0:
-                self._closed[:, slot] = _finish(self._open, self._origin, self.width)
+                self._closed[:, slot] = self._finish(slice(None), self.width)
                 if slot == SLOTS - 1:
                     self._widen()
 
@@ -57,10 +68,14 @@ class Accumulator:
         counts = np.full(whole - dropped, float(self.width))
         if extra:
             parts = parts.copy()
-            rest = _finish(self._open[:, :, chosen], self._origin[:, chosen], extra)
-            parts[:, -1] = _merge(parts[:, -1], self.width, rest, extra)
+            parts[:, -1] = self._merge(parts[:, -1], self.width, self._finish(chosen, extra), extra)
             counts[-1] += extra
-        return Blocks(counts, *parts)
+        if not self._is_extreme:
+            return Blocks(counts, *parts)
+        means, _, low, high = parts
+        unit = units_for(np.fmax.reduce(np.fmax(-low, high), axis=(0, 1), initial=0))
+        squares = _squares_in(parts, unit)
+        return Blocks(counts, means / unit, squares, low / unit, high / unit, unit)
 
     def all_nan(self, columns: Indices) -> Mask:
         """Whether each is NaN in every draw."""
@@ -75,9 +90,36 @@ class Accumulator:
     def _widen(self) -> None:
         left, right = self._closed[:, ::2], self._closed[:, 1::2]
         for slots in column_chunks(SLOTS // 2, self._open.size):
-            self._closed[:, slots] = _merge(left[:, slots], self.width, right[:, slots], self.width)
+            pair = left[:, slots], self.width, right[:, slots], self.width
+            self._closed[:, slots] = self._merge(*pair)
         self._moves[: SLOTS // 2] = self._moves[::2] + self._moves[1::2]
         self.width *= 2
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def _finish(self, columns: Indices | slice, count: int) -> Array:
+        sums = self._open[:, :, columns]
+        block, shift = sums.copy(), sums[_MEAN] / count
+        block[_MEAN] = self._origin[:, columns] + shift / self._scales[:, columns]
+        block[_SQUARES] = np.maximum(sums[_SQUARES] - shift * sums[_MEAN], 0)
+        if not (finite := np.isfinite(block[_SQUARES])).all():
+            block[:, ~finite] = np.nan
+        return block
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def _merge(self, left: Array, left_count: int, right: Array, right_count: int) -> Array:
+        """Chan, Golub and LeVeque (1979)."""
+        merged = np.empty_like(left)
+        np.minimum(left[_LOW], right[_LOW], out=merged[_LOW])
+        np.maximum(left[_HIGH], right[_HIGH], out=merged[_HIGH])
+        gap, squares = right[_MEAN] - left[_MEAN], [left[_SQUARES], right[_SQUARES]]
+        shift = gap * (right_count / (left_count + right_count))
+        merged[_MEAN] = left[_MEAN] + shift
+        if self._is_extreme:
+            unit = units_for(merged[_HIGH] - merged[_LOW])
+            gap, shift = gap / unit, shift / unit
+            squares = [_squares_in(left, unit), _squares_in(right, unit)]
+        merged[_SQUARES] = squares[0] + squares[1] + left_count * gap * shift
+        return merged
 
     def _note_non_finite(self, values: Array) -> None:
         chains, columns = np.nonzero(~np.isfinite(self._open[_SQUARES]))
@@ -98,43 +140,46 @@ def as_slice(columns: Indices) -> Indices | slice:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def _finish(sums: Array, origin: Array, count: int) -> Array:
-    block = sums.copy()
-    shift = sums[_MEAN] / count
-    block[_MEAN] = origin + shift
-    block[_SQUARES] = np.maximum(sums[_SQUARES] - shift * sums[_MEAN], 0)
-    if not (finite := np.isfinite(block[_SQUARES])).all():
-        block[:, ~finite] = np.nan
-    return block
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def _merge(left: Array, left_count: int, right: Array, right_count: int) -> Array:
-    """Chan, Golub and LeVeque (1979)."""
-    merged = np.empty_like(left)
-    gap = right[_MEAN] - left[_MEAN]
-    shift = gap * (right_count / (left_count + right_count))
-    merged[_MEAN] = left[_MEAN] + shift
-    merged[_SQUARES] = left[_SQUARES] + right[_SQUARES] + left_count * gap * shift
-    np.minimum(left[_LOW], right[_LOW], out=merged[_LOW])
-    np.maximum(left[_HIGH], right[_HIGH], out=merged[_HIGH])
-    return merged
+def _squares_in(blocks: Array, unit: Array) -> Array:
+    ratio = units_for(blocks[_HIGH] - blocks[_LOW]) / unit
+    return np.where(blocks[_SQUARES] == 0, 0, blocks[_SQUARES] * ratio**2)
 
 
 @kernel
-def _add(values: Array, start: int, stop: int, origins: Array, sums: Array) -> None:
+def _add(
+    values: Array, start: int, stop: int, origins: Array, sums: Array, scales: Array, saved: Array
+) -> tuple[bool, bool]:
+    """Returns whether any value is extreme, and whether all the sums are finite."""
+    is_extreme, is_finite = False, True
     for chain in range(len(values)):
         origin, total, squares = origins[chain], sums[_MEAN, chain], sums[_SQUARES, chain]
-        low, high = sums[_LOW, chain], sums[_HIGH, chain]
+        low, high, scale = sums[_LOW, chain], sums[_HIGH, chain], scales[chain]
+        for column in range(len(origin)):
+            saved[_MEAN, column], saved[_SQUARES, column] = total[column], squares[column]
         for draw in range(start, stop):
             row = values[chain, draw]
             for column in range(len(row)):
                 value = row[column]
-                gap = value - origin[column]
+                gap = (value - origin[column]) * scale[column]
                 total[column] += gap
                 squares[column] += gap * gap
                 low[column] = value if value < low[column] else low[column]
                 high[column] = value if value > high[column] else high[column]
+        for column in range(len(origin)):
+            size, old = max(-low[column], high[column]), scale[column]
+            is_odd = size > LARGEST_PLAIN * 1e-20 or 0 < size < 1e20 / LARGEST_PLAIN
+            is_extreme |= is_odd and size < math.inf
+            new = 1 / unit_for(high[column] - low[column]) if is_odd else 1.0
+            if new != old:
+                scale[column] = new  # the range has outgrown its unit, so add the draws again
+                total[column] = saved[_MEAN, column] / old * new
+                squares[column] = saved[_SQUARES, column] / old * new / old * new
+                for draw in range(start, stop):
+                    gap = (values[chain, draw, column] - origin[column]) * new
+                    total[column] += gap
+                    squares[column] += gap * gap
+            is_finite &= squares[column] < math.inf
+    return is_extreme, is_finite
 
 
 @kernel

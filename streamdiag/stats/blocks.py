@@ -21,13 +21,14 @@ class Blocks:
     squares: Array  # centred: raw sums cancel when the mean is large
     low: Array
     high: Array
+    unit: Array | float = 1.0  # of each column; the figures here are multiples of it
 
     def __len__(self) -> int:
         return len(self.counts)
 
     def __getitem__(self, kept: slice) -> "Blocks":
-        parts = (self.counts, self.means, self.squares, self.low, self.high)
-        return Blocks(*(part[kept] for part in parts))
+        parts = (self.means[kept], self.squares[kept], self.low[kept], self.high[kept])
+        return Blocks(self.counts[kept], *parts, self.unit)
 
     @cached_property
     def draws(self) -> int:

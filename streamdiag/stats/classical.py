@@ -10,7 +10,7 @@ from scipy.special import gamma, kv
 from streamdiag.model.draws import Array, Figures, Indices, Mask
 from streamdiag.stats.autocorrelation import autocorrelation, autocovariance
 from streamdiag.stats.compute import column_chunks, joined, parallel_map
-from streamdiag.stats.degenerate import is_fixed
+from streamdiag.stats.degenerate import is_fixed, units_for
 from streamdiag.stats.rhat import psrf
 
 
@@ -71,6 +71,7 @@ def geweke_by_start(
     series: Array, first: float = 0.1, last: float = 0.5, points: int = 20
 ) -> tuple[Indices, Array]:
     """How many draws are dropped, up to half, and z after each drop along a new last axis."""
+    series = series / units_for(np.abs(series).max(axis=-1, keepdims=True, initial=0))
     starts = np.unique(np.ceil(np.linspace(0, max(series.shape[-1] - 1, 0) / 2, points)))
     dropped = starts.astype(np.intp)
     return dropped, np.stack([geweke(series[..., n:], first, last) for n in dropped], axis=-1)
@@ -266,6 +267,8 @@ def classical_figures(values: Array, columns: Indices, fractions: tuple[float, f
 
 def _figures(series: Array, fractions: tuple[float, float]) -> Figures:
     count, chains, draws = series.shape
+    unit = units_for(np.abs(series).max(axis=(1, 2), initial=0))
+    series = series / unit[:, None, None]
     centred = series - series[:, :1, :1]
     means = centred.mean(axis=2)
     squares = ((centred - means[..., None]) ** 2).sum(axis=2)
@@ -274,15 +277,17 @@ def _figures(series: Array, fractions: tuple[float, float]) -> Figures:
     density = spectrum_at_zero(series)
     point, upper = psrf(means.T, variances.T, draws)
     correlation = autocorrelation(series, max(LAGS)).mean(axis=1) if count else np.empty((0, 51))
+    stationarity = heidelberger(series)
+    stationarity = stationarity._replace(halfwidth=stationarity.halfwidth * unit[:, None])
     return {
-        "se_naive": np.sqrt(pooled / (chains * draws - 1) / (chains * draws)),
-        "se_time_series": np.sqrt(density.mean(axis=1) / (chains * draws)),
+        "se_naive": unit * np.sqrt(pooled / (chains * draws - 1) / (chains * draws)),
+        "se_time_series": unit * np.sqrt(density.mean(axis=1) / (chains * draws)),
         "ess_spectral": np.where(density == 0, 0, draws * variances / density).sum(axis=1),
         "psrf": point,
         "psrf_upper": upper,
         "rejection": (series[..., 1:] == series[..., :-1]).sum(axis=(1, 2)) / chains / (draws - 1),
         **{f"autocorr_{lag}": correlation[:, lag] for lag in LAGS},
         "geweke": geweke(series, *fractions),
-        **{f"heidel_{key}": figure for key, figure in heidelberger(series)._asdict().items()},
+        **{f"heidel_{key}": figure for key, figure in stationarity._asdict().items()},
         **{f"raftery_{key}": figure for key, figure in raftery(series)._asdict().items()},
     }

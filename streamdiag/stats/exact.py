@@ -8,7 +8,7 @@ import numpy as np
 
 from streamdiag.model.draws import Array, Figures
 from streamdiag.stats.compute import column_chunks, joined, parallel_map
-from streamdiag.stats.degenerate import is_fixed, is_rare
+from streamdiag.stats.degenerate import is_fixed, is_rare, units_for
 from streamdiag.stats.ess import mixing
 from streamdiag.stats.ranks import normal_scores, quantile, rank
 from streamdiag.stats.rhat import halves_rhat, nested_rhat
@@ -72,6 +72,9 @@ class Exact:
         figures = {key: quantile(ordered, share) for key, share in _QUANTILES.items()}
         figures["rare"] = is_rare(ordered).astype(np.float64)
         halves = columns[:, : width * half].reshape(shape)
+        unit = units_for(np.maximum(-ordered[:, :1], ordered[:, -1:]))
+        scaled = columns if (unit == 1).all() else columns / unit
+        scaled_halves = scaled[:, : width * half].reshape(shape)
 
         bulk = mixing(scores.reshape(shape))
         spread = mixing(folded.reshape(shape), moments_only=True)
@@ -81,7 +84,7 @@ class Exact:
             halves_rhat(spread.means, spread.variances, half, self._groups),
         )
         if self._groups is not None and len(set(self._groups)) > 1 and half:
-            plain = _plain_nested_rhat(halves, columns[:, width * half :], self._groups)
+            plain = _plain_nested_rhat(scaled_halves, scaled[:, width * half :], self._groups)
             figures["rhat"] = np.maximum(figures["rhat"], plain)
 
         indicator, tails = scores.reshape(shape), []
@@ -93,11 +96,13 @@ class Exact:
         if with_mcse:
             median = figures["q50"]
             ordered -= median[:, None]
+            if scaled is not columns:
+                ordered /= unit
             shift = ordered.mean(axis=1)
             squares = np.einsum("ij,ij->i", ordered, ordered) - ordered.shape[1] * shift**2
-            figures["mean"] = median + shift
-            figures["sd"] = np.sqrt(squares / (ordered.shape[1] - 1))
-            figures["ess_mean"] = mixing(halves).ess
+            figures["mean"] = median + shift * unit[:, 0]
+            figures["sd"] = np.sqrt(squares / (ordered.shape[1] - 1)) * unit[:, 0]
+            figures["ess_mean"] = mixing(scaled_halves).ess
             figures["mcse_mean"] = figures["sd"] / np.sqrt(figures["ess_mean"])
         return figures
 

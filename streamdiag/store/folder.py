@@ -197,9 +197,9 @@ class ChainFiles:
     def rows(self, chains: int, start: int, stop: int) -> Array:
         return self.read(range(chains), start, stop)
 
-    def columns(self, chains: int, start: int, stop: int, columns: Indices) -> Array:
+    def columns(self, chains: int, start: int, stop: int, columns: Indices, step: int = 1) -> Array:
         """Through a map, which touches only the pages that hold these columns."""
-        values = np.empty((chains, stop - start, len(columns)))
+        values = np.empty((chains, len(range(start, stop, step)), len(columns)))
         for chain in range(chains if values.size else 0):
             with (
                 Path(self._checked(chain, False, stop)).open("rb") as file,
@@ -208,7 +208,10 @@ class ChainFiles:
                 if self.row_bytes > 16 * mmap.PAGESIZE:  # reading ahead would fetch other columns
                     mapped.madvise(mmap.MADV_RANDOM)
                 stored = np.frombuffer(mapped, FLOAT).reshape(stop, self._columns)
-                np.take(stored[start:], columns, axis=1, out=values[chain], mode="clip")
+                if step == 1:
+                    np.take(stored[start:], columns, axis=1, out=values[chain], mode="clip")
+                else:  # `take` would first copy every column of these rows
+                    values[chain] = stored[start::step, columns]
                 del stored
         return values
 

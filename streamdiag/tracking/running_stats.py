@@ -28,8 +28,8 @@ class Source(Protocol):
     def rows(self, chains: int, start: int, stop: int) -> Array:
         """Every column, in C order."""
 
-    def columns(self, chains: int, start: int, stop: int, columns: Indices) -> Array:
-        """Some columns, given in ascending order."""
+    def columns(self, chains: int, start: int, stop: int, columns: Indices, step: int = 1) -> Array:
+        """Some columns, given in ascending order, of every `step`-th draw."""
 
 
 class ArraySource:
@@ -39,8 +39,8 @@ class ArraySource:
     def rows(self, chains: int, start: int, stop: int) -> Array:
         return np.require(self._values[:chains, start:stop], requirements=["C", "W"])
 
-    def columns(self, chains: int, start: int, stop: int, columns: Indices) -> Array:
-        return self._values[:chains, start:stop, as_slice(columns)]
+    def columns(self, chains: int, start: int, stop: int, columns: Indices, step: int = 1) -> Array:
+        return self._values[:chains, start:stop:step, as_slice(columns)]
 
 
 def accumulated(source: Source, chains: int, draws: range, columns: Indices) -> Accumulator:
@@ -88,7 +88,8 @@ class RunningStats:
         dropped = blocks_to_drop(blocks, least)
         clear = dropped > 0
         if clear.any():
-            clear &= starts_apart(blocks, int(dropped.max()), accumulator.first[:, columns])
+            first = accumulator.first[:, columns] / blocks.unit
+            clear &= starts_apart(blocks, int(dropped.max()), first)
         return {"dropped": dropped.astype(float), "clear": clear.astype(float)}
 
     def _remembered(self, key: Hashable, work: Callable[[Indices], Figures]) -> Figures:
@@ -105,7 +106,7 @@ class RunningStats:
 
 
 def mixing_figures(kept: Blocks, groups: Sequence[int] | None) -> Figures:
-    figures = {"fixed": kept.fixed.astype(float), "mean": kept.mean}
+    figures = {"fixed": kept.fixed.astype(float), "mean": kept.mean * kept.unit}
     if len(kept) < FEWEST_BLOCKS // 2:
         return figures | dict.fromkeys(("rhat", "ess"), kept.mean * np.nan)
     estimates = {"rhat": block_rhat(kept, groups), "ess": block_ess(kept, groups)}
@@ -141,7 +142,7 @@ def gelman_geweke_figures(kept: Blocks, _: Sequence[int] | None) -> Figures:
 
 def moment_figures(kept: Blocks, _: Sequence[int] | None) -> Figures:
     low, high = kept.chain_range
-    return {
+    figures = {
         "sd": np.sqrt(kept.variance),
         "min": low.min(axis=0),
         "max": high.max(axis=0),
@@ -150,3 +151,4 @@ def moment_figures(kept: Blocks, _: Sequence[int] | None) -> Figures:
         "chain_min": low,
         "chain_max": high,
     }
+    return {key: figure * kept.unit for key, figure in figures.items()}

@@ -154,7 +154,7 @@ def test_binary_and_antithetic_draws_converge():
     assert sd.replay(values).status == "converged"
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e-100, 0), (1e100, 0), (1, 1e9)])
+@pytest.mark.parametrize(("scale", "offset"), [(1e-170, 0), (1e-100, 0), (1e160, 0), (1, 1e9)])
 def test_units_do_not_change_the_verdict(scale, offset):
     values = ar(0.9, draws=8000) + 30 * 0.9 ** np.arange(8000)[:, None]
     assert sd.replay(values * scale + offset) == sd.replay(values)

@@ -104,3 +104,34 @@ def test_checkpoints_are_16_to_31_times_a_power_of_two():
     while lengths[-1] < 4096:
         lengths.append(next_checkpoint(lengths[-1]))
     assert lengths[1:] == [*(k << j for j in range(1, 8) for k in range(16, 32)), 4096]
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e-170, 1e-90, 1e-75, 1e75, 1e90, 1e160, 1e300])
+def test_figures_hold_at_any_scale(scale):
+    values = ar(0.7, 3, 1001, 2)
+    values[:, :40] = 1  # constant blocks have no range to take a unit from
+    plain, scaled = figures(values), figures(values * [scale, 1])
+    for key, figure in plain.items():
+        has_unit = key.removeprefix("chain_") in ("mean", "sd", "min", "max")
+        expected = figure * [scale, 1] if has_unit else figure
+        np.testing.assert_allclose(scaled[key], expected, rtol=1e-9, err_msg=key)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_batching_changes_no_bit_of_extreme_draws(seed):
+    rng = np.random.default_rng(seed)
+    values = ar(0.0, 2, 700, 4, seed) * 10.0 ** rng.integers(-250, 250, (2, 700, 4)) ** [0, 1, 1, 1]
+    values[..., 2] = 1e-170 * rng.standard_normal((2, 700))
+    values[0, rng.integers(700), 0] = 1e200
+    whole, cut = (fed(values, cuts).blocks(np.arange(4)) for cuts in ((), rng.integers(0, 700, 99)))
+    assert np.isfinite(whole.squares).all()
+    np.testing.assert_array_equal(whole.squares, cut.squares)
+    np.testing.assert_array_equal(whole.means, cut.means)
+
+
+def test_an_extreme_draw_in_the_burn_in_leaves_no_trace():
+    values = ar(draws=2048)
+    spoilt = values.copy()
+    spoilt[1, 5] = 1e200
+    for key, figure in figures(values, 8).items():
+        np.testing.assert_array_equal(figures(spoilt, 8)[key], figure, err_msg=key)
