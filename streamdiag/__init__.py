@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from streamdiag.client.chain import Chain
     from streamdiag.client.run import Run, open, start
     from streamdiag.model.errors import InputError, MonitorError, StreamdiagError, UndeliveredError
+    from streamdiag.model.finding import Finding
     from streamdiag.model.rule import Rule
     from streamdiag.model.verdict import Blocker, Verdict
     from streamdiag.tracking.tracker import replay
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Blocker",
     "Chain",
+    "Finding",
     "InputError",
     "MonitorError",
     "Rule",
@@ -36,6 +38,7 @@ _EXPORTS = {
     "model.errors": ("InputError", "MonitorError", "StreamdiagError", "UndeliveredError"),
     "analysis.summary": ("Summary", "summary"),
     "tracking.tracker": ("replay",),
+    "model.finding": ("Finding",),
     "model.rule": ("Rule",),
     "model.verdict": ("Blocker", "Verdict"),
 }

@@ -21,6 +21,8 @@ def contents(summary: Diagnostics) -> list[Sentence | Grid]:
     is_sorted = count > min(_MANY, summary.rows or _MANY)
     shown = (summary.worst_first if is_sorted else np.arange(count))[: summary.rows or None]
     parts: list[Sentence | Grid] = [*opening(summary), Sentence("")]
+    for finding in summary.findings:
+        parts += [Sentence(finding.message, "bold yellow"), Sentence(finding.remedy), Sentence("")]
     title = "Worst first" if len(shown) == count else f"The worst {len(shown):,} of {count:,}"
     parts.append(estimates(summary, shown, title if is_sorted else ""))
     if summary.all:
@@ -40,7 +42,7 @@ def opening(summary: Diagnostics) -> Iterator[Sentence]:
         )
     else:
         yield Sentence(f"Using all {plural(end, 'draw')} of each chain.")
-    yield from map(Sentence, source.notes)
+    yield from map(Sentence, summary.remarks)
 
 
 def _names(summary: Diagnostics, shown: Indices) -> Column:

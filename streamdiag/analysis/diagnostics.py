@@ -8,6 +8,7 @@ import numpy as np
 
 from streamdiag.analysis.judgement import Judgement, KeptDraws
 from streamdiag.model.draws import Array, Draws, Figures, Indices, Mask
+from streamdiag.model.finding import Finding
 from streamdiag.model.names import column_named
 from streamdiag.model.rule import Rule
 from streamdiag.stats.classical import (
@@ -37,8 +38,9 @@ class Diagnostics(KeptDraws):
         rule: Rule | None,
         all: bool,
         fractions: tuple[float, float],
+        until: int | str | None = None,
     ) -> None:
-        super().__init__(draws, burn_in, rule)
+        super().__init__(draws, burn_in, rule, until)
         self.rule, self.all, self.fractions = self.spec.rule, all, fractions
         self._values = self.source.values[:, self.burn_in :]
         self.chains, self.draws, _ = self._values.shape  # `draws` counts those kept
@@ -100,6 +102,11 @@ class Diagnostics(KeptDraws):
     def judgement(self) -> Judgement:
         """Whether the kept draws meet the rule, and if not, why."""
         return self.judge(self._all_exact, self._columns[self.worst_first].tolist())
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The causes of any trouble, gravest first."""
+        return self.judgement.findings
 
     @cached_property
     def _classical(self) -> Figures:

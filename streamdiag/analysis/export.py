@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from streamdiag.analysis.judgement import end_of, left_out
 from streamdiag.analysis.sources import existing, load, names_a_run
 from streamdiag.formats.files import without_companions
 from streamdiag.formats.netcdf import write_netcdf
@@ -21,7 +22,7 @@ def export(
     out: Path,
     *,
     burn_in: int | None = None,
-    draws: int | None = None,
+    draws: int | str | None = None,
     force: bool = False,
     format: str | None = None,
     chains: int | None = None,
@@ -37,15 +38,16 @@ def export(
                 "CSV; a folder takes mended copies of Stan's own files."
             )
         files = without_companions(existing(sources))
-        copies = mend_stan(files, out, burn_in=burn_in or 0, draws=draws, force=force)
+        end = None if draws in (None, "all") else int(draws)
+        copies = mend_stan(files, out, burn_in=burn_in or 0, draws=end, force=force)
         return [f"Wrote {plural(len(copies), 'mended Stan file')} to {out}."]
 
     check_free(out, paths, force=force)
     named = load(sources, format=format, chains=chains, monitor=monitor)
     chain_count, length, _ = named.values.shape
-    start, stop = (named.verdict.burn_in, named.verdict.draws) if named.verdict else (0, length)
-    start, stop = start if burn_in is None else burn_in, stop if draws is None else draws
-    if not 0 <= start < stop <= length:
+    verdict, stop = named.verdict, end_of(named, draws)
+    start = burn_in if burn_in is not None else verdict.burn_in if verdict and draws != "all" else 0
+    if not 0 <= start < stop:
         raise InputError(
             f"Each chain has {plural(length, 'draw')}, so draws {start:,} to {stop:,} cannot be "
             "kept. Change --burn-in or --draws."
@@ -53,4 +55,4 @@ def export(
     with staged(out.parent) as scratch:
         write(replace(named, values=named.values[:, start:stop]), scratch / out.name)
     done = f"Wrote draws {start:,} to {stop:,} of {plural(chain_count, 'chain')} to {out}."
-    return [*named.notes, done]
+    return [*named.notes, done, *left_out(named, stop)]

@@ -9,17 +9,26 @@ import numpy as np
 
 from streamdiag.model.draws import Draws, Figures
 from streamdiag.model.errors import InputError
+from streamdiag.model.finding import Finding
 from streamdiag.model.rule import Rule
-from streamdiag.model.spec import DrawSpec
+from streamdiag.model.spec import INTERFACE, DrawSpec
 from streamdiag.model.text import diagnostic, listing, plural, printable, target
-from streamdiag.model.verdict import Blocker
+from streamdiag.model.verdict import Blocker, unexplained
+from streamdiag.tracking import faults
 from streamdiag.tracking.check import CheckResult, Measure, RuleCheck, missed
-from streamdiag.tracking.faults import unmet_limits
+from streamdiag.tracking.diagnosis import Diagnosis
+from streamdiag.tracking.refutation import refutation
 from streamdiag.tracking.running_stats import ArraySource, accumulated
 
 Outcome = Literal["converged", "doubtful", "suspect", "not_converged"]
 
 _TRENDS = {"trend": "early against late draws", "slow": "stretches of the chains"}
+_DOUBTS = {
+    "refuted": "later draws contradict these",
+    "lost_mode": "a chain stayed in a region that the later draws never reach",
+    "divergences": "there are divergences, so the draws may be biased",
+    "low_energy": "E-BFMI is low, so the draws may be biased",
+}
 _SHORT = 1000  # draws a chain
 
 
@@ -32,7 +41,8 @@ class Judgement:
     thresholds: list[str]  # how R-hat and ESS stand
     trends: list[str]  # how the two trend tests stand
     blockers: list[Blocker]
-    faults: list[Blocker]  # those of the blockers that are no threshold or trend
+    faults: list[Blocker]  # those of the blockers that are no threshold, trend or finding
+    findings: list[Finding]
 
     def __str__(self) -> str:
         return self.sentence
@@ -41,25 +51,34 @@ class Judgement:
 class KeptDraws:
     """The draws from `burn_in` on of `source`, which ends where the kept draws do."""
 
-    def __init__(self, draws: Draws, burn_in: int | str = "auto", rule: Rule | None = None) -> None:
+    def __init__(
+        self,
+        draws: Draws,
+        burn_in: int | str = "auto",
+        rule: Rule | None = None,
+        until: int | str | None = None,
+    ) -> None:
         """A given `rule` also chooses the parameters. Without one, a run is held to its own."""
-        chains = len(draws.values)
-        if rule is None:
-            own = draws.rule or Rule()
-            self.spec = DrawSpec.checked(draws.names, own, draws.groups, chains=chains, warn=False)
-        else:
-            self.spec = DrawSpec.checked(draws.names, rule, draws.groups, chains=chains)
+        fields = {"chains": len(draws.values), "max_treedepth": draws.max_treedepth}
+        own = rule or draws.rule or Rule()
+        self.spec = DrawSpec.checked(draws.names, own, draws.groups, warn=bool(rule), **fields)
+        if rule:
             draws, self.spec = _watched_alone(draws, self.spec)
-        self.source = draws
+        self.stored, verdict = draws, draws.verdict
+        self.source = replace(draws, values=draws.values[:, : end_of(draws, until)])
         if burn_in != "auto":
-            self.burn_in = _checked_burn_in(burn_in, draws.values.shape[1])
+            self.burn_in = _checked_burn_in(burn_in, self.source.values.shape[1])
             self.reason = "as asked" if self.burn_in else ""
-        elif verdict := draws.verdict:
-            self.source = replace(draws, values=draws.values[:, : verdict.draws])
+        elif verdict and verdict.draws == self.source.values.shape[1]:
             self.burn_in, self.reason = verdict.burn_in, "the verdict's range"
         else:
             self.burn_in = self.transient
             self.reason = "a clear transient is dropped" if self.burn_in else ""
+
+    @property
+    def remarks(self) -> list[str]:
+        """What a reader cut or noticed, and the draws that lie past those kept."""
+        return [*self.source.notes, *left_out(self.stored, self.source.values.shape[1])]
 
     @cached_property
     def check(self) -> RuleCheck:
@@ -78,15 +97,23 @@ class KeptDraws:
         """From the exact figures of every column, and the order in which to name them."""
         spec, result = self.spec, self.check.judge(self.burn_in, exact=exact)
         if self.source.rule:  # a run is also held to its rule's least length
-            result.faults += unmet_limits(spec, result.draws, 0)
-        status, sentence = _conclusion(result, spec, worst_first)
+            result.faults += faults.unmet_limits(spec, result.draws, 0)
+        findings = Diagnosis(self.check, result).findings
+        kept, stored = range(self.burn_in, result.draws), self.stored.values
+        if result.passed and (
+            refuted := refutation(spec, ArraySource(stored), kept, len(stored[0]))
+        ):
+            findings = [refuted, *findings]
+        cautions = faults.blockers(findings)
+        status, sentence = _conclusion(result, spec, worst_first, findings)
         return Judgement(
             status,
             sentence,
             [_threshold_line(m, spec) for m in result.thresholds] or ["no parameter can be judged"],
             [_trend_line(measure, spec) for measure in result.trends] or ["not run"],
-            result.blockers(spec.names),
-            result.faults + result.cautions,
+            result.blockers(spec.names) + cautions,
+            unexplained(result.faults, findings),
+            findings,
         )
 
 
@@ -95,16 +122,45 @@ def _watched_alone(draws: Draws, spec: DrawSpec) -> tuple[Draws, DrawSpec]:
         return draws, spec
     kept = np.setdiff1d(np.arange(len(draws.names)), left_out)
     draws = replace(draws, values=draws.values[:, :, kept], names=tuple(spec.named(kept)))
-    rule = spec.rule.changed(ignore=())
-    return draws, DrawSpec.checked(draws.names, rule, draws.groups, chains=spec.chains)
+    changed = {"names": draws.names, "rule": spec.rule.changed(ignore=())}
+    return draws, DrawSpec.model_validate(spec.model_dump() | changed)
+
+
+def end_of(draws: Draws, until: int | str | None) -> int:
+    """Where to cut each chain: at a number of draws, after "all", or by default at a verdict."""
+    length = draws.values.shape[1]
+    if until is None or until == "all":
+        return min(draws.verdict.draws, length) if draws.verdict and not until else length
+    if not 0 < (end := _whole(until)) <= length:
+        raise InputError(
+            f"Each chain has {plural(length, 'draw')}, so it cannot be cut at {until!r}. "
+            "Give 'all', or a whole number of draws up to that."
+        )
+    return end
+
+
+def left_out(draws: Draws, end: int) -> list[str]:
+    """A sentence on the draws past a verdict, or past the `end` that was asked for."""
+    length, verdict = draws.values.shape[1], draws.verdict
+    if verdict and end > verdict.draws:
+        return [f"That includes {plural(end - verdict.draws, 'draw')} past the verdict."]
+    if end == length:
+        return []
+    flag = "--draws all" if INTERFACE.get() == "command" else "until='all'"
+    place = "the verdict" if verdict and end == verdict.draws else "those"
+    return [f"Each chain has {plural(length - end, 'draw')} past {place}; {flag} takes them in."]
+
+
+def _whole(number: int | str) -> int:
+    """Or -1, for what is no whole number."""
+    try:
+        return int(number) if isinstance(number, str) else operator.index(number)
+    except (TypeError, ValueError):
+        return -1
 
 
 def _checked_burn_in(burn_in: int | str, length: int) -> int:
-    try:
-        start = int(burn_in) if isinstance(burn_in, str) else operator.index(burn_in)
-    except (TypeError, ValueError):
-        start = -1
-    if not 0 <= start < max(length, 1):
+    if not 0 <= (start := _whole(burn_in)) < max(length, 1):
         raise InputError(
             f"The burn-in is {burn_in!r}, and each chain has {length:,} draws. "
             "Give 'auto', or a smaller whole number of draws to drop."
@@ -112,7 +168,9 @@ def _checked_burn_in(burn_in: int | str, length: int) -> int:
     return start
 
 
-def _conclusion(result: CheckResult, spec: DrawSpec, worst_first: list[int]) -> tuple[Outcome, str]:
+def _conclusion(
+    result: CheckResult, spec: DrawSpec, worst_first: list[int], findings: list[Finding]
+) -> tuple[Outcome, str]:
     missing = {int(column) for m in result.thresholds for column in m.columns[m.misses()]}
     if worst := [spec.names[column] for column in worst_first if column in missing]:
         judged = plural(len(result.thresholds[0].columns), "parameter")
@@ -123,11 +181,9 @@ def _conclusion(result: CheckResult, spec: DrawSpec, worst_first: list[int]) -> 
     if result.faults:
         return "not_converged", f"Not converged: {result.faults[0]}"
     met = "R-hat and ESS meet their thresholds"
-    if result.cautions:
-        return (
-            "suspect",
-            f"Suspect: {met}, but the sampler reports trouble, so the draws may be biased.",
-        )
+    for finding in findings:
+        if doubt := _DOUBTS.get(finding.kind):
+            return "suspect", f"Suspect: {met}, but {doubt}."
     if missed(result.trends):
         return "doubtful", (
             f"Doubtful: {met}, but a trend test fails; a longer run would tell a drift from chance."

@@ -29,7 +29,7 @@ class Summary(Diagnostics):
 
     Per-chain figures, such as `summary["geweke"]`, have a second axis of chains. `names` lists the
     parameters, `chains` and `draws` count what is kept after `burn_in`, and `judgement` says
-    whether those draws have converged.
+    whether those draws have converged. `findings` names the causes of any trouble.
     """
 
     def to_dict(self) -> dict[str, Any]:
@@ -63,6 +63,7 @@ def summary(
     names: Iterable[str] | None = None,
     *,
     burn_in: int | str = "auto",
+    until: int | str | None = None,
     all: bool = False,
     rule: Rule | None = None,
     geweke_fractions: tuple[float, float] = (0.1, 0.5),
@@ -72,7 +73,8 @@ def summary(
 
     `draws` is a (chains, draws, parameters) array, a dict of (chains, draws, ...) arrays, a
     DataFrame, an ArviZ tree, a `Run`, or the paths of a sampler's files. `burn_in="auto"` drops
-    only a clear transient, and takes a stored run's range from its verdict. `rule` sets the
+    only a clear transient, and takes a stored run's range from its verdict; `until` cuts
+    each chain elsewhere, and "all" reaches the draws past a verdict. `rule` sets the
     judgement's thresholds and, by `only` and `ignore`, the parameters; a run has its own by
     default. `chains` confirms the first axis where there are more chains than draws.
     """
@@ -82,7 +84,7 @@ def summary(
             f"Geweke's fractions are {first} and {last}. Each must be above 0, and together at "
             "most 1, as 0.1 and 0.5 are."
         )
-    return Summary(as_draws(draws, names, chains), burn_in, rule, all, (first, last))
+    return Summary(as_draws(draws, names, chains), burn_in, rule, all, (first, last), until)
 
 
 def _plain(figures: ArrayLike, kind: type = float) -> Any:
@@ -120,7 +122,8 @@ def _as_record(summary: Summary) -> dict[str, Any]:
     if summary.dic:
         record["dic"] = dict(zip(summary.dic._fields, _plain(summary.dic), strict=True))
     return record | {
-        "notes": list(summary.source.notes),
+        "notes": summary.remarks,
+        "findings": [finding.model_dump(mode="json") for finding in summary.findings],
         "verdict": verdict and verdict.model_dump(mode="json"),
         "judgement": {
             "status": judgement.status,

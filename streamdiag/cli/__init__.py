@@ -9,6 +9,7 @@ import typer
 
 from streamdiag.cli import clients, files, runs, visual
 from streamdiag.model.errors import StreamdiagError
+from streamdiag.model.spec import INTERFACE
 from streamdiag.model.text import printable
 
 app = typer.Typer(
@@ -31,6 +32,7 @@ app.add_typer(visual.lineup, name="lineup", rich_help_panel="Any sampler's outpu
 
 
 def main() -> None:
+    INTERFACE.set("command")
     warnings.showwarning = lambda text, *_, **__: print(
         f"Warning: {printable(str(text))}", file=sys.stderr
     )

@@ -37,16 +37,19 @@ def start(
     *,
     sequential: bool = False,
     groups: Iterable[Hashable] | None = None,
+    max_treedepth: int | None = None,
     monitor: MonitorArgument = None,
 ) -> "Run":
     """Start a run whose draws have a value for each of `names`.
 
     `rule` says when the draws are good enough; the default is `Rule()`. `sequential` declares
     chains that run one after another. `groups` labels each chain, where the chains of a group
-    depend on each other. `monitor` is a connection file; without one, your own local monitor is
-    used, and started if need be.
+    depend on each other. `max_treedepth` is the limit of a `treedepth__` column, if it is not 10.
+    `monitor` is a connection file; without one, your own local monitor is used, and started if
+    need be.
     """
-    spec = RunSpec.checked(names, rule, groups, name=name, chains=chains, sequential=sequential)
+    fields: dict[str, Any] = {"name": name, "chains": chains, "sequential": sequential}
+    spec = RunSpec.checked(names, rule, groups, max_treedepth=max_treedepth, **fields)
     request = m.Start(key=secrets.token_hex(16), spec=spec)
     if len(m.encode(request)) > LARGEST_FRAME:
         raise InputError(f"The names take over {LARGEST_FRAME >> 20} MiB in all. Shorten them.")
@@ -187,15 +190,16 @@ class Run:
         return self._observer.read(self.id, chains, span, len(self.names), warmup=warmup)
 
     def load(self) -> Draws:
-        """The named draws up to the verdict, or so far, for summaries and views."""
-        flush_or_warn(self._used())
-        if verdict := self.verdict:
-            span = range(verdict.draws)
-            values = self._observer.read(self.id, range(self.chains), span, len(self.names))
-        else:
-            values = self.draws(all=True)
+        """Every draw that all the chains have, with names and verdict, for summaries and views."""
+        verdict, (_, _, spec) = self.verdict, self._made_from  # first, so that the draws cover it
         return Draws(
-            values, self.names, self.name, verdict=verdict, groups=self.groups, rule=self.rule
+            self.draws(all=True),
+            spec.names,
+            spec.name,
+            verdict=verdict,
+            groups=spec.groups,
+            rule=spec.rule,
+            max_treedepth=spec.max_treedepth,
         )
 
     def __enter__(self) -> Self:

@@ -33,6 +33,7 @@ class Draws:
     verdict: Verdict | None = None  # a stored run's; its range indexes `values`
     groups: tuple[int, ...] | None = None  # each chain's group, where chains are dependent
     rule: Rule | None = None  # a stored run's
+    max_treedepth: int | None = None  # the sampler's limit, if it says
     lp_apart: bool = False  # `lp__` is from a tree's `sample_stats`, and not in its posterior
 
 

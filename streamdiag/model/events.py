@@ -1,16 +1,13 @@
 """The events of a run, as published and as logged in its folder."""
 
 from functools import cache
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter
 
+from streamdiag.model.finding import Finding
 from streamdiag.model.record import Record
 from streamdiag.model.verdict import Verdict
-
-TroubleKind = Literal[
-    "stuck", "duplicate", "silent", "never_started", "non_finite", "divergences", "disk_full"
-]
 
 
 class _Event(Record):
@@ -54,10 +51,23 @@ class ConvergenceLost(_Event):
 
 class Trouble(_Event):
     type: Literal["trouble"] = "trouble"
-    kind: TroubleKind
+    kind: str  # a finding's, or silent, never_started or disk_full
     chain: int | None = None
     parameter: str | None = None
     draws: int
+    finding: Finding | None = None
+
+    @classmethod
+    def of(cls, finding: Finding, draws: int) -> Self:
+        """The event that announces a finding."""
+        return cls(
+            kind=finding.kind,
+            chain=next(iter(finding.chains), None),
+            parameter=next(iter(finding.parameters), None),
+            draws=draws,
+            finding=finding,
+            message=str(finding),
+        )
 
 
 class VerdictReached(_Event):
@@ -85,4 +95,4 @@ def event_reader() -> TypeAdapter[Event]:
 
 def identity(event: Event) -> str:
     """The same for an event and for its repeat when a run is rebuilt from its draws."""
-    return event.model_dump_json(exclude={"seq", "time", "message"})
+    return event.model_dump_json(exclude={"seq", "time", "message", "finding"})

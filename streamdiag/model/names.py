@@ -18,7 +18,7 @@ import numpy as np
 
 from streamdiag.model.errors import InputError
 from streamdiag.model.record import LONGEST_NAME
-from streamdiag.model.text import listing
+from streamdiag.model.text import joined_by_and, listing
 
 # Sampler statistics go by Stan's names here. These are ArviZ's for the same ones.
 ARVIZ_STATISTICS = {
@@ -58,6 +58,31 @@ def log_density(names: Sequence[str]) -> tuple[int, float] | None:
         if name in present and (name not in _ONLY_BESIDE_PRIOR or "prior" in present):
             return names.index(name), factor
     return None
+
+
+def is_log_density(name: str) -> bool:
+    return log_density([name]) is not None
+
+
+def folded(names: Sequence[str]) -> str:
+    """Names for a sentence, each variable's elements together: "mu and theta[1..8]"."""
+    indices: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for name in names:
+        element = _ELEMENT.fullmatch(name)
+        variable, index = element.groups() if element else (name, "")
+        indices[variable, bool(element)].append(index)
+    parts = []
+    for (variable, is_array), own in indices.items():
+        numbers = sorted(int(index) for index in own if index.isascii() and index.isdigit())
+        if not is_array:
+            parts.append(variable)
+        elif len(own) == len(numbers) > 1 and numbers[-1] - numbers[0] == len(own) - 1:
+            parts.append(f"{variable}[{numbers[0]}..{numbers[-1]}]")
+        elif len(own) > 2:
+            parts.append(f"{len(own):,} elements of {variable}")
+        else:
+            parts += [f"{variable}[{index}]" for index in own]
+    return joined_by_and(parts)
 
 
 def checked_names(names: Iterable[str]) -> tuple[str, ...]:

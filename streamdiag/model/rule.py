@@ -1,5 +1,6 @@
 """The stop rule's settings."""
 
+import math
 import re
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +11,7 @@ from streamdiag.model.errors import InputError
 from streamdiag.model.record import LONGEST_NAME, MOST_PATTERNS, Record
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400}
+_DRAWS_IN_A_TIME = 100_000
 
 
 def _as_seconds(value: object) -> object:
@@ -37,6 +39,8 @@ class Rule(Record):
     The thresholds are `rhat` (1.01) and `ess` (400), and if wanted `mcse`, `psrf` and `geweke`.
     `only` and `ignore` choose the parameters by glob. No stop comes before `min_draws` (1,024), nor
     by itself without `auto_stop`. `max_draws`, `max_time` and `max_divergences` are the budget.
+    With `max_draws` or `max_time`, a run that they cannot mend ends `failed` early, unless
+    `give_up` is False.
     """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -45,6 +49,7 @@ class Rule(Record):
     ess: float = Field(default=400, gt=0, description="Least bulk and tail ESS.")
     min_draws: int = Field(default=1024, ge=0, description="Least draws a chain.")
     auto_stop: bool = Field(default=True, description="Stop the samplers on convergence.")
+    give_up: bool = Field(default=True, description="Stop early if the budget cannot mend the run.")
     psrf: float | None = Field(default=None, gt=1, description="Largest Gelman-Rubin PSRF.")
     geweke: float | None = Field(default=None, gt=0, description="Largest Geweke |z| of a chain.")
     mcse: float | None = Field(
@@ -67,6 +72,11 @@ class Rule(Record):
                 super().__init__(**settings)
             except ValidationError as error:
                 raise InputError(_explain(error)) from None
+
+    @property
+    def draw_budget(self) -> float:
+        """The draws that the budget allows. For a time it is a guess, made without the clock."""
+        return self.max_draws or (_DRAWS_IN_A_TIME if self.max_time else math.inf)
 
     def changed(self, **settings: Any) -> "Rule":
         """A rule like this one, but for these settings."""

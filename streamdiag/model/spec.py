@@ -1,8 +1,11 @@
 """What a rule is applied to: columns and chains, and for a run also a name and limits."""
 
+import json
+import shlex
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Annotated, Any, Self
 
@@ -21,10 +24,11 @@ from streamdiag.model.record import (
     first_problem,
 )
 from streamdiag.model.rule import Rule, checked_rule
-from streamdiag.model.text import listing
+from streamdiag.model.text import listing, printable
 
 Name = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
 
+INTERFACE = ContextVar("interface", default="python")
 ONE_CHAIN_FACTOR = 1.5  # times the ESS, since no second chain can check the first
 _TIMES_PER_WALKER = 50  # autocorrelation times, for a chain that depends on others
 
@@ -37,6 +41,8 @@ class DrawSpec(Record):
     rule: Rule = Field(default_factory=Rule)
     sequential: bool = False
     groups: tuple[int, ...] | None = None
+    max_treedepth: int | None = Field(default=None, ge=1)  # the sampler's limit, if it says
+    interface: str = "python"  # or "command" or "r": how the rule was given, for advice on it
 
     @classmethod
     def checked(
@@ -56,7 +62,7 @@ class DrawSpec(Record):
             numbers: dict[Hashable, int] = {}
             fields["groups"] = [numbers.setdefault(label, len(numbers)) for label in groups]
         try:
-            spec = cls(names=checked_names(names), rule=rule, **fields)
+            spec = cls(names=checked_names(names), rule=rule, interface=INTERFACE.get(), **fields)
         except ValidationError as error:
             raise InputError(first_problem(error)) from None
         for warning in spec.warnings() if warn else ():
@@ -105,6 +111,19 @@ class DrawSpec(Record):
             return self.independent_ess
         return max(self.independent_ess, _TIMES_PER_WALKER * self.chains)
 
+    def setting(self, name: str, value: str | bool | int) -> str:
+        """A setting as the user would type it: `ignore='y'`, `--ignore y`, `ignore = "y"`."""
+        if self.interface == "command":
+            flag = name.replace("_", "-")
+            if isinstance(value, bool):
+                return f"--{flag}" if value else f"--no-{flag}"
+            return f"--{flag} {shlex.quote(printable(str(value)))}"
+        if self.interface == "r":
+            return (
+                f"{name} = {str(value).upper() if isinstance(value, bool) else json.dumps(value)}"
+            )
+        return f"{name}={value!r}"
+
     def warnings(self) -> list[str]:
         """Settings that have no effect, and so are likely mistakes."""
         return [self._unmatched("ignore", pattern) for pattern in self._idle(self.rule.ignore)]
@@ -115,7 +134,7 @@ class DrawSpec(Record):
 
     def _unmatched(self, setting: str, pattern: str) -> str:
         remedy = suggestion(pattern, self.named(self.parameters))
-        return f"{setting}={pattern!r} matches no parameter. {remedy}"
+        return f"{self.setting(setting, pattern)} matches no parameter. {remedy}"
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:

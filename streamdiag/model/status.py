@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from streamdiag.model.finding import Finding
 from streamdiag.model.record import LONGEST_NAME, Figure, Record
 from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Blocker, Status, Verdict
@@ -68,6 +69,8 @@ class RuleProgress(Record):
     burn_in: int = 0
     judged: int = 0
     draws_needed: int | None = None  # an estimate of the length at the stop
+    progressing: bool = True  # False while a finding says that more draws bring a pass no nearer
+    findings: list[Finding] = []
     conditions: list[Condition] = []
     blockers: list[Blocker] = []
     history: list[Milestone] = []

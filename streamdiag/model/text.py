@@ -32,6 +32,18 @@ def listing(items: Sequence[object], most: int = 5) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
+def joined_by_and(items: Sequence[str], most: int = 5) -> str:
+    """As `listing`, for a sentence: "a, b and c"."""
+    if len(items) < 2 or len(items) > most:
+        return listing(items, most)
+    return f"{listing(items[:-1], most)} and {printable(items[-1])}"
+
+
+def chain_list(chains: Sequence[int]) -> str:
+    """Name some chains: "chain 2", "chains 0, 1 and 3"."""
+    return f"chain{'' if len(chains) == 1 else 's'} {joined_by_and([*map(str, chains)], 8)}"
+
+
 def number(value: float | None, spec: str = ".4g") -> str:
     """Format a figure; an undefined one is a dash."""
     return "-" if value is None or math.isnan(value) else format(value, spec)
@@ -101,3 +113,14 @@ def size(count: float) -> str:
         if count >= length:
             return f"{count / length:.1f} {unit}"
     return f"{count / 1e3:.0f} kB"
+
+
+def rounded(count: float) -> int:
+    """A forecast, to the two digits that it deserves, and never less."""
+    unit = 10 ** max(0, math.floor(math.log10(max(count, 1))) - 1)
+    return int(math.ceil(count / unit) * unit)
+
+
+def percent(share: float) -> str:
+    """Format a share: 12%, 1.5% or 0.024%."""
+    return f"{share:.0%}" if share >= 0.0995 else f"{100 * share:.2g}%"

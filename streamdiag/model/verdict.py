@@ -2,16 +2,18 @@
 
 from typing import Literal
 
+from streamdiag.model.finding import Finding
 from streamdiag.model.record import Figure, Record
 from streamdiag.model.text import listing
 
 Status = Literal["converged", "suspect", "out_of_budget", "failed", "stopped", "ended"]
 
 MOST_BLOCKERS = 32  # for each condition
+_TREND_TESTS = ("trend", "slow")
 
 _HEADLINES: dict[Status, str] = {
     "converged": "the rule passed",
-    "suspect": "the rule passed, but the sampler reports trouble",
+    "suspect": "the rule passed, but the draws may be biased",
     "out_of_budget": "the budget ran out before the rule passed",
     "failed": "more draws will not help",
     "stopped": "a person stopped the run",
@@ -33,20 +35,37 @@ class Blocker(Record):
         return self.message
 
 
+def unexplained(blockers: list[Blocker], findings: list[Finding]) -> list[Blocker]:
+    """The blockers to show under the findings: those that no finding has stated already."""
+    stated = {"ebfmi" if finding.kind == "low_energy" else finding.kind for finding in findings}
+    return [
+        b
+        for b in blockers
+        if b.condition not in stated or (b.condition == "divergences" and b.target)
+    ]
+
+
 class Verdict(Record):
     """The final word on draws `[burn_in, draws)` of every chain.
 
-    Only the `status` "converged" means that they can be trusted; `blockers` says what is wrong
-    otherwise. `fixed`, `undefined` and `rare` name the parameters that were passed over.
+    Only the `status` "converged" means that they can be trusted. `findings` names the causes of any
+    trouble, gravest first, and `blockers` the conditions of the rule that are unmet. `fixed`,
+    `undefined` and `rare` name the parameters that were passed over.
     """
 
     status: Status
     burn_in: int
     draws: int
+    findings: list[Finding] = []
     blockers: list[Blocker] = []
     fixed: list[str] = []
     undefined: list[str] = []
     rare: list[str] = []
+
+    @property
+    def passed(self) -> bool:
+        """Whether the rule passed, so that the status is "converged" or "suspect"."""
+        return self.status in ("converged", "suspect")
 
     @property
     def headline(self) -> str:
@@ -67,4 +86,10 @@ class Verdict(Record):
         return [f"{label}: {listing(names)}." for label, names in kinds if names]
 
     def __str__(self) -> str:
-        return "\n  ".join([self.headline, *map(str, self.blockers), *self.remarks])
+        blockers = unexplained(self.blockers, self.findings)
+        if self.findings:  # beside them, the worst miss of each threshold is enough
+            blockers = [b for b in blockers if b.condition not in _TREND_TESTS] or blockers
+            worst = list({b.condition: b for b in reversed(blockers)}.values())
+            blockers = [blocker for blocker in blockers if blocker in worst]
+        lines = [self.headline, *map(str, self.findings), *map(str, blockers), *self.remarks]
+        return "\n  ".join(lines)

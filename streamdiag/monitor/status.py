@@ -37,7 +37,7 @@ def overview(run: ServedRun) -> RunOverview:
 
 def status(run: ServedRun) -> RunStatus:
     progress, _, figures = run.figures
-    chains = []
+    chains, findings = [], run.verdict.findings if run.verdict else progress.findings
     for chain, state in enumerate(run.states.chains):
         known = {key: x[chain].item() for key, x in figures.items() if not math.isnan(x[chain])}
         phase = _phase(run, chain, state)
@@ -53,7 +53,7 @@ def status(run: ServedRun) -> RunStatus:
         )
     return RunStatus(
         **dict(overview(run)),
-        **dict(progress.model_copy(update={"blockers": _blockers(run)})),
+        **dict(progress.model_copy(update={"blockers": _blockers(run), "findings": findings})),
         rule=run.spec.rule,
         event_count=len(run.journal.events),
         chains=chains,

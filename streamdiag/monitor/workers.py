@@ -156,7 +156,8 @@ class TrackingJob(NamedTuple):
     def _tracker(self) -> "Tracker":
         from streamdiag.tracking.tracker import Tracker
 
-        return self.tracker or Tracker(self.spec, self.files)
+        stored = partial(self.files.common_length, self.spec.chains)
+        return self.tracker or Tracker(self.spec, self.files, stored)
 
     def _figures(self, tracker: "Tracker", burn_in: int | None) -> RunFigures:
         from streamdiag.tracking.progress import running_figures

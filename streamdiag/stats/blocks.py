@@ -9,7 +9,7 @@ import numpy as np
 from streamdiag.model.draws import Array, Mask
 from streamdiag.stats.degenerate import is_fixed
 from streamdiag.stats.ess import mixing
-from streamdiag.stats.rhat import halves_rhat
+from streamdiag.stats.rhat import group_members, halves_rhat
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,15 @@ class Blocks:
         return is_fixed(low.min(axis=0), high.max(axis=0))
 
     @cached_property
+    def halves(self) -> tuple[Array, Array, int]:
+        """The means and variances of each chain's two halves, and their length."""
+        half, shape = len(self) // 2, (-1, self.means.shape[2])
+        parts = self[:half], self[len(self) - half :]
+        means = np.stack([part.chain_means for part in parts], axis=1).reshape(shape)
+        variances = np.stack([part.chain_variances for part in parts], axis=1).reshape(shape)
+        return means, variances, parts[0].draws
+
+    @cached_property
     def levels(self) -> Array:
         """Each block's mean, about the pooled mean."""
         return self.means - self.mean
@@ -90,17 +99,11 @@ def by_group(series: Array, groups: Sequence[int] | None) -> Array:
     """Average (blocks, chains, columns) within groups, which leaves independent series."""
     if groups is None:
         return series
-    members = np.argsort(groups, kind="stable").reshape(len(set(groups)), -1)
-    return np.asarray(series[:, members].mean(axis=2))
+    return np.asarray(series[:, group_members(groups)].mean(axis=2))
 
 
 def block_rhat(blocks: Blocks, groups: Sequence[int] | None) -> Array:
-    half = len(blocks) // 2
-    halves = blocks[:half], blocks[len(blocks) - half :]
-    shape = (-1, blocks.means.shape[2])
-    means = np.stack([part.chain_means for part in halves], axis=1).reshape(shape)
-    variances = np.stack([part.chain_variances for part in halves], axis=1).reshape(shape)
-    return halves_rhat(means, variances, halves[0].draws, groups)
+    return halves_rhat(*blocks.halves, groups)
 
 
 def block_ess(blocks: Blocks, groups: Sequence[int] | None) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import fdtri
 
-from streamdiag.model.draws import Array
+from streamdiag.model.draws import Array, Indices
 
 
 def rhat(means: Array, variances: Array, draws: float) -> Array:
@@ -15,9 +15,14 @@ def rhat(means: Array, variances: Array, draws: float) -> Array:
         return np.asarray(np.sqrt(ratio + (draws - 1) / max(draws, 1)))
 
 
+def group_members(groups: Sequence[int]) -> Indices:
+    """The chains of each group, a row a group."""
+    return np.argsort(groups, kind="stable").reshape(len(set(groups)), -1)
+
+
 def nested_rhat(means: Array, variances: Array, groups: Sequence[int]) -> Array:
     """Nested R-hat (Margossian et al., 2024) over two or more groups of equal size."""
-    members = np.argsort(groups, kind="stable").reshape(len(set(groups)), -1)
+    members = group_members(groups)
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         within = variances.mean(axis=0)
         if members.shape[1] > 1:

@@ -179,6 +179,10 @@ class ChainFiles:
         path = Path(self._path(chain, warmup))
         return path.stat().st_size // self.row_bytes if path.exists() else 0
 
+    def common_length(self, chains: int) -> int:
+        """The draws after warm-up that every chain has now."""
+        return min(self.length(chain, False) for chain in range(chains))
+
     def append(self, chain: int, warmup: bool, length: int, rows: memoryview) -> None:
         self._folder.append(self._path(chain, warmup), length * self.row_bytes, rows)
 
@@ -214,6 +218,10 @@ class ChainFiles:
                     values[chain] = stored[start::step, columns]
                 del stored
         return values
+
+    def picked(self, chains: Indices, draws: Indices) -> Array:
+        pairs = zip(chains.tolist(), draws.tolist(), strict=True)
+        return np.array([self.read(range(c, c + 1), draw, draw + 1)[0, 0] for c, draw in pairs])
 
     def _checked(self, chain: int, warmup: bool, least: int) -> str:
         if (length := self.length(chain, warmup)) < least:

@@ -1,5 +1,6 @@
 """The rule of docs/stop-rule.md on a range of draws, for verdicts, summaries and reports alike."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from streamdiag.model.draws import Array, Figures, Indices
+from streamdiag.model.finding import Finding
+from streamdiag.model.names import folded
 from streamdiag.model.spec import DrawSpec
 from streamdiag.model.status import Condition
 from streamdiag.model.text import diagnostic, printable, target
@@ -15,7 +18,9 @@ from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS
 from streamdiag.stats.compute import THREADS, column_chunks, joined
 from streamdiag.stats.exact import Exact
+from streamdiag.stats.pareto import HEAVIEST_TAIL, pareto_k
 from streamdiag.tracking import faults
+from streamdiag.tracking.draws_so_far import DrawsSoFar, thinned
 from streamdiag.tracking.running_stats import (
     RunningStats,
     Source,
@@ -29,6 +34,8 @@ TREND_LEVELS = {"trend": 0.016, "slow": 0.011}  # each is shared between the par
 _SLACK = 2.0  # estimates within this factor of their targets earn an exact check
 _EXPLAINED_VALUES = 1 << 21  # the most that are ranked only to explain a failure
 _SLAB_VALUES = 1 << 23  # read at once; wide enough to use the pages it touches
+_LARGEST_DRAW_SHARE = 0.05  # of the sum of squares
+_FEWEST_TAIL_DRAWS, _TAIL_DRAWS = 1000, 16_384  # over all chains
 _LABELS = {
     "rhat": "R-hat",
     "ess": "ESS",
@@ -40,7 +47,10 @@ _LABELS = {
     "trend": "trend p-value",
     "slow": "slow-mixing p-value",
 }
-_MEANINGS = {"trend": "Early and late draws of {} differ", "slow": "The chains wander in {}"}
+_MEANINGS = {
+    "trend": "Early and late draws of {} differ",
+    "slow": "The chains wander or disagree in {}",
+}
 
 
 class Measure(NamedTuple):
@@ -61,6 +71,12 @@ class Measure(NamedTuple):
         sign = -1 if self.at_least else 1
         places = np.flatnonzero(~(sign * self.values <= sign * self.target))
         return places[np.argsort(-sign * self.values[places], kind="stable")]
+
+    def factors(self) -> Array:
+        """About how many times its present length each column needs to meet a threshold."""
+        if self.condition in ("rhat", "psrf"):
+            return (self.values - 1) / (self.target - 1)
+        return self.target / self.values if self.at_least else (self.values / self.target) ** 2
 
     def blockers(self, names: Sequence[str]) -> Iterator[Blocker]:
         label = _LABELS[self.condition]
@@ -107,7 +123,6 @@ class CheckResult:
     faults: list[Blocker] = field(default_factory=list)  # what no threshold measures
     thresholds: list[Measure] = field(default_factory=list)
     trends: list[Measure] = field(default_factory=list)
-    cautions: list[Blocker] = field(default_factory=list)  # these make a pass `suspect`
     fixed: list[str] = field(default_factory=list)
     rare: list[str] = field(default_factory=list)
 
@@ -117,7 +132,7 @@ class CheckResult:
 
     def blockers(self, names: Sequence[str]) -> list[Blocker]:
         misses = [b for measure in self.thresholds + self.trends for b in measure.blockers(names)]
-        return self.faults + misses + self.cautions
+        return self.faults + misses
 
 
 def length_factor(ess: Array, rhat: Array, spec: DrawSpec) -> Array:
@@ -127,12 +142,11 @@ def length_factor(ess: Array, rhat: Array, spec: DrawSpec) -> Array:
         return np.maximum(wanted / ess, (rhat - 1) / (spec.rule.rhat - 1))
 
 
-class RuleCheck:
-    """Judges the draws of a source, as far as an accumulator of all its columns has come."""
+class RuleCheck(DrawsSoFar):
+    """Judges the draws so far."""
 
     def __init__(self, spec: DrawSpec, accumulator: Accumulator, source: Source) -> None:
-        self.spec, self.accumulator, self.source = spec, accumulator, source
-        self.stats = RunningStats(accumulator, spec.watched, spec.groups)
+        super().__init__(spec, accumulator, source)
         extra = [gelman_geweke_figures] if spec.rule.psrf or spec.rule.geweke else []
         self._parts = [mixing_figures, trend_figures, *extra]
         # The column that failed last is the likeliest to fail again, so it is tried first.
@@ -195,7 +209,8 @@ class RuleCheck:
             ]
         result.thresholds = measures + result.thresholds
         result.rare = spec.named(np.sort(columns[exact["rare"] > 0]))
-        result.cautions = self._cautions(burn_in)
+        if spec.rule.mcse and result.passed and (heavy := self.heavy_tails(burn_in)):
+            result.faults.append(faults.blocker(heavy))
         return result
 
     def judged(self, figures: Figures, burn_in: int) -> tuple[Indices, list[Blocker]]:
@@ -244,12 +259,40 @@ class RuleCheck:
             if limit
         ]
 
-    def statistic(self, name: str, start: int) -> Array | None:
-        """A sampler statistic's (chains, draws) from `start` on, if the run has it."""
-        if (column := self.spec.statistic(name)) is None:
+    @np.errstate(invalid="ignore", divide="ignore", over="ignore")
+    def heavy_tails(self, start: int) -> Finding | None:
+        """Tails are fitted only where a single draw holds a real share of the variance."""
+        spec, kept = self.spec, range(start, self.count)
+        figures = self.stats.figures(self.first_block(start), mixing_figures)
+        reach = np.fmax(figures["max"] - figures["mean"], figures["mean"] - figures["min"])
+        shares = (reach / figures["sd"]) ** 2 / (spec.chains * len(kept))
+        places = np.flatnonzero((shares > _LARGEST_DRAW_SHARE) & (figures["fixed"] == 0))
+        if len(kept) * spec.chains < _FEWEST_TAIL_DRAWS or not len(places):
             return None
-        stop = self.accumulator.count
-        return self.source.columns(self.spec.chains, start, stop, np.array([column]))[..., 0]
+        columns = spec.watched[places[np.argsort(-shares[places], kind="stable")[:MOST_BLOCKERS]]]
+        sample = self.read(thinned(kept, max(16, _TAIL_DRAWS // spec.chains)), columns)
+        shapes = np.nan_to_num([pareto_k(values) for values in sample])
+        # The heaviest of many estimates is too high by chance.
+        limit = (
+            HEAVIEST_TAIL + 0.03 * math.log(len(spec.watched) / 8)
+            if len(places) > 8
+            else HEAVIEST_TAIL
+        )
+        if not len(order := np.argsort(-shapes, kind="stable")[: (shapes > limit).sum()]):
+            return None
+        names, its = self.at_fault(columns[order]), "Its" if len(order) == 1 else "Their"
+        remedy = f"{its} mean, sd and MCSE mean little; report quantiles instead."
+        if spec.rule.mcse:
+            remedy += (
+                f" No length can meet the mcse: drop it, or add {spec.setting('ignore', names[0])}."
+            )
+        return Finding(
+            kind="heavy_tails",
+            message=f"The tails of {folded(names)} are very heavy (Pareto k {shapes.max():.2f}).",
+            remedy=remedy,
+            parameters=names,
+            value=float(shapes.max()),
+        )
 
     def _kept_figures(self, burn_in: int) -> Figures:
         """The kept draws are cut into blocks afresh, so that they are judged the same alone."""
@@ -302,17 +345,3 @@ class RuleCheck:
         if rule.mcse is not None:
             measures.append(Measure("mcse", columns, exact["ess_mean"] ** -0.5, rule.mcse))
         return [measure for measure in measures if len(measure.columns)]
-
-    def _cautions(self, burn_in: int) -> list[Blocker]:
-        """What the sampler itself reports against the draws.
-
-        A burn-in that is no clear transient may be a chain's visit to the very region where the
-        sampler fails, so the divergences in it still count.
-        """
-        found = []
-        flags = self.statistic("divergent__", burn_in if burn_in and self.stats.burn_in()[1] else 0)
-        if flags is not None and (count := int((flags > 0).sum())):
-            found.append(faults.divergences(count))
-        if (energy := self.statistic("energy__", burn_in)) is not None:
-            found += faults.low_energy(energy)
-        return found

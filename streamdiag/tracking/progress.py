@@ -9,17 +9,17 @@ from streamdiag.model.status import Condition, Milestone, RuleProgress
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.stats.energy import ebfmi
 from streamdiag.tracking.check import length_factor, missed
+from streamdiag.tracking.diagnosis import Diagnosis, draws_needed, energy_start
 from streamdiag.tracking.faults import too_short
 from streamdiag.tracking.running_stats import (
     RunningStats,
+    chain_moment_figures,
     gelman_geweke_figures,
     mixing_figures,
-    moment_figures,
     trend_figures,
 )
 from streamdiag.tracking.tracker import Tracker
 
-_ENERGY_WINDOW = 4096  # draws; keeps the cost flat
 _MILESTONE_GROWTH = 1.05
 
 
@@ -35,14 +35,25 @@ def running_figures(
     """The figures as they stand; without `burn_in`, the rule's choice of it is left out."""
     spec, accumulator, check = tracker.spec, tracker.accumulator, tracker.check
     dropped = check.stats.burn_in()[0] if burn_in is None else burn_in // accumulator.width
-    parts = mixing_figures, trend_figures, gelman_geweke_figures, moment_figures
-    figures = RunningStats(accumulator, spec.parameters, spec.groups).figures(dropped, *parts)
+    parts = mixing_figures, trend_figures, gelman_geweke_figures, chain_moment_figures
+    stats = check.stats
+    if len(spec.watched) < len(spec.parameters):
+        stats = RunningStats(accumulator, spec.parameters, spec.groups)
+    figures = stats.figures(dropped, *parts)
     figures["shortfall"] = length_factor(figures["ess"], figures["rhat"], spec)
     figures["undefined"] = accumulator.all_nan(spec.parameters).astype(float)
     figures["watched"] = (watching := np.isin(spec.parameters, spec.watched)).astype(float)
     watched = {key: figure[..., watching] for key, figure in figures.items()}
     progress = _progress(tracker, watched, dropped * accumulator.width, history)
-    return RunningFigures(progress, figures, _chain_figures(tracker, dropped))
+    if burn_in is None:  # otherwise the run is over, and its verdict has the findings
+        diagnosis = Diagnosis(check)
+        findings = [tracker.refuted] if tracker.refuted else []
+        update: dict[str, object] = {"findings": findings + diagnosis.findings}
+        if not diagnosis.is_progressing:
+            update |= {"progressing": False, "draws_needed": None}
+        progress = progress.model_copy(update=update)
+    start = energy_start(check, progress.burn_in) if burn_in is None else burn_in
+    return RunningFigures(progress, figures, _chain_figures(tracker, dropped, start))
 
 
 def _progress(
@@ -75,7 +86,7 @@ def _progress(
         measures = measures + check.trends(figures, places)
         factor = figures["shortfall"][places].max()
         if not blockers and np.isfinite(factor):
-            needed = max(least, round(burn_in + (count - burn_in) * max(factor, 1.05)))
+            needed = draws_needed(check, burn_in, factor)
         if not history or count >= _MILESTONE_GROWTH * history[-1].draws:
             worst = {key: figures[key][places].max() for key in ("rhat", "psrf", "psrf_upper")}
             history = [*history, Milestone(draws=count, ess=figures["ess"][places].min(), **worst)]
@@ -90,17 +101,17 @@ def _progress(
     )
 
 
-def _chain_figures(tracker: Tracker, dropped: int) -> Figures:
+def _chain_figures(tracker: Tracker, dropped: int, energy_from: int) -> Figures:
     spec, accumulator = tracker.spec, tracker.accumulator
     unknown: Array = np.full(spec.chains, np.nan)
     acceptance = accumulator.move_rate(dropped)
     if (column := spec.statistic("accept_stat__")) is not None:
         acceptance = accumulator.blocks(np.array([column]), dropped).chain_means[:, 0]
-    start = max(dropped * accumulator.width, accumulator.count - _ENERGY_WINDOW)
-    energy = tracker.check.statistic("energy__", start)
+    energy = tracker.check.statistic("energy__", energy_from)
+    diverged = np.bincount(tracker.check.divergent()[0], minlength=spec.chains)
     reported = spec.statistic("divergent__") is not None
     return {
         "acceptance": acceptance,
-        "divergences": tracker.divergences.astype(float) if reported else unknown,
+        "divergences": diverged.astype(float) if reported else unknown,
         "ebfmi": unknown if energy is None else ebfmi(energy),
     }

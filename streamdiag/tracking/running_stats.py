@@ -23,13 +23,16 @@ _ROUNDING = 1e-18  # as a share of the variance
 
 
 class Source(Protocol):
-    """Both methods give (chains, draws, columns) for draws [start, stop) of the first `chains`."""
+    """Ranges come as (chains, draws, columns), for draws [start, stop) of the first `chains`."""
 
     def rows(self, chains: int, start: int, stop: int) -> Array:
         """Every column, in C order."""
 
     def columns(self, chains: int, start: int, stop: int, columns: Indices, step: int = 1) -> Array:
         """Some columns, given in ascending order, of every `step`-th draw."""
+
+    def picked(self, chains: Indices, draws: Indices) -> Array:
+        """Single draws, each of its own chain, as rows."""
 
 
 class ArraySource:
@@ -41,6 +44,9 @@ class ArraySource:
 
     def columns(self, chains: int, start: int, stop: int, columns: Indices, step: int = 1) -> Array:
         return self._values[:chains, start:stop:step, as_slice(columns)]
+
+    def picked(self, chains: Indices, draws: Indices) -> Array:
+        return self._values[chains, draws]
 
 
 def accumulated(source: Source, chains: int, draws: range, columns: Indices) -> Accumulator:
@@ -68,6 +74,11 @@ class RunningStats:
             return 0, False
         chosen = self._remembered("burn-in", self._choose_burn_in)
         return int(chosen["dropped"].max()), bool(chosen["clear"].any())
+
+    @property
+    def knows_burn_in(self) -> bool:
+        """Whether `burn_in` would cost nothing."""
+        return self._count == self._accumulator.count and "burn-in" in self._known
 
     def figures(self, dropped: int, *parts: Part) -> Figures:
         """The figures that `parts` give once `dropped` blocks are left out."""
@@ -106,7 +117,10 @@ class RunningStats:
 
 
 def mixing_figures(kept: Blocks, groups: Sequence[int] | None) -> Figures:
+    low, high = kept.chain_range
     figures = {"fixed": kept.fixed.astype(float), "mean": kept.mean * kept.unit}
+    figures["sd"] = np.sqrt(kept.variance) * kept.unit
+    figures["min"], figures["max"] = low.min(axis=0) * kept.unit, high.max(axis=0) * kept.unit
     if len(kept) < FEWEST_BLOCKS // 2:
         return figures | dict.fromkeys(("rhat", "ess"), kept.mean * np.nan)
     estimates = {"rhat": block_rhat(kept, groups), "ess": block_ess(kept, groups)}
@@ -140,12 +154,9 @@ def gelman_geweke_figures(kept: Blocks, _: Sequence[int] | None) -> Figures:
     return {key: np.where(kept.fixed, np.nan, figure) for key, figure in figures.items()}
 
 
-def moment_figures(kept: Blocks, _: Sequence[int] | None) -> Figures:
+def chain_moment_figures(kept: Blocks, _: Sequence[int] | None) -> Figures:
     low, high = kept.chain_range
     figures = {
-        "sd": np.sqrt(kept.variance),
-        "min": low.min(axis=0),
-        "max": high.max(axis=0),
         "chain_mean": kept.chain_means,
         "chain_sd": np.sqrt(kept.chain_variances),
         "chain_min": low,

@@ -1,7 +1,7 @@
 """Feeds the draws that all chains have to the rule, checkpoint by checkpoint, to a verdict."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import cast
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,15 +13,17 @@ from streamdiag.model.events import (
     Event,
     TransientEnded,
     Trouble,
-    TroubleKind,
 )
+from streamdiag.model.finding import CAUTIONS, Finding
 from streamdiag.model.rule import Rule
 from streamdiag.model.spec import ONE_CHAIN_FACTOR, DrawSpec
 from streamdiag.model.verdict import Blocker, Status, Verdict
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import next_checkpoint
-from streamdiag.tracking import faults
+from streamdiag.tracking import faults, sampler_findings
 from streamdiag.tracking.check import CheckResult, RuleCheck, missed
+from streamdiag.tracking.diagnosis import EARLIEST, USUAL_LENGTH, Diagnosis, cautions
+from streamdiag.tracking.refutation import refutation
 from streamdiag.tracking.running_stats import (
     SPAN_VALUES,
     ArraySource,
@@ -30,8 +32,9 @@ from streamdiag.tracking.running_stats import (
     trend_figures,
 )
 
-_EARLIEST_CHAIN_FAULT = 256  # draws; before this, a run of rejections may be chance
 _PATIENCE = 8  # a chain may be stuck or a duplicate for three doublings
+_MOST_DIVERGENT = 0.01  # of the draws, in a run that does not pass
+_LOCATABLE = 20  # divergences
 
 
 def replay(
@@ -42,39 +45,49 @@ def replay(
     sequential: bool = False,
     groups: Iterable[Hashable] | None = None,
     chains: int | None = None,
+    max_treedepth: int | None = None,
 ) -> Verdict:
     """Judge post-warm-up (chains, draws, parameters) as if they were arriving live.
 
-    The verdict names the first length at which the rule passes, and says nothing of later draws.
-    To judge a finished run as a whole, use `summary`. `sequential` and `groups` are as for
-    `start`. `chains` confirms the first axis where there are more chains than draws.
+    The verdict names the first length at which the rule passes. Later draws never change its
+    status, but if they contradict it, its first finding is `refuted`. To judge a finished run as a
+    whole, use `summary`. `sequential`, `groups` and `max_treedepth` are as for `start`. `chains`
+    confirms the first axis where there are more chains than draws.
     """
     if chains is None and isinstance(groups, Iterable):
         chains = len(groups := list(groups))
     named = from_array(draws, names, chains)
     chains, length, _ = named.values.shape
-    spec = DrawSpec.checked(named.names, rule, groups, chains=chains, sequential=sequential)
-    tracker = Tracker(spec, ArraySource(named.values))
-    while tracker.verdict is None:
+    fields = {"chains": chains, "sequential": sequential, "max_treedepth": max_treedepth}
+    spec = DrawSpec.checked(named.names, rule, groups, **fields)
+    tracker = Tracker(spec, source := ArraySource(named.values))
+    while (verdict := tracker.verdict) is None:
         tracker.step([length] * chains, closed=[length])
-    return tracker.verdict
+    kept = range(verdict.burn_in, verdict.draws)
+    if verdict.passed and (refuted := refutation(spec, source, kept, length)):
+        return verdict.model_copy(update={"findings": [refuted, *verdict.findings]})
+    return verdict
 
 
 class Tracker:
     """The verdict depends on the draws and the rule alone, however the draws arrive."""
 
-    def __init__(self, spec: DrawSpec, source: Source) -> None:
-        self.spec = spec
+    def __init__(
+        self, spec: DrawSpec, source: Source, stored: Callable[[], int] | None = None
+    ) -> None:
+        """With `stored`, the length that all chains have now, later draws can hold back a pass."""
+        self.spec, self._stored = spec, stored
         self.accumulator = Accumulator(spec.chains, len(spec.names), spec.parameters)
         self.check = RuleCheck(spec, self.accumulator, source)
         self.events: list[Event] = []  # the owner takes them away
         self.verdict: Verdict | None = None
         self.last_check: CheckResult | None = None  # if the last checkpoint came to exact figures
-        self.divergences = np.zeros(spec.chains, np.int64)
+        self.refuted: Finding | None = None  # why the last pass was held back
         self.chain_faults: list[Blocker] = []
         self.release: int | None = None  # the length set by the first of sequential chains
         self._faulty_since: dict[tuple[str, int | None], int] = {}
         self._announced: set[Hashable] = set()
+        self._diagnosed: dict[int, set[str]] = {}  # the kinds found at each doubling
         self._converged = False
         leads = spec.sequential and spec.chains > 1 and spec.rule.auto_stop
         self._lead = Tracker(_lead_spec(spec), source) if leads else None
@@ -103,20 +116,21 @@ class Tracker:
     def finish(self, otherwise: Status, also: Sequence[Blocker] = ()) -> None:
         """Check all the draws fed, a last time. A person's stop stands even if they pass."""
         self._watch_faults()
-        limits = faults.unmet_limits(self.spec, self.accumulator.count, int(self.divergences.sum()))
+        limits = faults.unmet_limits(self.spec, self.check.count, self.check.divergent().shape[1])
         may_pass = not limits and otherwise != "stopped"
         result = self._check_exactly() if may_pass else None
         if not (result and result.passed):
             result = self.check.judge(0, explain=True)
-        if may_pass and result.passed:
-            self._note_outcome(result)
-            self._publish("suspect" if result.cautions else "converged", result)
+        diagnosis = Diagnosis(self.check, result)
+        if may_pass and result.passed and not self._is_refuted(result):
+            self._pass(result, diagnosis)
             return
         if not result.passed:
             self._note_outcome(None)
-        if otherwise != "stopped" and any(b.condition == "divergences" for b in limits):
+        is_broken = any(blocker.condition == "divergences" for blocker in limits)
+        if otherwise != "stopped" and (is_broken or self._is_hopeless(diagnosis)):
             otherwise = "failed"
-        self._publish(otherwise, result, [*also, *limits])
+        self._publish(otherwise, result, diagnosis, [*also, *limits])
 
     def absorb(self, draws: int) -> None:
         """Take in this many draws for their figures alone, judging nothing."""
@@ -132,24 +146,89 @@ class Tracker:
             span = accumulator.count - first, min(stop, checkpoint) - first
             accumulator.add(values, *span)
             if (column := self.spec.statistic("divergent__")) is not None:
-                self.divergences += (values[:, slice(*span), column] > 0).sum(axis=1)
+                self.check.note_divergences(values[:, slice(*span), column])
             if judging and accumulator.count == checkpoint:
                 self._checkpoint()
 
     def _checkpoint(self) -> None:
         rule, count = self.spec.rule, self.accumulator.count
         self._watch_faults()
-        hopeless = any(count >= _PATIENCE * since for since in self._faulty_since.values())
         most = rule.max_divergences
-        if (hopeless and rule.auto_stop) or (most is not None and self.divergences.sum() > most):
+        if most is not None and self.check.divergent().shape[1] > most:
             self.finish("failed")
-        elif count >= rule.min_draws:
-            result = self.last_check = None if self.chain_faults else self._check_exactly()
-            if not self.chain_faults:
-                self._watch_transient()
-            self._note_outcome(result)
-            if result and result.passed and rule.auto_stop:
-                self._publish("suspect" if result.cautions else "converged", result)
+            return
+        is_doomed = False
+        if count >= rule.min_draws and not self._judge():
+            is_doomed = self._has_lasting_fault() or self._diverges_too_often()
+        if self.verdict:
+            return
+        if count >= EARLIEST and count.bit_count() == 1:
+            is_doomed |= self._is_hopeless(self._diagnose())
+        elif count > USUAL_LENGTH and _subject("divergences") not in self._announced:
+            self._announce(sampler_findings.divergences(self.check, 0))
+        if is_doomed:
+            self.finish("failed")
+
+    def _judge(self) -> bool:
+        """Whether the rule passes. If it does, the run may end here."""
+        result = self.last_check = None if self.chain_faults else self._check_exactly()
+        if not self.chain_faults:
+            self._watch_transient()
+        if not (result and result.passed):
+            self.refuted = None
+            self._note_outcome(None)
+            return False
+        if not self.spec.rule.auto_stop:
+            is_news = not (self._converged or cautions(self.check, result.burn_in))
+            self._note_outcome(result, is_news)
+        elif not self._is_refuted(result):
+            self._pass(result, Diagnosis(self.check, result))
+        return True
+
+    def _diagnose(self) -> Diagnosis:
+        """Announce what is new. Divergences wait a little, so that they can be given a place."""
+        diagnosis, count = Diagnosis(self.check), self.check.count
+        self._diagnosed[count] = {finding.kind for finding in diagnosis.findings}
+        for finding in diagnosis.findings:
+            is_early = finding.kind == "divergences" and count < USUAL_LENGTH
+            if not is_early or finding.parameters or (finding.value or 0) >= _LOCATABLE:
+                self._announce(finding)
+        return diagnosis
+
+    @property
+    def _may_give_up(self) -> bool:
+        rule = self.spec.rule
+        has_budget = math.isfinite(rule.draw_budget)
+        return rule.auto_stop and rule.give_up and has_budget and self.check.count >= rule.min_draws
+
+    def _is_hopeless(self, diagnosis: Diagnosis) -> bool:
+        """Whether a cause that the budget cannot mend was also there when the run was shorter."""
+        count = self.check.count
+        earlier = [kinds for at, kinds in self._diagnosed.items() if count / 4 <= at <= count / 1.5]
+        final = {kind for kind, length in diagnosis.final_from.items() if count >= length}
+        return self._may_give_up and any(final & kinds for kinds in earlier)
+
+    def _has_lasting_fault(self) -> bool:
+        rule, count = self.spec.rule, self.check.count
+        is_lasting = any(count >= _PATIENCE * since for since in self._faulty_since.values())
+        return is_lasting and rule.auto_stop and rule.give_up
+
+    def _diverges_too_often(self) -> bool:
+        check = self.check
+        if not (self._may_give_up and check.count >= USUAL_LENGTH and check.divergent().size):
+            return False
+        start = sampler_findings.counted_from(
+            check, check.stats.burn_in()[0] * check.accumulator.width
+        )
+        draws = self.spec.chains * (check.count - start)
+        return bool(check.divergent(start).shape[1] > _MOST_DIVERGENT * draws)
+
+    def _is_refuted(self, result: CheckResult) -> bool:
+        if self._stored:
+            kept = range(result.burn_in, result.draws)
+            self.refuted = refutation(self.spec, self.check.source, kept, self._stored())
+            self._announce(self.refuted)
+        return self.refuted is not None
 
     def _check_exactly(self) -> CheckResult | None:
         """Judge without the burn-in, and keep that too if all the draws also pass.
@@ -167,24 +246,22 @@ class Tracker:
 
     def _watch_faults(self) -> None:
         spec, count = self.spec, self.accumulator.count
-        if count >= min(_EARLIEST_CHAIN_FAULT, spec.rule.min_draws):
+        if count >= min(EARLIEST, spec.rule.min_draws):
             self.chain_faults = faults.chain_faults(self.accumulator, spec)
-        onset = max(count, spec.rule.min_draws, _EARLIEST_CHAIN_FAULT)
+        onset = max(count, spec.rule.min_draws, EARLIEST)
         keys = [(fault.condition, fault.chain) for fault in self.chain_faults]
         self._faulty_since = {key: self._faulty_since.get(key, onset) for key in keys}
-        for fault in self.chain_faults:
-            self._announce(fault, fault.chain)
-        for fault in faults.non_finite(self.accumulator, spec, 0):
-            self._announce(fault, fault.parameter)
-        if total := int(self.divergences.sum()):
-            self._announce(faults.divergences(total), len(str(total)))  # at 1, 10, 100, ...
+        blockers = self.chain_faults + faults.non_finite(self.accumulator, spec, 0)
+        new = [b for b in blockers if _subject(b.condition, b.chain) not in self._announced]
+        for finding in faults.findings(spec, new):
+            self._announce(finding)
 
-    def _announce(self, fault: Blocker, subject: Hashable) -> None:
-        if (fault.condition, subject) not in self._announced:
-            self._announced.add((fault.condition, subject))
-            where = fault.model_dump(include={"chain", "parameter", "message"})
-            kind = cast(TroubleKind, fault.condition)
-            self.events.append(Trouble(kind=kind, draws=self.accumulator.count, **where))
+    def _announce(self, finding: Finding | None) -> None:
+        if finding:
+            subjects = {_subject(finding.kind, chain) for chain in finding.chains or [0]}
+            if not subjects <= self._announced:
+                self._announced |= subjects
+                self.events.append(Trouble.of(finding, self.check.count))
 
     def _watch_transient(self) -> None:
         """Announce, once, a clear transient that has left no trend."""
@@ -200,30 +277,53 @@ class Tracker:
             count = self.accumulator.count
             self.events.append(TransientEnded(burn_in=burn_in, draws=count, message=message))
 
-    def _note_outcome(self, result: CheckResult | None) -> None:
+    def _note_outcome(self, passed: CheckResult | None, is_clean: bool = False) -> None:
+        """`is_clean` says that no finding makes the pass `suspect`."""
         count = self.accumulator.count
-        if result and result.passed and not (self._converged or result.cautions):
+        if passed and is_clean and not self._converged:
             self._converged = True
-            message = f"The rule passes on draws {result.burn_in:,} to {count:,}."
-            self.events.append(Converged(burn_in=result.burn_in, draws=count, message=message))
-        elif self._converged and not (result and result.passed):
+            message = f"The rule passes on draws {passed.burn_in:,} to {count:,}."
+            self.events.append(Converged(burn_in=passed.burn_in, draws=count, message=message))
+        elif self._converged and not passed:
             self._converged = False
             message = f"The rule no longer passes at {count:,} draws."
             self.events.append(ConvergenceLost(draws=count, message=message))
 
-    def _publish(self, status: Status, result: CheckResult, first: Sequence[Blocker] = ()) -> None:
+    def _pass(self, result: CheckResult, diagnosis: Diagnosis) -> None:
+        is_clean = not any(finding.kind in CAUTIONS for finding in diagnosis.findings)
+        self._note_outcome(result, is_clean)
+        self._publish("converged" if is_clean else "suspect", result, diagnosis)
+
+    def _publish(
+        self,
+        status: Status,
+        result: CheckResult,
+        diagnosis: Diagnosis,
+        first: Sequence[Blocker] = (),
+    ) -> None:
+        findings = diagnosis.findings
+        if self.refuted and result.passed:
+            findings = [self.refuted, *findings]
+        for finding in findings:
+            self._announce(finding)
         spec, stated = self.spec, {blocker.condition for blocker in first}
-        rest = [b for b in result.blockers(spec.names) if b.condition not in stated]
+        blockers = result.blockers(spec.names) + faults.blockers(findings)
         self.last_check = result
         self.verdict = Verdict(
             status=status,
             burn_in=result.burn_in,
             draws=result.draws,
-            blockers=[*first, *rest],
+            findings=findings,
+            blockers=[*first, *(b for b in blockers if b.condition not in stated)],
             fixed=result.fixed,
             rare=result.rare,
             undefined=spec.named(spec.watched[self.accumulator.all_nan(spec.watched)]),
         )
+
+
+def _subject(kind: str, chain: int | None = None) -> tuple[str, int | None]:
+    """A kind is announced once, but each chain that sticks or copies another is news."""
+    return kind, chain if kind in ("stuck", "duplicate") else None
 
 
 def _lead_spec(spec: DrawSpec) -> DrawSpec:

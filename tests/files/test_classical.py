@@ -82,7 +82,9 @@ def test_a_huge_shift_is_not_stationary():
     assert sd.summary(x, burn_in=0)["heidel_stationary"][0, 0] == 0
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e-170, 0), (1e-100, 0), (1e100, 0), (1e160, 0), (1, 1e9)])
+@pytest.mark.parametrize(
+    ("scale", "offset"), [(1e-170, 0), (1e-100, 0), (1e100, 0), (1e160, 0), (1, 1e9)]
+)
 def test_scale_and_offset_change_nothing(scale, offset):
     x = (ar(0.7, draws=4000, parameters=3) + 1e9) - 1e9
     plain, moved = sd.summary(x), sd.summary(x * scale + offset)

@@ -122,8 +122,8 @@ def test_the_table_fits_80_columns_and_keeps_its_digits():
     names = ["far", "宽" * 60, *map(str, range(57)), "worst"]
     lines = repr(sd.summary(x, names, all=True)).splitlines()
     assert max(map(cell_len, lines)) <= 80
-    assert lines[3] == "The worst 40 of 60"
-    assert lines[5].startswith("worst")
+    assert lines[3].startswith("Chain 0 sits apart from")
+    assert lines[lines.index("The worst 40 of 60") + 2].startswith("worst")
     assert any(f"{x[..., 0].mean():.2f}" in line for line in lines)
 
 

@@ -90,7 +90,7 @@ def test_an_ignore_that_matches_nothing_names_the_nearest(tmp_path):
             call()
     np.save(tmp_path / "a.npy", ar())
     done = cli("summary", tmp_path / "a.npy", "--ignore", "xx")
-    assert done.stderr.startswith("Warning: ignore='xx' matches no parameter.")
+    assert done.stderr.startswith("Warning: --ignore xx matches no parameter.")
 
 
 def test_more_chains_than_draws_must_be_confirmed():

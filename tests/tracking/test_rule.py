@@ -208,7 +208,7 @@ def test_divergences_make_a_run_suspect_or_fail_it():
 def test_divergences_go_with_a_transient_but_not_with_an_excursion():
     names = ["a", "b", "divergent__"]
     transient, excursion = with_divergences([10, 20]), with_divergences([110, 120])
-    transient[:, :60, 0] += 30
+    transient[:, :60, 0] += np.linspace(30, 0, 60)
     excursion[1, 100:200, 0] -= 4
     assert sd.replay(transient, names=names).status == "converged"
     verdict = sd.replay(excursion, names=names)
@@ -227,7 +227,8 @@ def test_without_auto_stop_convergence_comes_and_goes():
     values[0, 2500:] += 4
     tracker = tracked(values, auto_stop=False)
     assert (tracker.verdict.status, tracker.verdict.draws) == ("ended", 4000)
-    assert [tracker.events[0].type, tracker.events[-1].type] == ["converged", "convergence_lost"]
+    types = [event.type for event in tracker.events if event.type != "trouble"]
+    assert types == ["converged", "convergence_lost"]
 
 
 @pytest.mark.parametrize(("phi", "parameters"), [(0.0, 1), (0.5, 10), (0.9, 3)])

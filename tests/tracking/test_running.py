@@ -10,9 +10,9 @@ from streamdiag.stats.exact import diagnose
 from streamdiag.stats.rhat import psrf
 from streamdiag.tracking.running_stats import (
     RunningStats,
+    chain_moment_figures,
     gelman_geweke_figures,
     mixing_figures,
-    moment_figures,
 )
 
 
@@ -28,7 +28,7 @@ def fed(values, cuts=()):
 
 def figures(values, dropped=0):
     stats = RunningStats(fed(values), np.arange(values.shape[2]), None)
-    return stats.figures(dropped, mixing_figures, gelman_geweke_figures, moment_figures)
+    return stats.figures(dropped, mixing_figures, gelman_geweke_figures, chain_moment_figures)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,0 +1,104 @@
+"""A level stay apart from the kept draws, as against a way in or a visit to a tail.
+
+A way in passes through the values between, and spends as long there as anywhere. A chain that
+leaves a mode crosses them quickly.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from streamdiag.model.draws import Array, Indices
+from streamdiag.stats.blocks import Blocks
+from streamdiag.stats.degenerate import units_for
+from streamdiag.stats.movement import independent_stretches
+
+WINDOW = 16  # draws, whose median stands for them
+_FEWEST_WINDOWS = 3
+_FEWEST_STRETCHES = 10
+_FAR_SHARE = 0.005  # of the kept draws, at either end
+
+
+def draws_apart(early: Blocks, kept: Blocks) -> Array:
+    """About how many draws of each early block lie together at an end of the kept draws or beyond.
+
+    One outlier moves a block's mean and its variance alike, so it counts as one.
+    """
+    low, high = kept.chain_range
+    counts, distances = early.counts[:, None, None], (early.means - kept.mean) ** 2
+    is_beyond = (early.low < low.min(axis=0)) | (early.high > high.max(axis=0))
+    is_out = (is_beyond & (distances > 0)) | (distances > 4 * kept.variance)
+    return np.where(is_out, counts * distances / (distances + early.squares / counts), 0)
+
+
+class Stay(NamedTuple):
+    chain: int
+    windows: Indices
+    stretches: float  # how many independent draws it is worth
+
+
+def level_stays(windows: Array, before: int, kept: Array, long: float) -> Iterator[Stay]:
+    """The stays at one level, away from `kept`, in the first `before` windows of each chain.
+
+    `windows` is (chains, windows, WINDOW). A stay that the kept draws' far tail just reaches
+    counts only if it lasts `long` windows.
+    """
+    for early, later, must_mix in _ends(windows, np.sort(kept, axis=None)):
+        centre, sd = later[len(later) // 2], later.std()
+        distances = np.sort(early)[..., WINDOW // 2] - centre
+        is_far = distances[:, :before] > later[-1 - int(_FAR_SHARE * len(later))] - centre
+        for chain in np.flatnonzero(is_far.sum(axis=1) >= _FEWEST_WINDOWS).tolist():
+            candidates = np.sort(distances[chain, :before][is_far[chain]])
+            for level, stay in _levels(distances[chain], before, candidates):
+                values = early[chain, stay].ravel()
+                if (values > later[-1]).mean() < 0.3 and len(stay) < long:
+                    continue
+                values = values[values - centre > level / 2]  # without the ways there and back
+                steps, variance = (np.diff(values) ** 2).mean(), values.var()
+                stretches = float(independent_stretches(steps, variance, len(values)))
+                # A pause in a random walk is wider than the kept draws, and does not mix.
+                if stretches >= _FEWEST_STRETCHES or (variance <= 2 * sd**2 and not must_mix):
+                    yield Stay(chain, stay, stretches)
+
+
+def _ends(early: Array, ordered: Array) -> Iterator[tuple[Array, Array, bool]]:
+    """Each end of the range, turned upwards; for positive values, on a log scale too.
+
+    The flag marks a scale that flattens a straight way in, so that only mixing shows a stay.
+    """
+    unit = units_for(np.abs(ordered).max(keepdims=True))
+    yield early / unit, ordered / unit, False
+    yield -early / unit, -ordered[::-1] / unit, False
+    if early.min() > 0 and ordered[0] > 0:
+        yield np.log(early), np.log(ordered), True
+        yield -np.log(early), -np.log(ordered[::-1]), False
+        if max(early.max(), ordered[-1]) < 1:
+            yield -np.log1p(-early), -np.log1p(-ordered), False
+
+
+def _levels(distances: Array, before: int, candidates: Array) -> Iterator[tuple[float, Indices]]:
+    taken = np.zeros(len(distances), np.bool_)
+    for level in candidates[np.linspace(0, len(candidates) - 1, 9).astype(int)[::-1]].tolist():
+        shares = distances / level
+        near = np.flatnonzero((shares[:before] >= 0.75) & (shares[:before] <= 1.33))
+        inside = ((shares > 0.35) & (shares < 0.65) & ~taken).sum()
+        outside = ((shares > 1.5) & (shares < 2.5) & ~taken).sum()
+        if len(near) < _FEWEST_WINDOWS + 4 * inside + outside or taken[near].mean() > 0.5:
+            continue
+        first, second = (shares[part].mean() for part in np.array_split(near, 2))
+        if abs(first - second) < 0.15:
+            taken[near] = True
+            yield level, near
+
+
+def is_on_way_in(distances: Array, stay: Stay) -> bool:
+    """Whether a stay may be chance, as the chain was still closing in along another column.
+
+    `distances` is (columns, chains, windows), from the kept draws' centre in their sds.
+    """
+    if stay.stretches >= 3 * _FEWEST_STRETCHES:
+        return False
+    places = stay.windows[[0, len(stay.windows) // 2, -1]]
+    first, middle, last = distances[:, stay.chain, places].T
+    return bool(((first > last + 4) & (middle > last + 2) & (first > middle)).any())

@@ -1,0 +1,184 @@
+"""Every finding of docs/findings.md, from the draws alone, for live runs and finished ones."""
+
+import math
+
+import numpy as np
+
+from streamdiag.model.draws import Indices
+from streamdiag.model.finding import NO_PROGRESS, Finding, gravest_first
+from streamdiag.model.names import folded
+from streamdiag.model.rule import Rule
+from streamdiag.model.text import rounded
+from streamdiag.stats.checkpoints import FEWEST_BLOCKS
+from streamdiag.tracking import faults, sampler_findings
+from streamdiag.tracking.check import CheckResult, RuleCheck, length_factor, missed
+from streamdiag.tracking.lost_modes import lost_mode
+from streamdiag.tracking.mixing_findings import SURE_FROM, mixing_causes, unmixed_columns
+from streamdiag.tracking.running_stats import mixing_figures
+
+EARLIEST = 256  # draws; before this, a run of rejections or of deep trees may be chance
+USUAL_LENGTH = Rule.model_fields["min_draws"].default
+ENERGY_WINDOW = 4096  # draws, while a run goes on; keeps the cost flat
+_SLOW_TIME = 10  # autocorrelation times that are shorter are no news while a run goes on
+_MOST_SLOW = 32
+
+
+class Diagnosis:
+    """The findings on all the draws that a check has, gravest first.
+
+    `result` is the exact check of a range that is final. Without one the run is still going, and
+    more evidence is asked, since it is looked at again and again.
+    """
+
+    def __init__(self, check: RuleCheck, result: CheckResult | None = None) -> None:
+        self._check, self._result = check, result
+        self.final_from: dict[str, float] = {}  # the length from which a kind is beyond hope
+        found = self._find() if check.count else []
+        self.findings = gravest_first(finding for finding in found if finding)
+
+    def _find(self) -> list[Finding | None]:
+        check, result = self._check, self._result
+        if result and result.passed:
+            start = result.burn_in
+            return [*cautions(check, start), *self._of_sampler(start), check.heavy_tails(start)]
+        if not result and check.count < min(EARLIEST, check.spec.rule.min_draws):
+            return [
+                *faults.findings(check.spec, faults.non_finite(check.accumulator, check.spec, 0))
+            ]
+        start = result.burn_in if result else self._chosen_burn_in()
+        found: list[Finding | None] = [diverging := sampler_findings.divergences(check, start)]
+        found += self._of_sampler(start)
+        is_ready = bool(result) or check.count >= USUAL_LENGTH
+        if is_ready:
+            window = start if result else energy_start(check, start)
+            found.append(sampler_findings.low_energy(check, window))
+        blockers = faults.chain_faults(check.accumulator, check.spec)
+        blockers += faults.non_finite(check.accumulator, check.spec, start)
+        found += (broken := faults.findings(check.spec, blockers))
+        self.final_from |= {f.kind: SURE_FROM for f in broken if f.kind != "duplicate"}
+        # A chain that stands still, or a copy, would explain any disagreement.
+        if is_ready and all(finding.kind == "non_finite" for finding in broken):
+            # Where divergences gather, they are why the chains are slow.
+            is_explained = bool(broken or (diverging and diverging.parameters))
+            found += self._of_mixing(start, with_forecast=not is_explained)
+        return found
+
+    def _chosen_burn_in(self) -> int:
+        """Choosing takes a pass over all blocks, which the rule makes from `min_draws` on."""
+        check = self._check
+        if check.count < check.spec.rule.min_draws and not check.stats.knows_burn_in:
+            return 0
+        return check.stats.burn_in()[0] * check.accumulator.width
+
+    def _of_sampler(self, start: int) -> list[Finding | None]:
+        check = self._check
+        return [
+            sampler_findings.tree_depth(check, start),
+            sampler_findings.slow_chain(check, start),
+        ]
+
+    def _of_mixing(self, start: int, *, with_forecast: bool) -> list[Finding | None]:
+        check = self._check
+        unmixed = unmixed_columns(check)
+        if not (len(unmixed) or self._result):
+            return [lost_mode(check, start)]
+        dropped, is_clear = check.stats.burn_in()
+        start = max(start, dropped * check.accumulator.width)
+        # No burn-in may be able to drop a stay yet, or the choice of one may have missed it.
+        later = [quarters * check.count // 4 for quarters in (2, 3)]
+        starts = [start, *(draw for draw in later if draw > start)]
+        lost = next(filter(None, (lost_mode(check, draw) for draw in starts)), None)
+        if lost:
+            unmixed = unmixed[~np.isin(check.spec.named(unmixed), lost.parameters)]
+            unmixed = unmixed[:0] if check.density and [*unmixed] == [check.density[0]] else unmixed
+        causes = mixing_causes(check, unmixed)
+        self.final_from |= {cause.finding.kind: cause.final_from for cause in causes}
+        if causes or lost:
+            return [lost, *(cause.finding for cause in causes)]
+        # A way in that may not be over would inflate a forecast.
+        is_settling = not self._result and is_clear and 2 * start >= check.count
+        slow = self._slow_mixing(start) if with_forecast and not is_settling else None
+        # Chains that have not mixed give no fair sample of a tail.
+        is_fair = not (is_settling or (slow and (slow.value or 0) > 3 * check.count))
+        heavy = check.heavy_tails(start) if is_fair else None
+        if heavy and check.spec.rule.mcse:
+            self.final_from["heavy_tails"] = 4 * SURE_FROM
+            return [heavy]
+        return [slow, heavy]
+
+    def _slow_mixing(self, start: int) -> Finding | None:
+        check, result, spec = self._check, self._result, self._check.spec
+        if check.count - start < FEWEST_BLOCKS:
+            return None
+        figures = check.stats.figures(check.first_block(start), mixing_figures)
+        factors, columns = length_factor(figures["ess"], figures["rhat"], spec), spec.watched
+        usual = max(spec.rule.min_draws, USUAL_LENGTH)
+        if result:
+            columns, factors = _shortfalls(result, check, columns, np.nan_to_num(factors))
+        if not (factors > 1).any():
+            return None
+        needed = draws_needed(check, start, float(np.nanmax(factors)))
+        if not result:
+            time = spec.chains * (check.count - start) / np.nanmin(figures["ess"])
+            if needed < 3 * usual or time < _SLOW_TIME:
+                return None
+        elif needed <= usual:  # the run is merely short
+            return None
+        order = np.argsort(-np.nan_to_num(factors), kind="stable")[:_MOST_SLOW]
+        names = check.at_fault(columns[order[factors[order] > max(1, np.nanmax(factors) / 4)]])
+        most = spec.rule.max_draws
+        remedy = "Sample for longer, or reparameterise so that the sampler moves more freely."
+        if most is not None and needed > most:
+            remedy = f"That is over the budget of {most:,}: raise it, or reparameterise the model."
+        elif not result:
+            remedy = "Let it run, or reparameterise so that the sampler moves more freely."
+        return Finding(
+            kind="slow_mixing",
+            message=f"The chains mix slowly in {folded(names)}: the rule needs about "
+            f"{needed:,} draws a chain.",
+            remedy=remedy,
+            parameters=names,
+            value=needed,
+        )
+
+    @property
+    def is_progressing(self) -> bool:
+        """Whether more draws bring the run nearer to a pass."""
+        kinds = {finding.kind for finding in self.findings}
+        return not (kinds & NO_PROGRESS or any(map(math.isfinite, self.final_from.values())))
+
+
+def cautions(check: RuleCheck, burn_in: int) -> list[Finding]:
+    """The findings that make a pass on the draws from `burn_in` on only `suspect`."""
+    finders = lost_mode, sampler_findings.divergences, sampler_findings.low_energy
+    return [finding for find in finders if (finding := find(check, burn_in))]
+
+
+def energy_start(check: RuleCheck, burn_in: int) -> int:
+    """The draw from which E-BFMI is measured while a run goes on."""
+    return max(burn_in, check.count - ENERGY_WINDOW)
+
+
+def draws_needed(check: RuleCheck, burn_in: int, factor: float) -> int:
+    """The forecast, when the draws from `burn_in` on must grow by about this factor."""
+    needed = burn_in + (check.count - burn_in) * min(max(factor, 1.05), 1e9)
+    return max(rounded(needed), check.count + 1, check.spec.rule.min_draws, FEWEST_BLOCKS)
+
+
+def _shortfalls(
+    result: CheckResult, check: RuleCheck, columns: Indices, estimates: np.ndarray
+) -> tuple[Indices, np.ndarray]:
+    """The columns that miss a threshold, and how many times its length each needs.
+
+    A transient inflates the figures of the whole range, so after one the estimates are used.
+    """
+    factors: dict[int, float] = {}
+    has_transient = not result.burn_in and check.stats.burn_in()[1]
+    for measure in missed(result.thresholds):
+        places = measure.misses()
+        found = zip(measure.columns[places].tolist(), measure.factors()[places], strict=True)
+        for column, factor in found:
+            if has_transient:
+                factor = estimates[np.searchsorted(columns, column)]
+            factors[column] = max(factors.get(column, 0), np.nan_to_num(factor))
+    return np.array([*factors], np.intp), np.array([*factors.values()])
