@@ -114,13 +114,17 @@ def wait(
     Exits with 0 converged, 3 suspect, 4 out_of_budget, 5 failed, 6 stopped or 7 ended.
     """
     from streamdiag.client.observer import Observer
+    from streamdiag.views.status import findings_so_far, showing_progress
 
     observer = Observer(monitor)
+    run_id = observer.open(run).run
     try:
-        finish(observer.wait(observer.open(run).run, timeout))
+        with showing_progress(run_id, monitor, in_logs=False):
+            verdict = observer.wait(run_id, timeout)
     except TimeoutError as error:
-        typer.echo(error, err=True)
+        typer.echo("\n  ".join([str(error), *findings_so_far(run_id, monitor)]), err=True)
         raise typer.Exit(TIMED_OUT) from None
+    finish(verdict)
 
 
 def stop(run: RunArgument, monitor: MonitorOption = None) -> None:

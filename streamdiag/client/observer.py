@@ -16,7 +16,13 @@ from streamdiag.model.draws import Array
 from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.model.events import Event, VerdictReached
 from streamdiag.model.record import Record, first_problem
-from streamdiag.model.status import ParameterDetail, ParameterTable, RunOverview, RunStatus
+from streamdiag.model.status import (
+    ParameterDetail,
+    ParameterTable,
+    RunOverview,
+    RunStatus,
+    WarmupTraces,
+)
 from streamdiag.model.verdict import Verdict
 from streamdiag.wire import messages as m
 
@@ -74,6 +80,10 @@ class Observer:
         """Takes the fields of `DetailQuery`."""
         request = _built(m.GetDetail, run=run, query={"name": name, **query})
         return _given(self.ask(request, m.Answer).parameter)
+
+    def warmup(self, run: str, **query: Any) -> WarmupTraces:
+        """Takes the fields of `WarmupQuery`."""
+        return _given(self.ask(_built(m.GetWarmup, run=run, query=query), m.Answer).warmup)
 
     def events(self, run: str, *, since: int = 0, follow: bool = False) -> Iterator[Event]:
         """Past events; with `follow`, then live ones up to the verdict, through any restart."""

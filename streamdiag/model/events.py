@@ -74,6 +74,11 @@ class VerdictReached(_Event):
     type: Literal["verdict"] = "verdict"
     verdict: Verdict
 
+    @classmethod
+    def of(cls, verdict: Verdict) -> Self:
+        """The event that announces a verdict."""
+        return cls(verdict=verdict, message=verdict.headline)
+
 
 Event = Annotated[
     RunStarted
@@ -93,6 +98,14 @@ def event_reader() -> TypeAdapter[Event]:
     return TypeAdapter(Event)
 
 
-def identity(event: Event) -> str:
-    """The same for an event and for its repeat when a run is rebuilt from its draws."""
-    return event.model_dump_json(exclude={"seq", "time", "message", "finding"})
+def identities(event: Event) -> set[str]:
+    """What an event tells. Its repeat, when a run is rebuilt from its draws, tells the same.
+
+    A slow or stuck chain may be found in warm-up and again after it, and is news only once.
+    """
+    if isinstance(event, Trouble) and event.kind == "slow_chain":
+        return {event.kind}
+    if isinstance(event, Trouble) and event.kind == "stuck":
+        chains = event.finding.chains if event.finding else [event.chain]
+        return {f"stuck {chain}" for chain in chains}
+    return {event.model_dump_json(exclude={"seq", "time", "message", "finding"})}

@@ -45,6 +45,10 @@ class ChainStatus(Record):
     acceptance: Figure = None
     divergences: int | None = None
     ebfmi: Figure = None
+    step_size: Figure = None
+    steps: Figure = None
+    tree_depth: Figure = None
+    log_density: Figure = None
 
 
 class RunOverview(Record):
@@ -107,6 +111,13 @@ class DetailQuery(Window):
     points: int = Field(default=200, ge=1, le=4_000)
 
 
+class WarmupQuery(Record):
+    """Which warm-up traces to give. Without `names`, the log density and the sampler's tuning."""
+
+    names: list[str] = Field(default=[], max_length=8)
+    points: int = Field(default=200, ge=1, le=4_000)
+
+
 class ChainFigures(Record):
     mean: Figure
     sd: Figure
@@ -158,3 +169,11 @@ class ParameterDetail(Record):
     window: int
     autocorrelation: list[Figure]
     history: list[ParameterMilestone]
+
+
+class WarmupTraces(Record):
+    """Every `stride`-th warm-up draw of the first few chains, each as far as it has come."""
+
+    stride: int
+    draws: int  # of the longest
+    traces: dict[str, list[list[Figure]]]  # by name, a list a chain

@@ -12,7 +12,6 @@ from streamdiag.wire.messages import Push, Refusal
 _RATE_SECONDS, _RATE_DRAWS = 10.0, 10  # the least that a speed is measured over
 _LONGER_THAN_USUAL = 5  # times the chain's longest pause so far
 _SOONER_WHEN_AHEAD = 0.2  # of the patience, once another chain has the draws for a verdict
-_SEQUENTIAL_HINT = "If the chains run one after another, pass sequential=True to start()."
 
 
 @dataclass
@@ -169,8 +168,18 @@ class ChainStates:
             )
 
 
+def _hint(spec: RunSpec) -> str:
+    """What to do about a chain that has not started."""
+    if spec.sequential:
+        return "Check its sampler."
+    setting = spec.setting("sequential", True)
+    if spec.interface == "command":
+        return f"If the chains run one after another, start them together, or pipe with {setting}."
+    return f"If the chains run one after another, start the run with {setting}."
+
+
 class QuietChains:
-    """Chains that never start or that go quiet. Only these troubles depend on the clock."""
+    """Chains that never start or that go quiet. These troubles depend on the clock."""
 
     def __init__(self, spec: RunSpec, chains: list[ChainState], patience: float) -> None:
         self.troubles: dict[int, Trouble] = {}
@@ -190,7 +199,7 @@ class QuietChains:
 
     def _find(self, now: float, limit: int | None) -> Iterator[tuple[int, Trouble]]:
         overdue = self._start_is_overdue(now, limit)
-        hint = "Check its sampler." if self._spec.sequential else _SEQUENTIAL_HINT
+        hint = _hint(self._spec)
         for chain, state in enumerate(self._chains):
             if state.finished(limit):
                 continue

@@ -19,6 +19,7 @@ from streamdiag.model.events import Event, RunStarted, VerdictReached
 from streamdiag.model.text import duration, plural, printable
 from streamdiag.model.verdict import MOST_BLOCKERS, Blocker, Status, Verdict
 from streamdiag.monitor.chain_states import ChainStates, QuietChains, chain_started
+from streamdiag.monitor.latest_draws import LatestDraws
 from streamdiag.monitor.sockets import Peer
 from streamdiag.monitor.workers import RunFigures, TrackingJob, TrackingResult, Workers
 from streamdiag.stats.checkpoints import next_checkpoint
@@ -61,6 +62,7 @@ class ServedRun:
             folder.unlock()
             raise
         self.quiet = QuietChains(self.spec, self.states.chains, patience)
+        self.latest = LatestDraws(self.spec, self.files, self.states.chains, workers)
         self.figures = RunFigures.load(folder, finished=bool(self.verdict))
         self.has_final_figures = bool(self.verdict and self.verdict.draws == self.figures.draws)
         self.samplers: dict[Peer, float] = {}  # whom to tell of a stop, and when each last called
@@ -102,7 +104,7 @@ class ServedRun:
 
     @property
     def busy(self) -> bool:
-        return self._tracking or self._syncing
+        return self._tracking or self._syncing or self.latest.busy
 
     @property
     def write_error(self) -> BaseException | None:
@@ -149,7 +151,7 @@ class ServedRun:
         if self.decided or self.ending or not self.owned:
             return
         if not self.disk_full:
-            self.journal.add(self.quiet.check(now, self.limit))
+            self.journal.add([*self.quiet.check(now, self.limit), *self.latest.troubles()])
         if self.seconds_left == 0 and now >= self._grace_until:
             most = self.spec.rule.max_time
             message = f"The run has used its max_time of {duration(most)}."
@@ -168,6 +170,7 @@ class ServedRun:
             self._start_tracking(now)
         if not self._syncing and self._sync_is_due(now):
             self._start_sync(now)
+        self.latest.advance(now, self.limit, self.verdict)
 
     def unload(self) -> None:
         """Let the run go. A job that is still running has no effect."""
@@ -227,8 +230,7 @@ class ServedRun:
             if result.tracker.release is not None:  # a tracker that starts afresh finds the same
                 self._release = result.tracker.release
             if verdict := result.tracker.verdict:
-                reached = VerdictReached(verdict=verdict, message=verdict.headline)
-                self._held, self.decided = (*result.events, reached), True
+                self._held, self.decided = (*result.events, VerdictReached.of(verdict)), True
             else:
                 self.journal.add(result.events)
         self.advance(time.monotonic())

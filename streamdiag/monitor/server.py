@@ -20,6 +20,7 @@ from streamdiag.monitor.run import ServedRun
 from streamdiag.monitor.settings import Settings
 from streamdiag.monitor.sockets import Listener, Peer
 from streamdiag.monitor.status import overview, status
+from streamdiag.monitor.warmup_traces import warmup_traces
 from streamdiag.monitor.workers import RunFigures, Workers
 from streamdiag.store.folder import Label, RunFolder
 from streamdiag.store.home import Home
@@ -365,8 +366,12 @@ def _observe(run: ServedRun, request: m.Reading) -> _Response:
         case m.GetStatus(fresh=fresh):
             wanted = min(run.states.counts()) if fresh else 0
             run.wanted = max(run.wanted, wanted)
-            ready = partial(figures_cover, wanted)
-            return _Later(lambda: answer(status=status(run)), ready, 20 if fresh else 1)
+            latest_are_read = run.latest.request(fresh)
+            return _Later(
+                lambda: answer(status=status(run)),
+                lambda: figures_cover(wanted) and latest_are_read(),
+                20 if fresh else 1,
+            )
         case m.GetEvents(since=since, wait=wait):
             return _Later(
                 lambda: answer(events=run.journal.events[since : since + _MOST_EVENTS]),
@@ -381,6 +386,8 @@ def _observe(run: ServedRun, request: m.Reading) -> _Response:
                 lambda: partial(_inspect, run, run.figures, request),
                 partial(figures_cover, min(1, *run.states.counts())),
             )
+        case m.GetWarmup(query=query):
+            return lambda: answer(warmup=warmup_traces(run.spec, run.files, query))
         case m.Read():
             return _read(run, request)
     return m.Opened(id=request.id, run=run.folder.id, orders=run.orders(), spec=run.spec)

@@ -48,7 +48,7 @@ def status(run: ServedRun) -> RunStatus:
                 warmup=state.warmup,
                 draws=state.draws,
                 draws_per_second=state.rate if phase in ("warmup", "sampling") else None,
-                **known,  # acceptance, divergences and E-BFMI
+                **known | run.latest.figures.get(chain, {}),
             )
         )
     return RunStatus(

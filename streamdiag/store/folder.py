@@ -19,7 +19,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from streamdiag.model.draws import Array, Figures, Indices
-from streamdiag.model.events import Event, VerdictReached, event_reader, identity
+from streamdiag.model.events import Event, VerdictReached, event_reader, identities
 from streamdiag.model.record import Record, first_problem
 from streamdiag.model.spec import RunSpec
 from streamdiag.model.verdict import Verdict
@@ -202,26 +202,39 @@ class ChainFiles:
         return self.read(range(chains), start, stop)
 
     def columns(self, chains: int, start: int, stop: int, columns: Indices, step: int = 1) -> Array:
-        """Through a map, which touches only the pages that hold these columns."""
-        values = np.empty((chains, len(range(start, stop, step)), len(columns)))
-        for chain in range(chains if values.size else 0):
-            with (
-                Path(self._checked(chain, False, stop)).open("rb") as file,
-                mmap.mmap(file.fileno(), stop * self.row_bytes, prot=mmap.PROT_READ) as mapped,
-            ):
-                if self.row_bytes > 16 * mmap.PAGESIZE:  # reading ahead would fetch other columns
-                    mapped.madvise(mmap.MADV_RANDOM)
-                stored = np.frombuffer(mapped, FLOAT).reshape(stop, self._columns)
-                if step == 1:
-                    np.take(stored[start:], columns, axis=1, out=values[chain], mode="clip")
-                else:  # `take` would first copy every column of these rows
-                    values[chain] = stored[start::step, columns]
-                del stored
+        values = np.empty((chains, len(draws := range(start, stop, step)), len(columns)))
+        for chain in range(chains):
+            self._copy_columns(chain, False, draws, columns, values[chain])
+        return values
+
+    def chain_columns(self, chain: int, warmup: bool, draws: range, columns: Indices) -> Array:
+        """One chain's (draws, columns), whatever the lengths of the others."""
+        values = np.empty((len(draws), len(columns)))
+        self._copy_columns(chain, warmup, draws, columns, values)
         return values
 
     def picked(self, chains: Indices, draws: Indices) -> Array:
         pairs = zip(chains.tolist(), draws.tolist(), strict=True)
         return np.array([self.read(range(c, c + 1), draw, draw + 1)[0, 0] for c, draw in pairs])
+
+    def _copy_columns(
+        self, chain: int, warmup: bool, draws: range, columns: Indices, out: Array
+    ) -> None:
+        """Through a map, which touches only the pages that hold these columns."""
+        if not out.size:
+            return
+        with (
+            Path(self._checked(chain, warmup, draws.stop)).open("rb") as file,
+            mmap.mmap(file.fileno(), draws.stop * self.row_bytes, prot=mmap.PROT_READ) as mapped,
+        ):
+            if self.row_bytes > 16 * mmap.PAGESIZE:  # reading ahead would fetch other columns
+                mapped.madvise(mmap.MADV_RANDOM)
+            stored = np.frombuffer(mapped, FLOAT).reshape(draws.stop, self._columns)
+            if draws.step == 1:
+                np.take(stored[draws.start :], columns, axis=1, out=out, mode="clip")
+            else:  # `take` would first copy every column of these rows
+                out[:] = stored[draws.start :: draws.step, columns]
+            del stored
 
     def _checked(self, chain: int, warmup: bool, least: int) -> str:
         if (length := self.length(chain, warmup)) < least:
@@ -249,7 +262,7 @@ class Journal:
         except ValidationError:
             raise folder.damage("events.jsonl has a line that is no event") from None
         self._unwritten: list[Event] = []
-        self._known = set(map(identity, self._written))
+        self._known = {key for event in self._written for key in identities(event)}
         self.verdict = _verdict_in(self._written)
         self.unsynced_verdict: Verdict | None = None
         try:
@@ -266,8 +279,8 @@ class Journal:
     def add(self, events: Iterable[Event]) -> None:
         """Write these events, after any that an `error` has kept waiting."""
         for event in events:
-            if (key := identity(event)) not in self._known:  # a rebuilt run repeats its events
-                self._known.add(key)
+            if not (keys := identities(event)) <= self._known:  # a rebuilt run repeats its events
+                self._known |= keys
                 stamp = {"seq": len(self._written) + len(self._unwritten), "time": time.time()}
                 self._unwritten.append(event.model_copy(update=stamp))
         if not (lines := "".join(e.model_dump_json() + "\n" for e in self._unwritten).encode()):

@@ -206,7 +206,9 @@ def _table(rows: Sequence[Cells], words: int) -> Table:
 
 
 @contextlib.contextmanager
-def showing_progress(run_id: str, monitor: MonitorArgument = None) -> Iterator[None]:
+def showing_progress(
+    run_id: str, monitor: MonitorArgument = None, *, in_logs: bool = True
+) -> Iterator[None]:
     """Draw on standard error while the block runs; into a log, a line at growing intervals."""
     observer, screen = Observer(monitor, timeout=2, start=False), console(stderr=True)
     done = threading.Event()
@@ -229,11 +231,20 @@ def showing_progress(run_id: str, monitor: MonitorArgument = None) -> Iterator[N
                     pause = min(1.5 * pause, _LONGEST_LINE_SECONDS)
 
     with live if interactive else contextlib.nullcontext():
-        threading.Thread(target=draw, name="streamdiag progress", daemon=True).start()
+        if interactive or in_logs:
+            threading.Thread(target=draw, name="streamdiag progress", daemon=True).start()
         try:
             yield
         finally:
             done.set()
+
+
+def findings_so_far(run_id: str, monitor: MonitorArgument = None) -> list[str]:
+    """A line for each finding; none if the monitor is away."""
+    with contextlib.suppress(StreamdiagError):
+        status = Observer(monitor, timeout=1, start=False).status(run_id)
+        return [printable(str(finding)) for finding in status.findings]
+    return []
 
 
 def _reason(status: RunStatus) -> str:

@@ -16,6 +16,8 @@ from streamdiag.model.status import (
     RunOverview,
     RunStatus,
     TableQuery,
+    WarmupQuery,
+    WarmupTraces,
 )
 from streamdiag.model.verdict import Verdict
 
@@ -120,6 +122,11 @@ class GetDetail(AboutRun):
     query: DetailQuery
 
 
+class GetWarmup(AboutRun):
+    type: Literal["warmup"] = "warmup"
+    query: WarmupQuery = Field(default_factory=WarmupQuery)
+
+
 class Read(AboutRows):
     type: Literal["read"] = "read"
 
@@ -161,10 +168,13 @@ class Answer(Message):
     verdict: Verdict | None = None
     parameters: ParameterTable | None = None
     parameter: ParameterDetail | None = None
+    warmup: WarmupTraces | None = None
 
 
 Writing = Start | Push | Ping | Stop | Remove
-Reading = Open | GetRuns | GetStatus | GetEvents | GetVerdict | GetTable | GetDetail | Read
+Reading = (
+    Open | GetRuns | GetStatus | GetEvents | GetVerdict | GetTable | GetDetail | GetWarmup | Read
+)
 Request = Writing | Reading | Leave
 Reply = Ack | Opened | Failure | Answer
 

@@ -18,7 +18,7 @@ from support import anonymous_memory, ar, cli, eventually, monitor_pid, push_all
 
 import streamdiag as sd
 from streamdiag.client import sender
-from streamdiag.model.events import identity
+from streamdiag.model.events import identities
 from streamdiag.store import outbox
 from streamdiag.store.home import Home
 
@@ -66,7 +66,7 @@ def test_a_monitor_killed_at_random_loses_and_repeats_nothing(serve):
     assert run.wait(60) == sd.replay(values, names=names)
     events = list(run.events())
     assert seen == events[: len(seen)]
-    assert len(set(map(identity, events))) == len(events)
+    assert len({frozenset(identities(event)) for event in events}) == len(events)
     assert [event.type for event in events].count("transient_ended") == 1
 
 
