@@ -1,8 +1,13 @@
 """Autocovariance by FFT, along the last axis, with divisor n as in R's `acf`."""
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 
 from streamdiag.model.draws import Array
+
+_FIRST_LAGS = 1 << 14
 
 
 def autocovariance(series: Array, lags: int, pool_axis: int | None = None) -> Array:
@@ -21,6 +26,26 @@ def autocovariance(series: Array, lags: int, pool_axis: int | None = None) -> Ar
         result = np.full((*power.shape[:-1], lags + 1), np.nan)
         result[..., :reach] = np.fft.irfft(power, padded)[..., :reach] / max(length, 1)
     return result
+
+
+def growing_autocovariance(centred: Array) -> Iterator[Array]:
+    """Ever more lags of the mean autocovariance of (chains, draws), in about 3 bytes a draw.
+
+    Each range of lags is summed over short stretches of the chains.
+    """
+    length = centred.shape[1]
+    covariance, known, width = np.empty(length), 0, _FIRST_LAGS
+    while known < length:
+        total = np.zeros(width + 1, np.complex128)
+        for chain, start in itertools.product(centred, range(0, length - known, width)):
+            product = np.fft.rfft(chain[start : start + width], 2 * width)
+            np.conjugate(product, out=product)
+            product *= np.fft.rfft(chain[start + known : start + known + 2 * width], 2 * width)
+            total += product
+        added = min(width, length - known)
+        covariance[known : known + added] = np.fft.irfft(total)[:added] / centred.size
+        known, width = known + added, _fast_length(max(_FIRST_LAGS, centred.size // 32))
+        yield covariance[:known]
 
 
 def autocorrelation(series: Array, lags: int) -> Array:

@@ -1,5 +1,6 @@
 """How the maths is run: hot loops compiled, and chunks of columns spread over the cores."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,21 +18,27 @@ R = TypeVar("R")
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
     """Compile with every operation in the order written, so results repeat bit for bit."""
-    return cast(Callable[P, R], numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    return _compiled(function, fastmath=set())
 
 
 def summing_kernel(function: Callable[P, R]) -> Callable[P, R]:
     """Compile with sums free to be regrouped into vector lanes."""
-    compiler = numba.njit(
-        cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"}
-    )
-    return cast(Callable[P, R], compiler(function))
+    return _compiled(function, fastmath={"reassoc", "contract"})
+
+
+def _compiled(function: Callable[P, R], fastmath: set[str]) -> Callable[P, R]:
+    compiled = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath)(function)
+    # With a read-only install and no writable home, each process compiles for itself.
+    with contextlib.suppress(RuntimeError):
+        compiled.enable_caching()
+    return cast(Callable[P, R], compiled)
 
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Each thread holds several copies of a column, and memory bandwidth runs out anyway.
 THREADS = min(CORES, 8)
 CHUNK_VALUES = 1 << 17  # a chunk and its working copies stay in cache
+LONG = 1 << 20  # values; in a longer column, memory counts for more than speed
 
 
 def column_chunks(columns: int, values_each: int, target: int = CHUNK_VALUES) -> list[slice]:

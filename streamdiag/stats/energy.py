@@ -1,5 +1,8 @@
 """The energy Bayesian fraction of missing information (Betancourt, 2016)."""
 
+import itertools
+from collections.abc import Iterable
+
 import numpy as np
 
 from streamdiag.model.draws import Array
@@ -7,10 +10,16 @@ from streamdiag.model.draws import Array
 LOWEST_EBFMI = 0.3
 
 
-def ebfmi(energy: Array) -> Array:
-    """One figure a chain, from (chains, draws)."""
-    if energy.shape[1] < 2:
-        return np.full(len(energy), np.nan)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        jumps = (np.diff(energy, axis=1) ** 2).mean(axis=1)
-        return np.asarray(jumps / energy.var(axis=1, ddof=1))
+@np.errstate(invalid="ignore", divide="ignore", over="ignore")
+def ebfmi(spans: Array | Iterable[Array]) -> Array:
+    """One figure a chain, from (chains, draws) or consecutive spans of them."""
+    rest = iter([spans] if isinstance(spans, np.ndarray) else spans)
+    first = next(rest)
+    count, sums = 0, np.zeros((3, len(first)))
+    origin = last = first[:, :1]
+    for energy in itertools.chain([first], rest):
+        centred, jumps = energy - origin, np.diff(energy, prepend=last)
+        sums += [centred.sum(axis=1), (centred**2).sum(axis=1), (jumps**2).sum(axis=1)]
+        count, last = count + energy.shape[1], energy[:, -1:]
+    total, squares, jump_squares = sums
+    return np.asarray(jump_squares / (squares - total**2 / count))

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from streamdiag.model.draws import Array
-from streamdiag.stats.autocorrelation import autocovariance
-from streamdiag.stats.compute import kernel, summing_kernel
+from streamdiag.stats.autocorrelation import autocovariance, growing_autocovariance
+from streamdiag.stats.compute import LONG, kernel, summing_kernel
 
 _UNFINISHED = -1.0  # Geyer's sum needs more lags than it was given
 _DIRECT_LAGS = 96  # past this the FFT is cheaper than lagged products
 _FADED = 0.01  # autocorrelation that is not on course for this by then needs the FFT
-_LONG = 4096  # draws; a longer chain first tries an FFT with little padding
+_PADDED_FROM = 4096  # draws; a longer chain first tries an FFT with little padding
 
 
 class Mixing(NamedTuple):
@@ -21,17 +21,25 @@ class Mixing(NamedTuple):
     variances: Array  # (chains, series)
 
 
-def mixing(chains: Array, *, moments_only: bool = False) -> Mixing:
-    """ESS and each chain's moments, for (series, chains, draws). Split the chains beforehand."""
+def mixing(chains: Array, *, moments_only: bool = False, overwrite: bool = False) -> Mixing:
+    """ESS and each chain's moments, for (series, chains, draws). Split the chains beforehand.
+
+    With `overwrite`, chains in C order are centred in place, and little more memory is needed.
+    """
     count, width, length = chains.shape
     ess = np.full(count, np.nan)
     means, variances = np.full((2, count, width), np.nan)
     if length >= 2:
-        chains = np.require(chains, requirements=["C", "W"])
+        chains = chains if overwrite else np.array(chains, order="C")
         lags = 0 if moments_only or length < 3 else min(length, _DIRECT_LAGS)
-        scratch = np.zeros((width, length + lags + 8)), np.empty(lags + 8)
-        _direct(chains, lags, *scratch, ess, means, variances)
-    for lags in (length // 8, length) if length > _LONG else (length,):
+        _direct(chains, lags, np.empty(lags + 8), ess, means, variances)
+    if width * length > LONG:
+        for series in np.flatnonzero(ess == _UNFINISHED):
+            known = growing_autocovariance(chains[series])
+            while ess[series] == _UNFINISHED:
+                covariance = next(known)
+                ess[series] = _geyer(covariance, len(covariance), means[series], length)
+    for lags in (length // 8, length) if length > _PADDED_FROM else (length,):
         if not len(slow := np.flatnonzero(ess == _UNFINISHED)):
             break
         chosen = chains if len(slow) == count else chains[slow]
@@ -72,14 +80,18 @@ def _geyer(covariance: Array, known: int, means: Array, length: int) -> float:
 
 @summing_kernel
 def _add_four_lags(row: Array, length: int, lag: int, covariance: Array) -> None:
-    """`row` ends in zeros. Four at a time, since the loop waits on memory."""
+    """Four at a time, since the loop waits on memory."""
     first = second = third = fourth = 0.0
     later = row[lag:]
-    for index in range(length):
+    whole = max(0, length - lag - 3)
+    for index in range(whole):
         first += row[index] * later[index]
         second += row[index] * later[index + 1]
         third += row[index] * later[index + 2]
         fourth += row[index] * later[index + 3]
+    for index in range(whole, length - lag):
+        for extra in range(length - lag - index):
+            covariance[lag + extra] += row[index] * later[index + extra]
     covariance[lag] += first
     covariance[lag + 1] += second
     covariance[lag + 2] += third
@@ -99,20 +111,19 @@ def _sums(row: Array, length: int) -> tuple[float, float]:
 def _direct(
     chains: Array,
     lags: int,
-    centred: Array,
     covariance: Array,
     ess: Array,
     means: Array,
     variances: Array,
 ) -> None:
-    """Add lags a few at a time until Geyer's sum ends, which is soon for chains that mix."""
+    """Centre the chains, then add lags until Geyer's sum ends, which is soon if they mix."""
     count, width, length = chains.shape
     for series in range(count):
         for chain in range(width):
-            source, row = chains[series, chain], centred[chain]
-            first = source[0]
+            row = chains[series, chain]
+            first = row[0]
             for index in range(length):
-                row[index] = source[index] - first
+                row[index] -= first
             shift = _sums(row, length)[0] / length
             for index in range(length):
                 row[index] -= shift
@@ -122,7 +133,7 @@ def _direct(
             for lag in range(known - 4, known):
                 covariance[lag] = 0.0
             for chain in range(width):
-                _add_four_lags(centred[chain], length, known - 4, covariance)
+                _add_four_lags(chains[series, chain], length, known - 4, covariance)
             for lag in range(known - 4, known):
                 covariance[lag] /= width * length
             ess[series] = _geyer(covariance, known, means[series], length)

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from streamdiag.model.draws import Array, Figures
-from streamdiag.stats.compute import column_chunks, joined, parallel_map
+from streamdiag.stats.compute import column_chunks, joined, kernel, parallel_map, summing_kernel
 from streamdiag.stats.degenerate import is_fixed, is_rare, units_for
-from streamdiag.stats.ess import mixing
-from streamdiag.stats.ranks import normal_scores, quantile, rank
+from streamdiag.stats.ess import Mixing, mixing
+from streamdiag.stats.ranks import Ranks, score_table
 from streamdiag.stats.rhat import halves_rhat, nested_rhat
 
 _QUANTILES = {"q2.5": 0.025, "q50": 0.5, "q97.5": 0.975}
@@ -32,82 +32,97 @@ class Exact:
     """Diagnoses chunks of columns of one length, which share a table of normal scores."""
 
     def __init__(self, chains: int, draws: int, groups: Sequence[int] | None = None) -> None:
+        self._chains, self._draws, self._groups = chains, draws, groups
         self._halves = (2 * chains, draws // 2)
-        self._groups = groups
 
     @cached_property
     def _table(self) -> Array:
-        return normal_scores(math.prod(self._halves))
+        return score_table(math.prod(self._halves))
 
     def of(self, values: Array, *, with_mcse: bool = True) -> Figures:
         """As `diagnose`; the mean, sd and MCSE may be left out."""
-        chains, draws, count = values.shape
-        chunks = column_chunks(count, chains * draws) or [slice(0)]
-        return joined(parallel_map(lambda c: self._of_chunk(values[..., c], with_mcse), chunks))
 
-    def _of_chunk(self, values: Array, with_mcse: bool) -> Figures:
-        chains, draws, count = values.shape
-        figures = {key: np.full(count, 0.0 if key in _FLAGS else np.nan) for key in KEYS}
-        if not (draws and count):
+        def of_chunk(chunk: slice) -> Figures:
+            return self.of_rows(halves_first(values[..., chunk]), with_mcse=with_mcse)
+
+        chunks = column_chunks(values.shape[2], self._chains * self._draws) or [slice(0)]
+        return joined(parallel_map(of_chunk, chunks))
+
+    def of_rows(self, rows: Array, *, with_mcse: bool) -> Figures:
+        """From `halves_first`. The rows are overwritten, so the whole takes 20 bytes a value."""
+        figures = {key: np.full(len(rows), 0.0 if key in _FLAGS else np.nan) for key in KEYS}
+        if not rows.size:
             return figures
-        columns = _halves_first(values)
-        low, high = columns.min(axis=1), columns.max(axis=1)
+        low, high = rows.min(axis=1), rows.max(axis=1)
         fixed = is_fixed(low, high)
         figures["fixed"][fixed] = 1
         for key in ("mean", *_QUANTILES):
-            figures[key][fixed] = columns[fixed, 0]
-        figures["sd"][fixed] = 0.0 if chains * draws > 1 else np.nan
+            figures[key][fixed] = rows[fixed, 0]
+        figures["sd"][fixed] = 0.0 if rows.shape[1] > 1 else np.nan
         with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
             varies = np.isfinite(high - low) & ~fixed
             if varies.any():
-                chosen = columns if varies.all() else columns[varies]
-                for key, figure in self._of_varying(chosen, with_mcse).items():
+                unit = units_for(np.maximum(-low, high)[varies])
+                chosen = rows if varies.all() else rows[varies]
+                for key, figure in self._of_varying(chosen, unit, with_mcse).items():
                     figures[key][varies] = figure
         return figures
 
-    def _of_varying(self, columns: Array, with_mcse: bool) -> Figures:
-        width, half = self._halves
-        shape = (len(columns), width, half)
-        ordered, scores, folded = rank(columns, self._table)
-        figures = {key: quantile(ordered, share) for key, share in _QUANTILES.items()}
-        figures["rare"] = is_rare(ordered).astype(np.float64)
-        halves = columns[:, : width * half].reshape(shape)
-        unit = units_for(np.maximum(-ordered[:, :1], ordered[:, -1:]))
-        scaled = columns if (unit == 1).all() else columns / unit
-        scaled_halves = scaled[:, : width * half].reshape(shape)
-
-        bulk = mixing(scores.reshape(shape))
-        spread = mixing(folded.reshape(shape), moments_only=True)
-        figures["ess_bulk"] = bulk.ess
-        figures["rhat"] = np.fmax(
-            halves_rhat(bulk.means, bulk.variances, half, self._groups),
-            halves_rhat(spread.means, spread.variances, half, self._groups),
-        )
-        if self._groups is not None and len(set(self._groups)) > 1 and half:
-            plain = _plain_nested_rhat(scaled_halves, scaled[:, width * half :], self._groups)
-            figures["rhat"] = np.maximum(figures["rhat"], plain)
-
-        indicator, tails = scores.reshape(shape), []
-        for share in (0.05, 0.95):
-            np.less_equal(halves, quantile(ordered, share)[:, None, None], out=indicator)
-            tails.append(mixing(indicator).ess)
-        figures["ess_tail"], figures["ess_either_tail"] = np.minimum(*tails), np.fmin(*tails)
-
+    def _of_varying(self, rows: Array, unit: Array, with_mcse: bool) -> Figures:
+        (width, half), groups = self._halves, self._groups
+        scratch, figures = np.empty(rows.shape), {}
+        is_nested = groups is not None and len(set(groups)) > 1 and half
+        plain_rhat = self._plain_nested_rhat(rows, unit, scratch) if is_nested else 0
         if with_mcse:
-            median = figures["q50"]
-            ordered -= median[:, None]
-            if scaled is not columns:
-                ordered /= unit
-            shift = ordered.mean(axis=1)
-            squares = np.einsum("ij,ij->i", ordered, ordered) - ordered.shape[1] * shift**2
-            figures["mean"] = median + shift * unit[:, 0]
-            figures["sd"] = np.sqrt(squares / (ordered.shape[1] - 1)) * unit[:, 0]
-            figures["ess_mean"] = mixing(scaled_halves).ess
+            np.divide(rows[:, : width * half], unit[:, None], out=self._as_scored(scratch))
+            figures["ess_mean"] = self._mixing(scratch).ess
+
+        ranks = Ranks(rows, scratch)
+        figures |= {key: ranks.quantile(share) for key, share in _QUANTILES.items()}
+        figures["rare"] = is_rare(ranks.ordered).astype(np.float64)
+        if with_mcse:
+            figures["mean"], figures["sd"] = np.empty((2, len(rows)))
+            _moments(ranks.ordered, figures["q50"], unit, figures["mean"], figures["sd"])
             figures["mcse_mean"] = figures["sd"] / np.sqrt(figures["ess_mean"])
+        middle, limits = ranks.middle(), [ranks.quantile(share) for share in (0.05, 0.95)]
+
+        ranks.keep_first(width * half)
+        series = self._as_scored(rows)
+        ranks.write_scores(series, self._table)
+        bulk = self._mixing(rows)
+        ranks.write_folded(series, self._table, middle)
+        spread = self._mixing(rows, moments_only=True)
+        rhats = [halves_rhat(part.means, part.variances, half, groups) for part in (bulk, spread)]
+        figures["ess_bulk"], figures["rhat"] = bulk.ess, np.maximum(np.fmax(*rhats), plain_rhat)
+        tails = []
+        for limit in limits:
+            ranks.write_at_most(series, limit)
+            tails.append(self._mixing(rows).ess)
+        figures["ess_tail"], figures["ess_either_tail"] = np.minimum(*tails), np.fmin(*tails)
         return figures
 
+    def _as_scored(self, buffer: Array) -> Array:
+        """The start of a buffer, as rows without the middle draws."""
+        count, length = len(buffer), math.prod(self._halves)
+        return buffer.reshape(-1)[: count * length].reshape(count, length)
 
-def _halves_first(values: Array) -> Array:
+    def _mixing(self, buffer: Array, *, moments_only: bool = False) -> Mixing:
+        halves = self._as_scored(buffer).reshape(len(buffer), *self._halves)
+        return mixing(halves, moments_only=moments_only, overwrite=True)
+
+    def _plain_nested_rhat(self, rows: Array, unit: Array, scratch: Array) -> Array:
+        """posterior's `rhat_nested` neither ranks nor splits; ArviZ's does both. Each must pass."""
+        assert self._groups
+        whole, paired = scratch.reshape(len(rows), self._chains, -1), math.prod(self._halves)
+        even = paired // self._chains
+        whole[..., :even] = rows[:, :paired].reshape(len(rows), self._chains, even)
+        whole[..., even:] = rows[:, paired:].reshape(len(rows), self._chains, self._draws - even)
+        whole /= unit[:, None, None]
+        moments = mixing(whole, moments_only=True, overwrite=True)
+        return nested_rhat(moments.means, moments.variances, self._groups)
+
+
+def halves_first(values: Array) -> Array:
     """A row a column: each chain's two halves, then the middle draws that odd lengths leave."""
     chains, draws, count = values.shape
     half = draws // 2
@@ -120,10 +135,22 @@ def _halves_first(values: Array) -> Array:
     return columns
 
 
-def _plain_nested_rhat(halves: Array, middles: Array, groups: Sequence[int]) -> Array:
-    """posterior's `rhat_nested` neither ranks nor splits; ArviZ's does both. A stop meets each."""
-    whole = halves.reshape(len(halves), len(groups), -1)
-    if middles.size:
-        whole = np.concatenate([whole, middles[:, :, None]], axis=2)
-    moments = mixing(whole, moments_only=True)
-    return nested_rhat(moments.means, moments.variances, groups)
+@summing_kernel
+def _moments(rows: Array, centres: Array, units: Array, means: Array, sds: Array) -> None:
+    """Sums are taken about the centres and in the units, to keep their digits."""
+    length = rows.shape[1]
+    for column in range(len(rows)):
+        row, centre, scale = rows[column], centres[column], 1 / units[column]
+        total = squares = 0.0
+        for place in range(length):
+            gap = _scaled_gap(row[place], centre, scale)
+            total += gap
+            squares += gap * gap
+        means[column] = centre + total / length * units[column]
+        sds[column] = math.sqrt((squares - total * total / length) / (length - 1)) * units[column]
+
+
+@kernel
+def _scaled_gap(value: float, centre: float, scale: float) -> float:
+    """Apart from the sums, so that regrouping them cannot multiply out this difference."""
+    return (value - centre) * scale

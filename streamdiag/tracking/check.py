@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,8 @@ from streamdiag.model.text import diagnostic, printable, target
 from streamdiag.model.verdict import MOST_BLOCKERS, Blocker
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS
-from streamdiag.stats.compute import THREADS, column_chunks, joined
-from streamdiag.stats.exact import Exact
+from streamdiag.stats.compute import column_chunks, joined
+from streamdiag.stats.exact import Exact, halves_first
 from streamdiag.stats.pareto import HEAVIEST_TAIL, pareto_k
 from streamdiag.tracking import faults
 from streamdiag.tracking.draws_so_far import DrawsSoFar, thinned
@@ -151,7 +152,7 @@ class RuleCheck(DrawsSoFar):
         self._parts = [mixing_figures, trend_figures, *extra]
         # The column that failed last is the likeliest to fail again, so it is tried first.
         self._slowest: Indices | None = None
-        self._last_failure = -1
+        self.last_failure = -1
 
     def may_pass(self, dropped: int) -> bool:
         """Whether the running figures without `dropped` blocks earn an exact check."""
@@ -315,21 +316,25 @@ class RuleCheck(DrawsSoFar):
         """Measure columns until one fails and `at_least` are done, or until none is left."""
         spec, draws = self.spec, self.accumulator.count
         exact = Exact(spec.chains, draws - burn_in, spec.groups)
+        with_mcse = spec.rule.mcse is not None
         done, parts, failed = [worst_first[:0]], [exact.of(np.empty((spec.chains, 0, 0)))], False
         for slab in self._slabs(worst_first, spec.chains * (draws - burn_in), at_least):
-            values = self.source.columns(spec.chains, burn_in, draws, slab)
+            read = partial(self.source.columns, spec.chains, burn_in, draws, slab)
             done.append(slab)
-            parts.append(exact.of(values, with_mcse=spec.rule.mcse is not None))
+            if len(slab) == 1:  # a long column's first copy is let go before it is ranked
+                parts.append(exact.of_rows(halves_first(read()), with_mcse=with_mcse))
+            else:
+                parts.append(exact.of(read(), with_mcse=with_mcse))
             for measure in missed(self._exact_measures(slab, parts[-1])):
-                self._last_failure, failed = measure.columns[measure.misses()[0]], True
+                self.last_failure, failed = measure.columns[measure.misses()[0]], True
             if failed and sum(map(len, done)) >= at_least:
                 break
         return np.concatenate(done), joined(parts)
 
     def _slabs(self, worst_first: Indices, each: int, at_least: int) -> Iterator[Indices]:
         """Ever more of the worst columns; then the rest in stored order, which reads faster."""
-        order = worst_first[np.argsort(worst_first != self._last_failure, kind="stable")]
-        widest = max(THREADS, _SLAB_VALUES // each)
+        order = worst_first[np.argsort(worst_first != self.last_failure, kind="stable")]
+        widest = max(1, _SLAB_VALUES // each)
         for part in np.split(order, [max(cut, at_least) for cut in (1, 5, 17, 33)]):
             part = np.sort(part)
             yield from (part[first : first + widest] for first in range(0, len(part), widest))

@@ -9,7 +9,9 @@ from streamdiag.model.names import log_density
 from streamdiag.model.spec import DrawSpec
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.blocks import Blocks
-from streamdiag.tracking.running_stats import RunningStats, Source
+from streamdiag.stats.compute import column_chunks
+from streamdiag.stats.energy import ebfmi
+from streamdiag.tracking.running_stats import SPAN_VALUES, RunningStats, Source
 
 
 class DrawsSoFar:
@@ -46,6 +48,14 @@ class DrawsSoFar:
             return None
         draws = range(start, self.count)
         return np.asarray(self.read(thinned(draws, most or len(draws)), np.array([column]))[0])
+
+    def energy_fractions(self, start: int) -> Array | None:
+        """Each chain's E-BFMI from `start` on, if the run has energies."""
+        if (column := self.spec.statistic("energy__")) is None or start >= self.count:
+            return None
+        draws = range(start, self.count)
+        spans = column_chunks(len(draws), self.spec.chains, SPAN_VALUES)
+        return ebfmi(self.read(draws[span], np.array([column]))[0] for span in spans)
 
     def read(self, draws: range, columns: Indices) -> Array:
         return read_columns(self.source, self.spec.chains, draws, columns)

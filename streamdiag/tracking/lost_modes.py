@@ -11,7 +11,7 @@ from streamdiag.model.names import folded
 from streamdiag.model.text import chain_list, printable
 from streamdiag.stats.blocks import Blocks
 from streamdiag.stats.ess import mixing
-from streamdiag.stats.ranks import normal_scores, rank
+from streamdiag.stats.ranks import normal_scores
 from streamdiag.stats.stays import WINDOW, draws_apart, is_on_way_in, level_stays
 from streamdiag.tracking.draws_so_far import DrawsSoFar, thinned
 from streamdiag.tracking.mixing_findings import against, height, trap_depth
@@ -130,8 +130,8 @@ def _candidates(draws: DrawsSoFar, burn_in: int) -> tuple[Indices, range]:
 
 
 def _autocorrelation_time(kept: Array) -> float:
-    scores = rank(kept.reshape(1, -1), normal_scores(kept.size)).scores
-    return max(1.0, float(np.nan_to_num(kept.size / mixing(scores.reshape(1, *kept.shape)).ess[0])))
+    scores, _ = normal_scores(kept[None])
+    return max(1.0, float(np.nan_to_num(kept.size / mixing(scores).ess[0])))
 
 
 def _is_start(draws: DrawsSoFar, chain: int, draw: int) -> bool:

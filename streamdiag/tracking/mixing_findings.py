@@ -18,7 +18,7 @@ from streamdiag.model.text import chain_list, estimate, printable
 from streamdiag.stats.blocks import Blocks
 from streamdiag.stats.degenerate import units_for
 from streamdiag.stats.movement import BLOCKS, Movement, walk_limit
-from streamdiag.stats.ranks import normal_scores, rank
+from streamdiag.stats.ranks import normal_scores
 from streamdiag.stats.rhat import group_members, rhat
 from streamdiag.tracking.draws_so_far import DrawsSoFar
 
@@ -69,9 +69,8 @@ def _variable(name: str) -> str:
 
 def _scores(values: Array) -> tuple[Movement, Movement]:
     """Normal scores, which no scale or heavy tail can distort, and those of the spread."""
-    flat = values.reshape(len(values), -1)
-    _, scores, spread = rank(flat, normal_scores(flat.shape[1]))
-    return Movement(scores.reshape(values.shape)), Movement(spread.reshape(values.shape))
+    scores, spread = normal_scores(values)
+    return Movement(scores), Movement(spread)
 
 
 def against(one: float, other: float) -> str:

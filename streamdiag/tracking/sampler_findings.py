@@ -9,7 +9,7 @@ from streamdiag.model.draws import Array, Indices
 from streamdiag.model.finding import Finding
 from streamdiag.model.names import folded
 from streamdiag.model.text import chain_list, estimate, percent, plural, printable
-from streamdiag.stats.energy import LOWEST_EBFMI, ebfmi
+from streamdiag.stats.energy import LOWEST_EBFMI
 from streamdiag.tracking.draws_so_far import DrawsSoFar, thinned
 from streamdiag.tracking.running_stats import mixing_figures
 
@@ -117,9 +117,8 @@ def _shares(ordered: Array, points: Array) -> Array:
 
 
 def low_energy(draws: DrawsSoFar, start: int) -> Finding | None:
-    if (energy := draws.statistic("energy__", start)) is None:
+    if (figures := draws.energy_fractions(start)) is None:
         return None
-    figures = ebfmi(energy)
     if not (chains := np.flatnonzero(figures < LOWEST_EBFMI).tolist()):
         return None
     worst = float(np.nanmin(figures))
