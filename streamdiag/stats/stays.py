@@ -101,4 +101,4 @@ def is_on_way_in(distances: Array, stay: Stay) -> bool:
         return False
     places = stay.windows[[0, len(stay.windows) // 2, -1]]
     first, middle, last = distances[:, stay.chain, places].T
-    return bool(((first > last + 4) & (middle > last + 2) & (first > middle)).any())
+    return bool(((first > last + 4) & (middle > last + 1) & (first > middle)).any())

@@ -1,5 +1,6 @@
 """Feeds the draws that all chains have to the rule, checkpoint by checkpoint, to a verdict."""
 
+import hashlib
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
@@ -15,6 +16,7 @@ from streamdiag.model.events import (
     Trouble,
 )
 from streamdiag.model.finding import CAUTIONS, Finding
+from streamdiag.model.record import Record
 from streamdiag.model.rule import Rule
 from streamdiag.model.spec import ONE_CHAIN_FACTOR, DrawSpec
 from streamdiag.model.verdict import Blocker, Status, Verdict
@@ -69,13 +71,32 @@ def replay(
     return verdict
 
 
+class TrackerState(Record):
+    """What a tracker remembers besides the draws, as of the checkpoint `checked`."""
+
+    checked: int  # no checkpoint up to this length gave a verdict
+    last_draws: str  # a digest, which shows whether the stored draws are still the same
+    announced: list[tuple[str, int | None]]
+    diagnosed: dict[int, list[str]]
+    faulty_since: list[tuple[str, int | None, int]]
+    converged: bool
+    last_failure: int
+
+
 class Tracker:
     """The verdict depends on the draws and the rule alone, however the draws arrive."""
 
     def __init__(
-        self, spec: DrawSpec, source: Source, stored: Callable[[], int] | None = None
+        self,
+        spec: DrawSpec,
+        source: Source,
+        stored: Callable[[], int] | None = None,
+        resume: TrackerState | None = None,
     ) -> None:
-        """With `stored`, the length that all chains have now, later draws can hold back a pass."""
+        """With `stored`, the length that all chains have now, later draws can hold back a pass.
+
+        `resume`, an earlier tracker's `state()`, spares its checks and its events.
+        """
         self.spec, self._stored = spec, stored
         self.accumulator = Accumulator(spec.chains, len(spec.names), spec.parameters)
         self.check = RuleCheck(spec, self.accumulator, source)
@@ -86,11 +107,35 @@ class Tracker:
         self.chain_faults: list[Blocker] = []
         self.release: int | None = None  # the length set by the first of sequential chains
         self._faulty_since: dict[tuple[str, int | None], int] = {}
-        self._announced: set[Hashable] = set()
+        self._announced: set[tuple[str, int | None]] = set()
         self._diagnosed: dict[int, set[str]] = {}  # the kinds found at each doubling
         self._converged = False
         leads = spec.sequential and spec.chains > 1 and spec.rule.auto_stop
         self._lead = Tracker(_lead_spec(spec), source) if leads else None
+        self.checked = 0
+        is_stored = resume and 0 < resume.checked <= (stored() if stored else resume.checked)
+        if resume and is_stored and resume.last_draws == self._digest(resume.checked):
+            self.checked, self._converged = resume.checked, resume.converged
+            self._announced = set(resume.announced)
+            self._diagnosed = {at: set(kinds) for at, kinds in resume.diagnosed.items()}
+            self._faulty_since = {(kind, chain): at for kind, chain, at in resume.faulty_since}
+            self.check.last_failure = resume.last_failure
+
+    def state(self) -> TrackerState:
+        """For `resume`. Keep it only once the events so far are kept, and never after a verdict."""
+        return TrackerState(
+            checked=self.checked,
+            last_draws=self._digest(self.checked) if self.checked else "",
+            announced=list(self._announced),
+            diagnosed={at: sorted(kinds) for at, kinds in self._diagnosed.items()},
+            faulty_since=[(*subject, at) for subject, at in self._faulty_since.items()],
+            converged=self._converged,
+            last_failure=self.check.last_failure,
+        )
+
+    def _digest(self, count: int) -> str:
+        last = self.check.source.rows(self.spec.chains, count - 1, count)
+        return hashlib.blake2b(last.tobytes(), digest_size=16).hexdigest()
 
     def step(self, counts: Sequence[int], closed: Iterable[int] = ()) -> bool:
         """Do a bounded piece of work, given each chain's length and the lengths of closed chains.
@@ -147,8 +192,11 @@ class Tracker:
             accumulator.add(values, *span)
             if (column := self.spec.statistic("divergent__")) is not None:
                 self.check.note_divergences(values[:, slice(*span), column])
-            if judging and accumulator.count == checkpoint:
+            if judging and accumulator.count == checkpoint > self.checked:
                 self._checkpoint()
+                self.checked = self.checked if self.verdict else checkpoint
+            elif judging and accumulator.count == self.checked:
+                self._watch_faults()
 
     def _checkpoint(self) -> None:
         rule, count = self.spec.rule, self.accumulator.count
@@ -267,12 +315,12 @@ class Tracker:
         """Announce, once, a clear transient that has left no trend."""
         check = self.check
         dropped, is_clear = check.stats.burn_in()
-        if not is_clear or "transient" in self._announced:
+        if not is_clear or _subject("transient") in self._announced:
             return
         burn_in = dropped * self.accumulator.width
         figures = check.stats.figures(dropped, mixing_figures, trend_figures)
         if not missed(check.trends(figures, check.judged(figures, burn_in)[0])[:1]):
-            self._announced.add("transient")
+            self._announced.add(_subject("transient"))
             message = f"The chains had settled by draw {burn_in:,}."
             count = self.accumulator.count
             self.events.append(TransientEnded(burn_in=burn_in, draws=count, message=message))
