@@ -7,13 +7,20 @@ if TYPE_CHECKING:
     from streamdiag.analysis.summary import Summary, summary
     from streamdiag.client.chain import Chain
     from streamdiag.client.run import Run, open, start
-    from streamdiag.model.errors import InputError, MonitorError, StreamdiagError, UndeliveredError
+    from streamdiag.model.errors import (
+        AbandonedError,
+        InputError,
+        MonitorError,
+        StreamdiagError,
+        UndeliveredError,
+    )
     from streamdiag.model.finding import Finding
     from streamdiag.model.rule import Rule
     from streamdiag.model.verdict import Blocker, Verdict
     from streamdiag.tracking.tracker import replay
 
 __all__ = [
+    "AbandonedError",
     "Blocker",
     "Chain",
     "Finding",
@@ -35,7 +42,13 @@ __all__ = [
 _EXPORTS = {
     "client.chain": ("Chain",),
     "client.run": ("Run", "open", "start"),
-    "model.errors": ("InputError", "MonitorError", "StreamdiagError", "UndeliveredError"),
+    "model.errors": (
+        "AbandonedError",
+        "InputError",
+        "MonitorError",
+        "StreamdiagError",
+        "UndeliveredError",
+    ),
     "analysis.summary": ("Summary", "summary"),
     "tracking.tracker": ("replay",),
     "model.finding": ("Finding",),

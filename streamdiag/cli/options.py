@@ -20,6 +20,7 @@ EXIT_CODES = {
     "stopped": 6,
     "ended": 7,
 }
+ABANDONED = 8
 TIMED_OUT = 124
 
 MonitorOption = Annotated[

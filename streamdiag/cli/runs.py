@@ -1,6 +1,7 @@
 """Commands for monitors and their runs."""
 
 import json
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 from typer import Option
 
 from streamdiag.cli.options import (
+    ABANDONED,
     EXIT_CODES,
     TIMED_OUT,
     MonitorOption,
@@ -15,6 +17,7 @@ from streamdiag.cli.options import (
     finish,
     with_rule,
 )
+from streamdiag.model.errors import AbandonedError
 from streamdiag.model.rule import Rule
 from streamdiag.model.text import plural, printable
 from streamdiag.monitor.settings import Settings
@@ -57,7 +60,7 @@ def serve(
     from streamdiag.store.home import Home
 
     settings = Settings(bind, advertise, silent_after=silent_after, keep_free_mb=keep_free)
-    launch.serve(Home(), settings)
+    launch.serve(Home.in_use(), settings)
 
 
 def status(
@@ -107,24 +110,34 @@ def events(
 def wait(
     run: RunArgument,
     timeout: Annotated[float | None, Option(min=0, help="Exit with 124 after this long.")] = None,
+    next_run: Annotated[
+        bool, Option("--next", help="Wait for a run of this name that has not begun yet.")
+    ] = False,
+    keep_waiting: Annotated[
+        bool, Option("--keep-waiting", help="If the run is abandoned, wait for it to be rejoined.")
+    ] = False,
     monitor: MonitorOption = None,
 ) -> None:
     """Block until the verdict.
 
-    Exits with 0 converged, 3 suspect, 4 out_of_budget, 5 failed, 6 stopped or 7 ended.
+    Exits with 0 converged, 3 suspect, 4 out_of_budget, 5 failed, 6 stopped, 7 ended or 8 abandoned.
     """
     from streamdiag.client.observer import Observer
-    from streamdiag.views.status import findings_so_far, showing_progress
 
-    observer = Observer(monitor)
-    run_id = observer.open(run).run
+    observer, began = Observer(monitor), time.monotonic()
     try:
-        with showing_progress(run_id, monitor, in_logs=False):
-            verdict = observer.wait(run_id, timeout)
+        if next_run:  # a script launched together with this command may have been the quicker
+            run_id = observer.next_run(run, timeout, since=time.thread_time())
+            timeout = timeout and max(0.0, timeout - (time.monotonic() - began))
+        else:
+            run_id = observer.open(run).run
+        finish(observer.wait(run_id, timeout, keep_waiting=keep_waiting))
     except TimeoutError as error:
-        typer.echo("\n  ".join([str(error), *findings_so_far(run_id, monitor)]), err=True)
+        typer.echo(error, err=True)
         raise typer.Exit(TIMED_OUT) from None
-    finish(verdict)
+    except AbandonedError as error:
+        print(f"abandoned: {printable(str(error))}")
+        raise typer.Exit(ABANDONED) from None
 
 
 def stop(run: RunArgument, monitor: MonitorOption = None) -> None:
@@ -146,9 +159,7 @@ def rm(
     observer = Observer(monitor)
     # By id where there is one: sent twice, a name would go on to mean an older run.
     found = next((each for each in observer.runs() if run in (each.id, each.name)), None)
-    if found and force and found.state != "damaged":
-        observer.stop(found.id)
-    observer.remove(found.id if found else run)
+    observer.remove(found.id if found else run, force=force)
     print(f"Deleted run {printable(run)}.")
 
 

@@ -26,6 +26,7 @@ from streamdiag.wire import messages as m
 
 _FULL_BYTES = 1 << 19  # a buffer with this much is sent at once
 _BATCH_BYTES = 1 << 20
+_BATCH_CHAINS = 256  # each is a file for the monitor to write, while other runs wait
 _NO_PHASE = object()  # sends the next push the slow way
 
 
@@ -41,7 +42,8 @@ class RunRef:
     limit: float = math.inf
     deadline: float = math.inf  # by the wall clock, which means the same in another process
     notice: str | None = None
-    notice_shown: bool = False
+    notice_shown: str | None = None
+    keep: bool = True  # if not, the run may be deleted while its last draws are on their way
 
     def obey(self, orders: m.Ack) -> None:
         """Take the monitor's orders. A stop or a limit is never lifted."""
@@ -51,7 +53,7 @@ class RunRef:
             self.limit = min(self.limit, orders.limit)
         if orders.seconds_left is not None:
             self.deadline = time.time() + orders.seconds_left
-        self.notice = self.notice or orders.notice
+        self.notice = orders.notice
 
     def adopt(self, other: "RunRef") -> None:
         """Take the orders that another reference to the same run has had."""
@@ -114,6 +116,8 @@ class ChainBuffer:
         self.reported = self._warned = False  # whether the user has seen its error, its warning
         self.abandoned = False  # whether waiting for it has failed for good
         self._copied_at: object = None
+        self._news: list[tuple[str | None, int, int]] = []  # to report: an error, and a position
+        self._failed_at: object = None
         # Written by the sender's thread alone:
         self.registered, self._close_taken = False, self.closed
         self.batched = self.settled = 0
@@ -140,7 +144,7 @@ class ChainBuffer:
     @property
     def pending(self) -> bool:
         """Whether any draw, or the close, has yet to be stored or given up."""
-        untaken = self.waiting_bytes > 0 or self.closed != self._close_taken
+        untaken = self.waiting_bytes > 0 or self.closed != self._close_taken or bool(self._news)
         return untaken or self.settled < self.batched
 
     @property
@@ -174,6 +178,13 @@ class ChainBuffer:
         self._room = 0
         self.closed, self._phase = True, _NO_PHASE
 
+    def report(self, error: str | None) -> None:
+        """After the draws so far, tell the monitor that the sampler has died, or is back."""
+        if not self.closed and self._failed_at != (position := self.position):
+            self._failed_at = position if error else None
+            self._news.append((error, position[0] or 0, position[1]))
+            self._notify(self, True)
+
     def error(self) -> StreamdiagError | None:
         """Why some draws will never be stored. The caller is to show it."""
         if not (self._refusal or self.loss):
@@ -205,9 +216,9 @@ class ChainBuffer:
             self.stop = True
         room = (_FULL_BYTES - self.waiting_bytes) // self._row_bytes
         self._room = room if warmup else min(room, self._next_decisive(count) - count - 1)
-        if run.notice and not run.notice_shown:
-            run.notice_shown = True
-            warnings.warn(run.notice, RuntimeWarning, stacklevel=4)
+        if (notice := run.notice) not in (None, run.notice_shown):
+            run.notice_shown = notice
+            warnings.warn(str(notice), RuntimeWarning, stacklevel=4)
         if self.loss and not self._warned:
             self._warned = True
             warnings.warn(f"{self.loss} Sampling goes on.", RuntimeWarning, stacklevel=4)
@@ -229,6 +240,7 @@ class ChainBuffer:
     def take(self) -> Iterator[Batch]:
         """For the sender: remove what waits, as batches. Each must be settled once."""
         self.registered, closing = True, self.closed and not self._close_taken
+        news = self._news[:]
         draws_end = self._draws.measure()[2]  # first, so that all the warm-up before it is seen
         for queue, end in ((self._warmup, self._warmup.measure()[2]), (self._draws, draws_end)):
             while queue.items[0] < end:
@@ -242,6 +254,11 @@ class ChainBuffer:
                     yield from self._batch(self._warmup.items[0], b"", warmup=True)
                 yield from self._batch(taken, self._joined(blocks), warmup=queue is self._warmup)
                 queue.items[: len(blocks) + 1] = [taken + size]
+        for error, draws, warmup in news:
+            if (draws, warmup) == (self.count, self.position[1]):  # or the sampler has gone on
+                offset = (draws or warmup) * self._row_bytes
+                yield from self._batch(offset, b"", warmup=not draws, error=error)
+        del self._news[: len(news)]
         if closing:
             yield from self._batch(self._draws.items[0], b"", close=True)
             self._close_taken = True
@@ -250,6 +267,8 @@ class ChainBuffer:
         """For the sender: a batch is stored, or `failure` says why it never will be."""
         if failure and failure.code not in ("gap", "unknown_run", "full"):
             self._refusal, self._phase = self._refusal or failure, _NO_PHASE
+        elif failure and failure.code == "unknown_run" and not self.run.keep:
+            pass
         elif failure and (header.rows or (header.close and failure.code != "unknown_run")):
             draws = "warm-up draws" if header.warmup else "draws"
             self._lose(f"{draws} from {header.start} on", failure.message)
@@ -267,7 +286,9 @@ class ChainBuffer:
 
     def release(self) -> bool:
         """For the sender: whether to forget this buffer, which a later push would bring back."""
-        if self.closed or self.run.stop or self.loss or self._refusal or self.holder() is None:
+        has_died = self._failed_at and self._failed_at == self.position
+        is_over = self.closed or self.run.stop or self.loss or self._refusal or has_died
+        if is_over or self.holder() is None:
             self.registered, self._phase = False, _NO_PHASE
             self.registered = self.pending  # looked at last, as a push may have come in between
         return not self.registered
@@ -290,19 +311,23 @@ class ChainBuffer:
 
     def _batch(self, offset: int, payload: bytes, **flags: Any) -> Iterator[Batch]:
         """Nothing after a refusal or a loss, since no draw may follow a gap."""
-        if not (self._refusal or self.loss):
+        each = len(payload) // len(self.chains)
+        for first in range(0, len(self.chains), _BATCH_CHAINS):
+            if self._refusal or self.loss:
+                return
+            chains = self.chains[first : first + _BATCH_CHAINS]
             header = m.Push(
                 run=self.run.id,
                 writer=self.writer,
-                chain=self.chains.start,
-                chains=len(self.chains),
+                chain=chains.start,
+                chains=len(chains),
                 start=offset // self._row_bytes,
                 rows=len(payload) // self._row_bytes,
                 resume=self.resume,
                 **flags,
             )
             self.batched += 1
-            yield Batch(header, payload)
+            yield Batch(header, payload[first * each : (first + len(chains)) * each])
 
 
 # Not a WeakSet, whose callback is Python code that Ctrl-C could land in.

@@ -1,5 +1,6 @@
 """What a sampler holds: it takes draws, and says when to stop."""
 
+import contextlib
 import multiprocessing
 import os
 import struct
@@ -14,7 +15,7 @@ import numpy as np
 from numpy import ndarray
 
 from streamdiag.client.buffer import ChainBuffer, RunRef
-from streamdiag.client.sender import SEND_SECONDS, guard_worker, sender
+from streamdiag.client.sender import SEND_SECONDS, error_text, guard_worker, sender
 from streamdiag.model.errors import InputError, StreamdiagError
 from streamdiag.model.labelled import PLAIN_NUMBERS, in_name_order
 from streamdiag.wire.messages import FLOAT
@@ -92,15 +93,25 @@ class Chain:
         """
         close_chains([self])
 
+    def fail(self, error: BaseException | str) -> None:
+        """Deliver the draws, and report that the sampler has died; `with chain:` does this itself.
+
+        The other chains warn, and the run ends `failed` unless this one rejoins in time.
+        """
+        fail_chains([self], error)
+
     def __enter__(self) -> Self:
         self._entered_in = os.getpid()
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        """A sampler that fails leaves its chain open, to be rejoined."""
-        if error_type:
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        """A sampler that fails or is interrupted leaves its chain open, to be rejoined."""
+        is_ours = self.buffer.used or (self._entered_in == os.getpid() and not self.buffer.copied)
+        if is_ours and isinstance(error, Exception):
+            self.fail(error)
+        elif error is not None:
             flush_or_warn([self])
-        elif self.buffer.used or (self._entered_in == os.getpid() and not self.buffer.copied):
+        elif is_ours:
             self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -136,6 +147,14 @@ def close_chains(chains: Sequence[Chain]) -> None:
     for chain in closing:
         chain.buffer.close()
     sender.flush([chain.buffer for chain in chains])
+
+
+def fail_chains(chains: Sequence[Chain], error: BaseException | str) -> None:
+    """Report the death of these chains' sampler. This never raises over the sampler's error."""
+    with contextlib.suppress(StreamdiagError):
+        for chain in chains:
+            chain.buffer.report(error_text(error))
+    flush_or_warn(chains)
 
 
 def flush_or_warn(chains: Sequence[Chain]) -> None:

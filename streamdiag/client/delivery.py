@@ -10,7 +10,8 @@ from streamdiag.wire import messages as m
 
 _WINDOW_BYTES, _WINDOW_BATCHES = 8 << 20, 256
 _PING_SECONDS, _RETRY_SECONDS = 2.0, 0.5
-_SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 1.0, 8.0
+_OVERDUE_SECONDS = 1.0  # without a reply, before it pings to ask why
+_SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 8.0, 512.0  # before it gives up a socket
 _GAP_TRIES = 10
 # What a monitor acknowledged but had not synced is gone if its machine loses power.
 _KEEP_SECONDS, _KEEP_BYTES = 15.0, 16 << 20
@@ -57,17 +58,27 @@ class Delivery:
             self._recent, self._recent_bytes = deque(), 0
 
     def expired(self, now: float) -> bool:
-        """Whether a reply is overdue. If so, all is sent again, and a new socket should take it."""
-        if self._owed_since is None or now - self._owed_since <= self._timeout:
+        """Whether the monitor has been silent for so long that a new socket should take over.
+
+        Until then nothing is resent unless a reply shows it lost, since a slow monitor would
+        only be slowed further.
+        """
+        silence = 0.0 if self._owed_since is None else now - self._owed_since
+        if silence > _OVERDUE_SECONDS and not self.unanswered:
+            self.unanswered, self.obstacle, self._ping_at = True, _NO_ANSWER, now
+        if silence <= self._timeout:
             return False
         self._timeout = min(2 * self._timeout, _LONGEST_TIMEOUT)
-        self.unanswered, self.obstacle = True, _NO_ANSWER
-        self._owed_since, self._ping_at = None, now
-        self._rewind(now)
+        self.begin_again(now)
         return True
 
+    def begin_again(self, now: float) -> None:
+        """Send everything again, as a new socket must."""
+        self._owed_since, self._ping_at = None, now
+        self._rewind(now)
+
     def outgoing(self, now: float) -> list[list[bytes]]:
-        """The messages to send now. With no batch it pings, to hear a stop across a restart."""
+        """The messages to send now. A ping hears a stop across a restart, and uncovers a loss."""
         self._refill()
         messages = []
         ready = _WINDOW_BATCHES if now >= self._retry_at else 0
@@ -78,8 +89,8 @@ class Delivery:
             self._in_flight.append(sent)
             self._flight_bytes += sent.cost
             messages.append([m.encode(sent.header), payload])
-        if now >= self._ping_at and not self._in_flight:
-            messages.append([m.encode(m.Ping(run=self._run))])
+        if now >= self._ping_at and not messages and (self.unanswered or not self._in_flight):
+            messages.append([m.encode(m.Ping(id=next(self._ids), run=self._run))])
         if messages:
             self._ping_at = now + _PING_SECONDS
             self._owed_since = now if self._owed_since is None else self._owed_since
@@ -91,11 +102,11 @@ class Delivery:
 
     def receive(self, reply: m.Reply, now: float) -> None:
         """Replies come in order, so one that skips a batch shows that something went missing."""
+        if not reply.id:  # new orders, which answer nothing
+            return
         self.unanswered = False
-        if self._in_flight:
+        if self._in_flight and reply.id >= (oldest := self._in_flight[0].header.id):
             failure = reply if isinstance(reply, m.Failure) else None
-            if reply.id < (oldest := self._in_flight[0].header.id):
-                return
             if reply.id > oldest:
                 self._rewind(now)
             elif failure and self._worth_retrying(failure):

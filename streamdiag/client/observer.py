@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import secrets
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -11,11 +13,12 @@ import zmq
 from pydantic import ValidationError
 from zmq.utils.monitor import recv_monitor_message
 
-from streamdiag.client.locator import Locator, MonitorArgument, Socket
+from streamdiag.client.locator import Locator, MonitorArgument, Socket, Stopwatch
 from streamdiag.model.draws import Array
-from streamdiag.model.errors import InputError, MonitorError
+from streamdiag.model.errors import AbandonedError, InputError, MonitorError
 from streamdiag.model.events import Event, VerdictReached
-from streamdiag.model.record import Record, first_problem
+from streamdiag.model.record import LARGEST_FRAME, Record, first_problem
+from streamdiag.model.spec import RunSpec
 from streamdiag.model.status import (
     ParameterDetail,
     ParameterTable,
@@ -23,6 +26,7 @@ from streamdiag.model.status import (
     RunStatus,
     WarmupTraces,
 )
+from streamdiag.model.text import printable
 from streamdiag.model.verdict import Verdict
 from streamdiag.wire import messages as m
 
@@ -33,9 +37,12 @@ R = TypeVar("R", bound=m.Reply)
 TIMEOUT = 10.0
 _ONCE_CONNECTED = 6  # times the timeout; a monitor that is there may be at work on the reply
 _RECONNECT_SECONDS = 1.0
+_POLL_MILLISECONDS = 100
+_NEXT_RUN_SECONDS = 0.2  # between two looks for it
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _WATCHED = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _REFUSED
 _HANG_UPS = 5  # a monitor with another key hangs up in the handshake without a word
+_UNDER_WAY = ("waiting", "warmup", "sampling")
 _START_IT = "Start it with `streamdiag serve`."
 _CHECK_VERSION = "Is it the same version of streamdiag?"
 
@@ -60,13 +67,40 @@ class Observer:
         """Send any request, and return its reply or raise its refusal."""
         return self.exchange(request, expected, timeout)[0]
 
+    def start(self, spec: RunSpec, key: str | None = None) -> m.Opened:
+        """Start a run. Requests with the same `key` start one run between them."""
+        request = m.Start(key=key or secrets.token_hex(16), spec=spec)
+        if len(m.encode(request)) > LARGEST_FRAME:
+            raise InputError(f"The names take over {LARGEST_FRAME >> 20} MiB in all. Shorten them.")
+        if (opened := self.ask(request, m.Opened)).notice:
+            print(f"streamdiag: {printable(opened.notice)}", file=sys.stderr)
+        return opened
+
     def open(self, run: str) -> m.Opened:
         """The run's id, settings and current orders."""
         return self.ask(_built(m.Open, run=run), m.Opened)
 
-    def runs(self) -> list[RunOverview]:
-        """Newest first."""
-        return _given(self.ask(m.GetRuns(), m.Answer).runs)
+    def runs(self, name: str | None = None) -> list[RunOverview]:
+        """All runs, or those with this name, newest first."""
+        runs = _given(self.ask(_built(m.GetRuns, name=name), m.Answer).runs)
+        return [run for run in runs if name in (None, run.name)]  # an older monitor gives all
+
+    def next_run(self, name: str, timeout: float | None = None, since: float = 0.0) -> str:
+        """Block until a run of this name starts, and return its id.
+
+        An unfinished one that started in the last `since` seconds counts too.
+        """
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        before = {
+            run.id for run in self.runs(name) if run.seconds >= since or run.state not in _UNDER_WAY
+        }
+        while True:
+            with contextlib.suppress(Unreachable):
+                if new := [run.id for run in self.runs(name) if run.id not in before]:
+                    return new[-1]
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"No new run {name!r} has started after {timeout:g} s.")
+            time.sleep(_NEXT_RUN_SECONDS)
 
     def status(self, run: str, *, fresh: bool = False) -> RunStatus:
         """With `fresh`, it waits for figures that cover every stored draw."""
@@ -107,28 +141,43 @@ class Observer:
         """None while the run goes on."""
         return self.ask(_built(m.GetVerdict, run=run), m.Answer).verdict
 
-    def wait(self, run: str, timeout: float | None = None) -> Verdict:
-        """Block until the verdict, through any restart of the monitor."""
+    def wait(
+        self, run: str, timeout: float | None = None, *, keep_waiting: bool = False
+    ) -> Verdict:
+        """Block until the verdict, through any restart of the monitor.
+
+        Raises `AbandonedError` once all the samplers have gone, unless told to `keep_waiting`.
+        """
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
             left = max(0.0, deadline - time.monotonic())
             with contextlib.suppress(Unreachable):
-                request = _built(m.GetVerdict, run=run, wait=min(left, 2))
-                if verdict := self.ask(request, m.Answer, max(left, 1)).verdict:
-                    return verdict
+                request = _built(
+                    m.GetVerdict, run=run, wait=min(left, 2), unless_abandoned=not keep_waiting
+                )
+                answer = self.ask(request, m.Answer, max(left, 1))
+                if answer.verdict:
+                    return answer.verdict
+                if answer.abandoned and not keep_waiting:
+                    raise AbandonedError(answer.abandoned)
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"Run {run!r} has no verdict after {timeout:g} s.")
 
     def stop(self, run: str) -> Verdict:
-        """Stop the samplers. A verdict that came first stands."""
+        """Stop the samplers. A verdict that came first stands.
+
+        While the monitor's disk refuses writes, the verdict's first blocker says that it is not
+        recorded.
+        """
         while True:
             self.ask(_built(m.Stop, run=run), m.Ack)  # again each time: a restart forgets it
-            if verdict := self.ask(m.GetVerdict(run=run, wait=2), m.Answer).verdict:
+            answer = self.ask(m.GetVerdict(run=run, wait=2), m.Answer)
+            if verdict := answer.verdict or answer.unrecorded:
                 return verdict
 
-    def remove(self, run: str) -> None:
-        """Delete a run that has its verdict."""
-        self.ask(_built(m.Remove, run=run), m.Ack)
+    def remove(self, run: str, *, force: bool = False) -> None:
+        """Delete a run that is finished or abandoned; with `force`, any, stopping its samplers."""
+        self.ask(_built(m.Remove, run=run, force=force), m.Ack)
 
     def read(
         self, run: str, chains: range, draws: range, columns: int, *, warmup: bool = False
@@ -159,54 +208,66 @@ class Observer:
         locator, timeout = self.locator, min(timeout, self._timeout)
         locator.check_reachable()
         frames = [m.encode(request), *([payload] if payload else [])]
-        deadline, hang_ups = time.monotonic() + timeout, 0
+        waited, hang_ups, monitor = Stopwatch(), 0, None
+        if self._start:
+            locator.take_over()
         while True:
             if self._start:
-                locator.revive()
-            with locator.socket() as dealer, dealer.get_monitor_socket(_WATCHED) as events:
-                try:
-                    outcome = self._attempt(dealer, events, frames, timeout, deadline)
-                finally:
-                    dealer.disable_monitor()
+                monitor = locator.revive() or monitor
+            with self._connected() as (dealer, events):
+                outcome = self._attempt(dealer, events, frames, timeout, waited)
             if isinstance(outcome, list):
                 return _checked(m.decode_reply(outcome[0].bytes), expected), outcome[-1].buffer
+            if monitor:
+                locator.check_started(monitor)
             hang_ups = hang_ups + 1 if outcome == "hung up" else 0
             if outcome == "refused" or (hang_ups >= _HANG_UPS and locator.file):
                 raise MonitorError(
                     f"The monitor at {locator.info.address} does not accept the keys in "
                     f"{locator.file}. Copy its current monitor.json or observer.json."
                 )
-            if time.monotonic() >= deadline:
+            if waited.seconds >= timeout:
                 remedy = _START_IT if locator.file else f"See {locator.log}."
                 raise Unreachable(f"No answer from the monitor at {locator.info.address}. {remedy}")
             if hang_ups:
                 time.sleep(0.1)
             locator.refresh()
 
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[tuple[Socket, Socket]]:
+        """A socket to the monitor, and one for its events."""
+        with self.locator.socket() as dealer, dealer.get_monitor_socket(_WATCHED) as events:
+            try:
+                try:
+                    dealer.connect(self.locator.info.address)
+                except zmq.ZMQError as error:
+                    message = f"Cannot connect to {error}. Check the connection file."
+                    raise MonitorError(message) from None
+                yield dealer, events
+            finally:
+                dealer.disable_monitor()
+
     def _attempt(
-        self, dealer: Socket, events: Socket, frames: list[bytes], timeout: float, deadline: float
+        self, dealer: Socket, events: Socket, frames: list[bytes], timeout: float, waited: Stopwatch
     ) -> list[zmq.Frame] | str:
-        try:
-            dealer.connect(address := self.locator.info.address)
-        except zmq.ZMQError as error:
-            raise MonitorError(f"Cannot connect to {error}. Check the connection file.") from None
         dealer.send_multipart(frames)
         poller = zmq.Poller()
         poller.register(dealer, zmq.POLLIN)
         poller.register(events, zmq.POLLIN)
         # A network may be slow to connect, but a local socket that is there answers at once.
-        patience = _RECONNECT_SECONDS * (1 if address.startswith("ipc://") else 4)
-        until, greeted = min(deadline, time.monotonic() + patience), False
-        while ready := dict(poller.poll(max(1, int(1000 * (until - time.monotonic()))))):
+        patience = _RECONNECT_SECONDS * (1 if self.locator.info.address.startswith("ipc://") else 4)
+        until, greeted = min(timeout, waited.seconds + patience), False
+        while (ready := dict(poller.poll(_POLL_MILLISECONDS))) or waited.seconds < until:
             if dealer in ready:
                 return dealer.recv_multipart(copy=False)
-            event = recv_monitor_message(events)["event"]
-            if event & _REFUSED:
-                return "refused"
-            if event == zmq.EVENT_DISCONNECTED:
-                return "lost" if greeted else "hung up"
-            greeted = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
-            until = time.monotonic() + _ONCE_CONNECTED * timeout if greeted else deadline
+            if events in ready:
+                event = recv_monitor_message(events)["event"]
+                if event & _REFUSED:
+                    return "refused"
+                if event == zmq.EVENT_DISCONNECTED:
+                    return "lost" if greeted else "hung up"
+                greeted = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+                until = waited.seconds + _ONCE_CONNECTED * timeout if greeted else timeout
         return "silent"
 
 

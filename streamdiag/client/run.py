@@ -3,24 +3,27 @@
 import contextlib
 import operator
 import os
-import secrets
-from collections.abc import Hashable, Iterable, Iterator
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from datetime import timedelta
 from typing import Any, Self
 
 from numpy import ndarray
 
 from streamdiag.client.buffer import RunRef
-from streamdiag.client.chain import FLOAT64, Chain, close_chains, flush_or_warn
+from streamdiag.client.chain import FLOAT64, Chain, close_chains, fail_chains, flush_or_warn
+from streamdiag.client.deleted import DeletedRun
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.observer import Observer
-from streamdiag.client.sender import sender
+from streamdiag.client.sender import fatal_error, sender
 from streamdiag.model.draws import Array, Draws
-from streamdiag.model.errors import InputError, StreamdiagError
+from streamdiag.model.errors import AbandonedError, InputError, StreamdiagError
 from streamdiag.model.events import Event
 from streamdiag.model.labelled import in_name_order
-from streamdiag.model.record import LARGEST_FRAME
 from streamdiag.model.rule import Rule
-from streamdiag.model.spec import RunSpec
+from streamdiag.model.spec import REJOIN_SECONDS, RunSpec
 from streamdiag.model.status import ParameterDetail, ParameterRow, RunStatus
 from streamdiag.model.verdict import Verdict
 from streamdiag.wire import messages as m
@@ -38,6 +41,8 @@ def start(
     sequential: bool = False,
     groups: Iterable[Hashable] | None = None,
     max_treedepth: int | None = None,
+    rejoin_within: float | str | timedelta = REJOIN_SECONDS,
+    keep: bool = True,
     monitor: MonitorArgument = None,
 ) -> "Run":
     """Start a run whose draws have a value for each of `names`.
@@ -45,16 +50,16 @@ def start(
     `rule` says when the draws are good enough; the default is `Rule()`. `sequential` declares
     chains that run one after another. `groups` labels each chain, where the chains of a group
     depend on each other. `max_treedepth` is the limit of a `treedepth__` column, if it is not 10.
-    `monitor` is a connection file; without one, your own local monitor is used, and started if
-    need be.
+    If a chain's sampler dies, the run ends `failed` unless it is back within `rejoin_within`:
+    seconds, or a time such as "2h". With `keep=False`, the run is deleted once you have its verdict
+    and either have asked for its draws or have let go of it. `monitor` is a connection file;
+    without one, your own local monitor is used, and started if need be.
     """
     fields: dict[str, Any] = {"name": name, "chains": chains, "sequential": sequential}
-    spec = RunSpec.checked(names, rule, groups, max_treedepth=max_treedepth, **fields)
-    request = m.Start(key=secrets.token_hex(16), spec=spec)
-    if len(m.encode(request)) > LARGEST_FRAME:
-        raise InputError(f"The names take over {LARGEST_FRAME >> 20} MiB in all. Shorten them.")
+    fields |= {"max_treedepth": max_treedepth, "rejoin_within": rejoin_within}
+    spec = RunSpec.checked(names, rule, groups, **fields)
     observer = Observer(monitor)
-    return Run(observer, observer.ask(request, m.Opened), spec, started_here=True)
+    return Run(observer, observer.start(spec), spec, started_here=True, keep=keep)
 
 
 def open(name: str, *, monitor: MonitorArgument = None) -> "Run":
@@ -73,16 +78,23 @@ class Run:
     """
 
     def __init__(
-        self, observer: Observer, opened: m.Opened, spec: RunSpec, started_here: bool
+        self,
+        observer: Observer,
+        opened: m.Opened,
+        spec: RunSpec,
+        started_here: bool,
+        keep: bool = True,
     ) -> None:
         self.id = opened.run
         self.name, self.names, self.chains = spec.name, spec.names, spec.chains
         self.rule, self.groups = spec.rule, spec.groups
         self._observer = observer
+        self._results: Observer | DeletedRun = observer
+        self._deletion: weakref.finalize[..., Run] | None = None
         self._made_from = observer, opened, spec
         self._started_in = os.getpid() if started_here else None
         self._shape = spec.chains, len(spec.names)
-        self._ref = RunRef(observer.locator, self.id, spec.names, spec.rule.min_draws)
+        self._ref = RunRef(observer.locator, self.id, spec.names, spec.rule.min_draws, keep=keep)
         self._ref.obey(opened.orders)
         self._in_step = Chain(self._ref, range(self.chains))  # for `push` and `extend`
         self._handles = {range(self.chains): self._in_step}
@@ -104,7 +116,7 @@ class Run:
             return self._handles.get(chains) or self._handles.setdefault(
                 chains, Chain(self._ref, chains)
             )
-        stored = self._observer.status(self.id).chains[index]
+        stored = (status := self._observer.status(self.id)).chains[index]
         if not (0 <= start <= stored.draws and 0 <= warmup_start <= stored.warmup):
             raise InputError(
                 f"Chain {index} has {stored.draws:,} draws and {stored.warmup:,} warm-up draws "
@@ -113,6 +125,9 @@ class Run:
             )
         self._handles[chains] = Chain(self._ref, chains, int(start), int(warmup_start))
         self._in_step = self._handles[range(self.chains)]  # the same one, in a run of one chain
+        if stored.phase == "failed" or status.state == "abandoned":
+            self._handles[chains].buffer.report(None)  # it is back, however slow its first draw
+            self._handles[chains].flush()
         return self._handles[chains]
 
     def push(self, draws: Any, warmup: bool = False) -> bool:
@@ -133,28 +148,55 @@ class Run:
         """Deliver and close the chains that this process has pushed to, as `Chain.close` does."""
         close_chains(self._used())
 
+    def fail(self, error: BaseException | str) -> None:
+        """As `Chain.fail`, for the chains that this process has pushed to."""
+        fail_chains(self._used(), error)
+
+    def delete_unless_kept(self) -> None:
+        """Delete the run now if it was started with `keep=False`. Call it once you have the draws.
+
+        This never raises: a run that cannot be deleted gives a warning.
+        """
+        if self._is_temporary:
+            self._delete_later()()
+
     @property
     def verdict(self) -> Verdict | None:
         """The verdict, or None while the run goes on."""
-        return self._observer.verdict(self.id)
+        return (verdict := self._results.verdict(self.id)) and self._halted(verdict)
 
-    def wait(self, timeout: float | None = None) -> Verdict:
-        """Block until the verdict; raises `TimeoutError` after `timeout` seconds."""
+    def wait(self, timeout: float | None = None, *, keep_waiting: bool = False) -> Verdict:
+        """Block until the verdict; raises `TimeoutError` after `timeout` seconds.
+
+        Raises `AbandonedError` once all the run's samplers have gone, unless told to
+        `keep_waiting` for them to rejoin.
+        """
+        if isinstance(self._results, DeletedRun):
+            return self._results.verdict(self.id)
+        unsent = [chain for chain in self._used() if chain.buffer.pending]
+        try:
+            return self._halted(self._observer.wait(self.id, timeout, keep_waiting=keep_waiting))
+        except AbandonedError:
+            if not unsent:
+                raise
+        flush_or_warn(unsent)  # these draws rejoin the run
         return self._halted(self._observer.wait(self.id, timeout))
 
     def stop(self) -> Verdict:
         """Stop the samplers and keep the draws. A verdict that came first stands."""
+        if isinstance(self._results, DeletedRun):
+            return self._results.verdict(self.id)
         flush_or_warn(self._used())
         return self._halted(self._observer.stop(self.id))
 
     def events(self, follow: bool = False) -> Iterator[Event]:
         """Past events; with `follow`, then live ones up to the verdict."""
-        return self._observer.events(self.id, follow=follow)
+        return self._results.events(self.id, follow=follow)
 
     def status(self) -> RunStatus:
         """Each chain's progress, each condition beside its target, and what blocks the stop."""
         flush_or_warn(self._used())
-        return self._observer.status(self.id, fresh=True)
+        return self._results.status(self.id, fresh=True)
 
     def parameters(
         self, match: str = "", window: int = 1024, lags: int = 100
@@ -181,13 +223,16 @@ class Run:
         whatever the others' lengths; `warmup` gives the warm-up draws instead.
         """
         flush_or_warn(self._used())
-        status = self._observer.status(self.id)
+        status = self._results.status(self.id)
         chains = range(self.chains) if chain is None else range(self.chain(chain).index, chain + 1)
         stored = [status.chains[index] for index in chains]
         span = range(min(each.warmup if warmup else each.draws for each in stored))
         if status.verdict and not (all or warmup):
             span = range(status.verdict.burn_in, status.verdict.draws)
-        return self._observer.read(self.id, chains, span, len(self.names), warmup=warmup)
+        if status.verdict and self._is_temporary and self._results is self._observer:
+            self._results = DeletedRun(self._observer, self.id, len(self.names))
+            self.delete_unless_kept()
+        return self._results.read(self.id, chains, span, len(self.names), warmup=warmup)
 
     def load(self) -> Draws:
         """Every draw that all the chains have, with names and verdict, for summaries and views."""
@@ -205,18 +250,21 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
         if error_type is None:
             self.close()
-            return
-        flush_or_warn(self._used())
-        if self._started_in == os.getpid():
+        elif self._started_in != os.getpid() and details and isinstance(details[0], Exception):
+            self.fail(details[0])
+        else:
+            flush_or_warn(self._used())
+        if error_type and self._started_in == os.getpid():
             with contextlib.suppress(StreamdiagError):
                 self._observer.ask(m.Stop(run=self.id), m.Ack, timeout=3)
-                self._halted(self._observer.stop(self.id))
+                self._observer.stop(self.id)
+                self._halt()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (*self._made_from, False), self._ref
+        return Run, (*self._made_from, False, self._ref.keep), self._ref
 
     def __setstate__(self, ref: RunRef) -> None:
         self._ref.adopt(ref)
@@ -237,8 +285,35 @@ class Run:
             )
         return values
 
+    @property
+    def _is_temporary(self) -> bool:
+        return not self._ref.keep and self._started_in == os.getpid()
+
+    def _delete_later(self) -> Callable[[], object]:
+        """Delete the run when this object goes, or sooner if the result is called."""
+        if not self._deletion:
+            self._deletion = weakref.finalize(self, _delete, self._observer, self.id, os.getpid())
+        return self._deletion
+
     def _halted(self, verdict: Verdict) -> Verdict:
+        self._halt()
+        if self._is_temporary:
+            self._delete_later()
+        return verdict
+
+    def _halt(self) -> None:
         self._ref.stop = True
         for chain in self._used():
             chain.buffer.recheck()
-        return verdict
+
+
+def _delete(observer: Observer, run: str, owner: int) -> None:
+    """A program that crashes may not have saved its result, so it leaves the run."""
+    if os.getpid() != owner or (fatal_error() and not threading.main_thread().is_alive()):
+        return
+    try:
+        observer.remove(run, force=True)
+    except InputError:
+        pass  # someone has deleted it already
+    except (StreamdiagError, OSError) as error:
+        warnings.warn(f"Run {run} is not deleted. {error}", RuntimeWarning, stacklevel=2)

@@ -9,12 +9,14 @@ import atexit
 import contextlib
 import multiprocessing
 import os
+import secrets
 import shlex
 import shutil
 import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -27,9 +29,10 @@ from pydantic import ValidationError
 
 from streamdiag.client.buffer import ChainBuffer, RunRef, live_buffers
 from streamdiag.client.delivery import Delivery
-from streamdiag.client.locator import MonitorArgument, Socket
+from streamdiag.client.locator import MonitorArgument, Socket, Stopwatch
 from streamdiag.client.observer import Observer
-from streamdiag.model.errors import InputError, StreamdiagError, UndeliveredError
+from streamdiag.model.errors import InputError, MonitorError, StreamdiagError, UndeliveredError
+from streamdiag.model.text import printable
 from streamdiag.store.outbox import saved_batches
 from streamdiag.wire import messages as m
 
@@ -51,12 +54,14 @@ class _Connection:
         self.run, self.delivery = run, Delivery(run.id)
         self.socket: Socket | None = None
         self.gave_up_at = -1  # the delivery's progress when a wait last failed
-        self._shared: tuple[bool, float, bool] | None = None
+        self._shared: object = None
+        self._address: str | None = None
+        self._identity = secrets.token_hex(16).encode()  # lets the monitor tell if we are there
 
     def receive(self, now: float) -> None:
         """Take the replies that have come."""
         while self.socket and cast(int, self.socket.get(zmq.EVENTS)) & _READABLE:
-            with contextlib.suppress(ValidationError):  # it then counts as lost
+            with contextlib.suppress(MonitorError):  # it then counts as lost
                 reply = m.decode_reply(self.socket.recv())
                 if isinstance(reply, m.Ack):
                     self.run.obey(reply)
@@ -68,7 +73,7 @@ class _Connection:
     def share_orders(self, *, even_unchanged: bool = False) -> None:
         """Buffers that were unpickled, or opened anew, each have their own `RunRef`."""
         run = self.run
-        orders = run.stop, run.limit, time.time() > run.deadline
+        orders = run.stop, run.limit, run.notice, time.time() > run.deadline
         if even_unchanged or orders != self._shared:
             self._shared = orders
             for buffer in self.delivery.buffers.values():
@@ -80,11 +85,16 @@ class _Connection:
         """Send what is due, without waiting."""
         if self.delivery.expired(now):
             self.close()
+        if self.socket and self._address != self.run.locator.info.address:
+            self.close()
+            self.delivery.begin_again(now)
         for frames in self.delivery.outgoing(now):
             with contextlib.suppress(zmq.ZMQError):  # it then counts as lost
                 if self.socket is None:
                     self.socket = self.run.locator.socket()
-                    self.socket.connect(self.run.locator.info.address)
+                    self.socket.routing_id = self._identity
+                    self._address = self.run.locator.info.address
+                    self.socket.connect(self._address)
                 self.socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
 
     def close(self) -> None:
@@ -149,16 +159,14 @@ class _Sender:
             waiting[0].run.locator.check_reachable()
             connection = self._call(partial(self._take, waiting))
             wanted = [(buffer, buffer.batched) for buffer in waiting]
-            waited, progress = 0.0, connection.delivery.progress
+            stalled, progress = Stopwatch(), connection.delivery.progress
             while wanted := [(buffer, n) for buffer, n in wanted if buffer.settled < n]:
                 if progress != connection.delivery.progress:
-                    waited, progress = 0.0, connection.delivery.progress
-                failed_before = connection.gave_up_at == progress
+                    stalled, progress = Stopwatch(), connection.delivery.progress
+                waited, failed_before = stalled.seconds, connection.gave_up_at == progress
                 if waited > (_CLOSE_AGAIN_SECONDS if failed_before else patience or _CLOSE_SECONDS):
                     self._call(partial(connection.save, waiting))
-                began = time.monotonic()
                 time.sleep(min(0.02, 0.0002 + waited / 10))
-                waited += min(0.5, time.monotonic() - began)  # time spent suspended does not count
         for buffer in buffers:
             if error := buffer.error():
                 raise error
@@ -177,8 +185,12 @@ class _Sender:
 
     def finish(self) -> None:
         """At exit. Ctrl-C shortens the wait, after which the draws are left on disk."""
+        error = fatal_error()
         for patience in (None, _CLOSE_AGAIN_SECONDS, _CLOSE_AGAIN_SECONDS):
             with contextlib.suppress(KeyboardInterrupt):
+                for buffer in live_buffers() if isinstance(error, Exception) else ():
+                    if buffer.used and not (buffer.run.stop or buffer.copied):
+                        buffer.report(error_text(error))
                 self.flush_all(patience)
                 if self._connections:  # no socket may be in use while the interpreter shuts down
                     self._call(self._forget_all)
@@ -265,6 +277,18 @@ class _Sender:
             for buffer in connection.delivery.buffers.values():
                 if buffer.pending:
                     buffer.abandon()
+
+
+def fatal_error() -> BaseException | None:
+    """At exit, the exception that ends this program. At a prompt, none does."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def error_text(error: object) -> str:
+    """An exception or a message, on one line that the monitor accepts."""
+    if isinstance(error, BaseException):
+        error = "".join(traceback.format_exception_only(error))
+    return printable(" ".join(str(error).split()))[: m.LONGEST_ERROR] or "no cause was given"
 
 
 def _key(run: RunRef) -> _Key:

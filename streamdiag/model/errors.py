@@ -21,6 +21,10 @@ class UndeliveredError(MonitorError):
     """A chain was closed while some of its draws had not reached the monitor."""
 
 
+class AbandonedError(StreamdiagError):
+    """A run has no verdict and all its samplers have gone. A sampler can still rejoin it."""
+
+
 class MissingExtraError(InputError, ImportError):
     """An optional dependency is not installed."""
 

@@ -1,9 +1,10 @@
 """The events of a run, as published and as logged in its folder."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, SerializeAsAny, TypeAdapter, ValidationError, WrapValidator
 
 from streamdiag.model.finding import Finding
 from streamdiag.model.record import Record
@@ -51,7 +52,7 @@ class ConvergenceLost(_Event):
 
 class Trouble(_Event):
     type: Literal["trouble"] = "trouble"
-    kind: str  # a finding's, or silent, never_started or disk_full
+    kind: str  # a finding's, or silent, never_started, chain_failed, cannot_judge or disk_full
     chain: int | None = None
     parameter: str | None = None
     draws: int
@@ -70,6 +71,24 @@ class Trouble(_Event):
         )
 
 
+class Abandoned(_Event):
+    """Every sampler has gone, and there is no verdict."""
+
+    type: Literal["abandoned"] = "abandoned"
+    draws: int
+
+
+class Rejoined(_Event):
+    """A chain that had failed is back, or with no `chain`, a sampler of an abandoned run."""
+
+    type: Literal["rejoined"] = "rejoined"
+    chain: int | None = None
+
+
+class LaterEvent(_Event):
+    """An event of a type that a later version has added."""
+
+
 class VerdictReached(_Event):
     type: Literal["verdict"] = "verdict"
     verdict: Verdict
@@ -80,7 +99,7 @@ class VerdictReached(_Event):
         return cls(verdict=verdict, message=verdict.headline)
 
 
-Event = Annotated[
+_KnownEvent = Annotated[
     RunStarted
     | ChainStarted
     | ChainClosed
@@ -88,9 +107,26 @@ Event = Annotated[
     | Converged
     | ConvergenceLost
     | Trouble
+    | Abandoned
+    | Rejoined
     | VerdictReached,
     Field(discriminator="type"),
 ]
+
+
+def _known_or_later(given: Any, known: Callable[[Any], Any]) -> Any:
+    try:
+        return known(given)
+    except ValidationError as error:
+        if error.errors()[0]["type"] != "union_tag_invalid":
+            raise
+        return LaterEvent.model_validate(given)
+
+
+if TYPE_CHECKING:
+    Event = _KnownEvent | LaterEvent
+else:
+    Event = SerializeAsAny[Annotated[_KnownEvent, WrapValidator(_known_or_later)]]
 
 
 @cache
@@ -103,6 +139,8 @@ def identities(event: Event) -> set[str]:
 
     A slow or stuck chain may be found in warm-up and again after it, and is news only once.
     """
+    if isinstance(event, Abandoned | Rejoined) or getattr(event, "kind", "") == "chain_failed":
+        return set()  # these can truly happen again, and no rebuilding repeats them
     if isinstance(event, Trouble) and event.kind == "slow_chain":
         return {event.kind}
     if isinstance(event, Trouble) and event.kind == "stuck":

@@ -26,7 +26,27 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
+def past_limit(error: ValidationError) -> str | None:
+    """If the first problem is that something is too large, a sentence that says so."""
+    problem = error.errors(include_url=False)[0]
+    place = next((part for part in reversed(problem["loc"]) if isinstance(part, str)), "It")
+    given, bounds = problem["input"], problem.get("ctx", {})
+    if problem["type"] == "less_than_equal":
+        return f"{place} is {given!s:.30}, and the limit is {bounds['le']:,}. Give a lower number."
+    if problem["type"] == "too_long":
+        count = f"{len(given):,} entries"
+        return f"{place} has {count}, and the limit is {bounds['max_length']:,}. Give fewer."
+    if problem["type"] == "string_too_long":
+        return (
+            f"{given[:30]!r}... in {place} has {len(given):,} characters, and the limit is "
+            f"{bounds['max_length']:,}. Shorten it."
+        )
+    return None
+
+
 def first_problem(error: ValidationError) -> str:
+    if limit := past_limit(error):
+        return limit
     problem = error.errors(include_url=False, include_input=False)[0]
     place = ".".join(map(str, problem["loc"]))
     return f"{place}: {problem['msg'].removeprefix('Value error, ')}".removeprefix(": ")[:500]

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from streamdiag.model.errors import InputError
-from streamdiag.model.record import LONGEST_NAME, MOST_PATTERNS, Record
+from streamdiag.model.record import LONGEST_NAME, MOST_PATTERNS, Record, past_limit
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400}
 _DRAWS_IN_A_TIME = 100_000
 
 
-def _as_seconds(value: object) -> object:
+def as_seconds(value: object) -> object:
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, str) and (match := re.fullmatch(r"([\d.]+) ?(s|m|min|h|d)", value)):
@@ -58,7 +58,7 @@ class Rule(Record):
     only: Patterns = Field(default=(), description="Judge only parameters matching this pattern.")
     ignore: Patterns = Field(default=(), description="Leave out parameters matching this pattern.")
     max_draws: int | None = Field(default=None, ge=1, description="Most draws a chain.")
-    max_time: Annotated[float | None, BeforeValidator(_as_seconds)] = Field(
+    max_time: Annotated[float | None, BeforeValidator(as_seconds)] = Field(
         default=None, gt=0, description="Longest run: seconds, or a time such as 90m, 12h or 7d."
     )
     max_divergences: int | None = Field(
@@ -94,7 +94,7 @@ def _explain(error: ValidationError) -> str:
     name = str(problem["loc"][0])
     if name not in Rule.model_fields:
         return f"A rule has no setting {name[:50]!r}. Choose from {', '.join(Rule.model_fields)}."
-    return (
+    return past_limit(error) or (
         f"The rule cannot take {name}={problem['input']!r:.80}. {problem['msg']}. "
         f"({Rule.model_fields[name].description})"
     )

@@ -1,6 +1,8 @@
 """What a rule is applied to: columns and chains, and for a run also a name and limits."""
 
+import contextlib
 import json
+import math
 import shlex
 import warnings
 from collections import Counter
@@ -10,7 +12,7 @@ from functools import cached_property
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from streamdiag.model.draws import Indices
 from streamdiag.model.errors import InputError
@@ -23,13 +25,14 @@ from streamdiag.model.record import (
     Record,
     first_problem,
 )
-from streamdiag.model.rule import Rule, checked_rule
+from streamdiag.model.rule import Rule, as_seconds, checked_rule
 from streamdiag.model.text import listing, printable
 
 Name = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
 
 INTERFACE = ContextVar("interface", default="python")
 ONE_CHAIN_FACTOR = 1.5  # times the ESS, since no second chain can check the first
+REJOIN_SECONDS = 30.0
 _TIMES_PER_WALKER = 50  # autocorrelation times, for a chain that depends on others
 
 
@@ -178,6 +181,17 @@ class RunSpec(DrawSpec):
     names: tuple[Name, ...] = Field(min_length=1, max_length=MOST_COLUMNS, fail_fast=True)
     chains: int = Field(ge=1, le=MOST_CHAINS)
     groups: tuple[int, ...] | None = Field(default=None, max_length=MOST_CHAINS)
+    rejoin_within: float = REJOIN_SECONDS  # after which a dead chain ends the run
+
+    @field_validator("rejoin_within", mode="before")
+    @classmethod
+    def _check_time(cls, given: Any) -> float:
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if 0 <= (seconds := float(as_seconds(given))) < math.inf:  # type: ignore[arg-type]
+                return seconds
+        raise ValueError(
+            f"{given!r:.80} is not a time. Give seconds, or one such as 90m, 2h or 7d."
+        )
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:

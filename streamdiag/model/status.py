@@ -9,8 +9,8 @@ from streamdiag.model.record import LONGEST_NAME, Figure, Record
 from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Blocker, Status, Verdict
 
-State = Literal["waiting", "warmup", "sampling", "idle", "damaged"] | Status
-Phase = Literal["waiting", "warmup", "sampling", "silent", "closed"]
+State = Literal["waiting", "warmup", "sampling", "idle", "abandoned", "newer", "damaged"] | Status
+Phase = Literal["waiting", "warmup", "sampling", "silent", "failed", "closed"]
 
 
 class Condition(Record):

@@ -16,6 +16,7 @@ from streamdiag.monitor.settings import Settings
 from streamdiag.monitor.sockets import Context, Listener, MonitorKeys, ask_to_leave
 from streamdiag.store.home import Home
 from streamdiag.wire.connection import ConnectionInfo, read_connection, write_private
+from streamdiag.wire.messages import RELEASE
 
 log = logging.getLogger("streamdiag")
 
@@ -49,6 +50,7 @@ def _listen(home: Home, settings: Settings) -> None:
         host=home.host,
         pid=os.getpid(),
         on_demand=settings.on_demand,
+        release=RELEASE,
     )
     files = {home.host_folder / "monitor.json": local}
     shared = home.root / "monitor.json"

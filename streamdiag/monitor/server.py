@@ -337,7 +337,10 @@ class Server:
         run = None
         with contextlib.suppress(Refusal):  # a damaged run can always go
             run = self._registry.get(folder.id, writing=False)
-        if run and not (run.verdict or run.tracking_problem or (run.ending and run.write_error)):
+        if run and request.force:
+            run.end("stopped")
+            run.advance(time.monotonic())
+        elif run and not (run.verdict or run.tracking_problem or (run.ending and run.write_error)):
             raise Refusal(
                 "invalid",
                 f"Run {request.run!r} has no verdict yet. Stop it first, or use `rm --force`.",

@@ -279,7 +279,8 @@ class Journal:
     def add(self, events: Iterable[Event]) -> None:
         """Write these events, after any that an `error` has kept waiting."""
         for event in events:
-            if not (keys := identities(event)) <= self._known:  # a rebuilt run repeats its events
+            keys = identities(event)
+            if not (keys and keys <= self._known):  # a rebuilt run repeats its events
                 self._known |= keys
                 stamp = {"seq": len(self._written) + len(self._unwritten), "time": time.time()}
                 self._unwritten.append(event.model_copy(update=stamp))

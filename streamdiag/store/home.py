@@ -6,9 +6,11 @@ import socket
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 from urllib.parse import quote
 
 from streamdiag.model.errors import MonitorError
+from streamdiag.wire.connection import is_listening, published
 
 _LONGEST_SOCKET_PATH = 100  # bytes; Linux allows 107 and macOS 103
 
@@ -27,6 +29,15 @@ class Home:
 
     root: Path = field(default_factory=_default_root)
     host: str = field(default_factory=socket.gethostname)
+
+    @classmethod
+    def in_use(cls) -> Self:
+        """The user's home. If this host was renamed while its monitor ran, under the old name."""
+        if not is_listening((home := cls()).socket_path):
+            for info in map(published, home.root.glob("hosts/*/monitor.json")):
+                if info and is_listening(info.address.removeprefix("ipc://")):
+                    return cls(home.root, info.host)
+        return home
 
     def private(self, *parts: str) -> Path:
         """A folder that only its owner can enter, made if need be."""

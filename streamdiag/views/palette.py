@@ -21,6 +21,8 @@ STATES = {
     "warmup": ("◌", ACCENT),
     "sampling": ("●", ACCENT),
     "idle": ("○", WARN),
+    "abandoned": ("○", BAD),
+    "newer": ("?", WARN),
     "silent": ("!", BAD),
     "closed": ("■", QUIET),
     "converged": ("✓", GOOD),

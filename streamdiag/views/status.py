@@ -35,7 +35,7 @@ from streamdiag.model.text import (
 from streamdiag.model.verdict import Blocker
 from streamdiag.views.palette import BAD, QUIET, STATES
 
-UNFINISHED = ("waiting", "warmup", "sampling", "idle")
+UNFINISHED = ("waiting", "warmup", "sampling", "idle", "abandoned")
 PASSED = ("converged", "suspect")
 _MOST_CHAINS = 16
 _MOST_BLOCKERS = 6

@@ -1,6 +1,7 @@
 """The connection file: where a monitor listens, and the keys that it accepts."""
 
 import os
+import socket
 import tempfile
 from pathlib import Path
 
@@ -22,6 +23,7 @@ class ConnectionInfo(Record):
     host: str = ""
     pid: int = 0
     on_demand: bool = False
+    release: int = 1
     server_key: str | None = Field(default=None, pattern=_Z85_KEY)
     keys: KeyPair | None = None
 
@@ -39,6 +41,38 @@ def read_connection(path: Path) -> ConnectionInfo:
             f"{path} is not a connection file ({first_problem(error)}). "
             "Give the monitor.json or observer.json that `streamdiag serve` wrote."
         ) from None
+
+
+def published(path: Path) -> ConnectionInfo | None:
+    """What a connection file says, if it is there and sound."""
+    try:
+        return read_connection(path)
+    except MonitorError:
+        return None
+
+
+def only_ipv6(host: str) -> bool:
+    """Whether this address or name needs ZeroMQ's IPv6 option, which would make it shun IPv4."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return ":" in host
+    return all(family == socket.AF_INET6 for family, *_ in found)
+
+
+def tcp_host(address: str) -> str:
+    return address.removeprefix("tcp://").rpartition(":")[0]
+
+
+def is_listening(path: str | Path) -> bool:
+    """Whether a process of this machine accepts connections on this Unix socket."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(0.1)
+        try:
+            probe.connect(str(path))
+        except OSError:
+            return False
+        return True
 
 
 def write_private(path: Path, content: bytes, *, durable: bool = False) -> None:

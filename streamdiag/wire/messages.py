@@ -1,13 +1,16 @@
 """Requests and replies: a JSON header frame, then for draws a frame of little-endian float64."""
 
+import contextlib
+import json
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.model.events import Event
 from streamdiag.model.record import MOST_CHAINS, Record, first_problem
+from streamdiag.model.rule import Rule
 from streamdiag.model.spec import Name, RunSpec
 from streamdiag.model.status import (
     DetailQuery,
@@ -22,6 +25,8 @@ from streamdiag.model.status import (
 from streamdiag.model.verdict import Verdict
 
 VERSION = 1
+RELEASE = 2  # counts the releases of streamdiag, so that two can tell which is the older
+LONGEST_ERROR = 1_000  # characters
 FLOAT = "<f8"
 MOST_READ_VALUES = 1 << 21
 
@@ -43,6 +48,7 @@ class Refusal(Exception):
 class Message(Record):
     v: int = VERSION
     id: Count = 0  # a reply repeats its request's; a notice has 0
+    release: Count = Field(default=1, exclude=True)  # its sender's; `encode` writes ours
 
 
 class AboutRun(Message):
@@ -72,6 +78,7 @@ class Push(AboutRows):
     writer: Token
     resume: bool = False
     close: bool = False
+    error: str | None = Field(default=None, max_length=LONGEST_ERROR)  # what its sampler died of
 
 
 class Ping(AboutRun):
@@ -84,6 +91,7 @@ class Stop(AboutRun):
 
 class Remove(AboutRun):
     type: Literal["remove"] = "remove"
+    force: bool = False  # even if it has no verdict
 
 
 class Leave(Message):
@@ -94,6 +102,7 @@ class Leave(Message):
 
 class GetRuns(Message):
     type: Literal["runs"] = "runs"
+    name: Name | None = None
 
 
 class GetStatus(AboutRun):
@@ -110,6 +119,7 @@ class GetEvents(AboutRun):
 class GetVerdict(AboutRun):
     type: Literal["verdict"] = "verdict"
     wait: float = Field(default=0, ge=0, le=5)  # seconds
+    unless_abandoned: bool = False  # do not wait for a run that is
 
 
 class GetTable(AboutRun):
@@ -145,6 +155,7 @@ class Opened(Message):
     orders: Ack
     spec: RunSpec | None = None  # left out for the client that sent it
     warnings: list[str] = []  # for that client's user: settings that have no effect
+    notice: str | None = None  # also for that user: the stored runs take much space
 
 
 class Failure(Message):
@@ -155,7 +166,12 @@ class Failure(Message):
     def error(self) -> InputError | MonitorError:
         """The exception that a client's user gets."""
         users = self.code in ("invalid", "unknown_run", "gap", "conflict")
-        return (InputError if users else MonitorError)(self.message)
+        skew = (
+            f" {which_to_upgrade(self)}"
+            if self.code == "invalid" and self.release != RELEASE
+            else ""
+        )
+        return (InputError if users else MonitorError)(self.message + skew)
 
 
 class Answer(Message):
@@ -169,6 +185,8 @@ class Answer(Message):
     parameters: ParameterTable | None = None
     parameter: ParameterDetail | None = None
     warmup: WarmupTraces | None = None
+    abandoned: str | None = None  # with no verdict: a sentence, if all the samplers have gone
+    unrecorded: Verdict | None = None  # with no verdict: a stop that the disk refuses to take
 
 
 Writing = Start | Push | Ping | Stop | Remove
@@ -185,11 +203,43 @@ _replies = TypeAdapter[Reply](Annotated[Reply, Field(discriminator="type")], con
 
 
 def encode(message: Message) -> bytes:
-    return message.model_dump_json().encode()
+    """A start leaves out the rule's defaults, since an older monitor may not know them all."""
+    unsaid = (
+        {"spec": {"rule": defaults_in(message.spec.rule)}} if isinstance(message, Start) else None
+    )
+    return b'{"release":%d,' % RELEASE + message.model_dump_json(exclude=unsaid).encode()[1:]
+
+
+def defaults_in(rule: Rule) -> set[str]:
+    """The settings that are at their defaults."""
+    return {name for name, value in rule if value == Rule.model_fields[name].default}
+
+
+def drop_later_settings(holder: dict[str, Any]) -> list[str]:
+    """Take from `holder["rule"]` the settings that this version lacks, and return their names."""
+    later = [name for name in holder.get("rule", ()) if name not in Rule.model_fields]
+    for name in later:
+        del holder["rule"][name]
+    return later
 
 
 def decode_reply(header: bytes) -> Reply:
-    return _replies.validate_json(header)
+    """Raises `MonitorError` for one that this version cannot read."""
+    with contextlib.suppress(ValidationError):
+        return _replies.validate_json(header)
+    try:
+        fields = json.loads(header)
+        drop_later_settings(fields.get("spec") or fields.get("status") or {})
+        return _replies.validate_python(fields)
+    except (ValueError, TypeError, AttributeError):
+        remedy = which_to_upgrade(version_and_id(header))
+        raise MonitorError(f"The monitor's reply cannot be read. {remedy}") from None
+
+
+def which_to_upgrade(reply: Message) -> str:
+    if reply.release < RELEASE:
+        return "The monitor runs an older version of streamdiag: upgrade it, and start it again."
+    return "The monitor runs a later version of streamdiag: upgrade this one."
 
 
 def decode_request(frames: Sequence[bytes | memoryview]) -> tuple[Request, memoryview]:

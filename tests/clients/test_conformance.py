@@ -78,7 +78,7 @@ def test_requests_use_only_documented_fields_and_frames(client, relay):
     sent = {False: 0, True: 0}
     for header, frames in relay.requests:
         (row,) = re.findall(rf"^\| `{header['type']}` \|.*\| `(?:ack|opened|answer)`", page, re.M)
-        assert set(header) - {"v", "id", "type"} <= set(re.findall(r"`(\w+)`", row))
+        assert set(header) - {"v", "id", "type", "release"} <= set(re.findall(r"`(\w+)`", row))
         assert header["v"] == 1
         if header["type"] == "push":
             assert len(b"".join(frames)) == 8 * 2 * header["rows"]

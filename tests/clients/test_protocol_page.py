@@ -30,10 +30,11 @@ def test_the_page_s_own_client_reaches_the_verdict_of_replay():
         ("columns of a run", model.MOST_COLUMNS),
         ("chains of a run", model.MOST_CHAINS),
         ("chains times columns", model.MOST_SERIES),
-        ("unfinished runs on a monitor", model.MOST_LIVE_RUNS),
+        ("runs with samplers on a monitor", model.MOST_LIVE_RUNS),
         ("a name or pattern", model.LONGEST_NAME),
         ("in `ignore`", model.MOST_PATTERNS),
         ("bytes in a frame", model.LARGEST_FRAME),
+        ("in `error`", messages.LONGEST_ERROR),
         ("one `read`", messages.MOST_READ_VALUES),
     ],
 )
