@@ -53,6 +53,7 @@ def sample(
     keeps_warmup = options.get("save_warmup", False)
 
     with Session(name or model.name, rule, monitor, progress, draws) as session:
+        session.max_treedepth = options.get("max_treedepth")
         options |= {
             "chains": chains,
             "parallel_chains": chains,  # or some chains would not start until others end

@@ -15,7 +15,7 @@ from streamdiag.model.verdict import Verdict
 with needing("numpyro"):
     import jax
     import jax.numpy as jnp
-    from numpyro.infer import MCMC
+    from numpyro.infer import MCMC, NUTS
     from numpyro.util import is_prng_key, nested_attrgetter
 
     from streamdiag.adapters.jax_chunks import (
@@ -31,6 +31,8 @@ _STATISTICS = {
     "diverging": "divergent__",
     "energy": "energy__",
     "accept_prob": "accept_stat__",
+    "step_size": "stepsize__",
+    "depth": "treedepth__",
     "num_steps": "n_leapfrog__",
 }
 _MAPPERS: dict[str, Mapper] = {
@@ -83,6 +85,8 @@ def sample_in(
     across = method if callable(method) else _MAPPERS.get(method)
     state = _first_state(mcmc, rng_key, init_params, is_vectorised=across is None)
 
+    session.max_treedepth = _depth_limit(sampler)
+    has_trees = session.max_treedepth is not None
     own = sampler.sample_field
     asked = dict.fromkeys([*sampler.default_fields, *extra_fields])
     dropped = [field.removeprefix(f"~{own}.") for field in asked if field.startswith(f"~{own}.")]
@@ -99,7 +103,7 @@ def sample_in(
         watched, samples = (sites if across else jax.vmap(sites))(nested_attrgetter(own)(state))
         extra = {field: nested_attrgetter(field)(state) for field in fields}
         shape = () if across else (chains,)
-        return Outputs(watched, _statistics(state, shape), (samples, extra))
+        return Outputs(watched, _statistics(state, shape, has_trees), (samples, extra))
 
     draws, state = run_chunks(
         session,
@@ -139,9 +143,21 @@ def _first_state(mcmc: Any, rng_key: Any, init_params: Tree, *, is_vectorised: b
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], state) if chains == 1 else state
 
 
-def _statistics(state: Tree, shape: tuple[int, ...]) -> dict[str, Any]:
+def _depth_limit(sampler: Any) -> int | None:
+    """The limit after warm-up, or None for a kernel that builds no trees."""
+    kernel = getattr(sampler, "inner_kernel", sampler)  # as in the Gibbs kernels
+    if not isinstance(kernel, NUTS):
+        return None
+    limit = kernel._max_tree_depth
+    return int(limit[-1] if isinstance(limit, tuple) else limit)
+
+
+def _statistics(state: Tree, shape: tuple[int, ...], has_trees: bool) -> dict[str, Any]:
     inner = getattr(state, "hmc_state", state)  # as in the Gibbs kernels
     found = statistics_in(inner, [*_STATISTICS, "potential_energy"], shape)
+    found |= statistics_in(getattr(inner, "adapt_state", None), ["step_size"], shape)
+    if has_trees and "num_steps" in found:  # a tree of depth d has 2^(d-1) to 2^d - 1 steps
+        found["depth"] = jnp.frexp(found["num_steps"])[1]
     if inner is not state:
         found.pop("energy", None)  # E-BFMI means nothing when other steps move the energy too
     density = {"lp__": -found["potential_energy"]} if "potential_energy" in found else {}

@@ -65,6 +65,7 @@ def sample_in(session: Session, model: Any, *, chains: int | None = None, **opti
     refuse(options, "return_raw_trace", "It returns a DataTree.", allowed=False)
     refuse(options, "zarr_store", "The monitor stores the draws; or save the result with to_zarr.")
     chains = whole_number("chains", 4 if chains is None else chains)
+    session.max_treedepth = options.get("maxdepth")
     options |= {
         "draws": session.reserve(chains, _width(model, options) + _OWN_STATISTICS),
         "cores": chains,  # or some chains would not start until others end

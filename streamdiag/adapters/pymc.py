@@ -38,9 +38,13 @@ _LONE_STEP_STATISTICS = {
     "energy": "energy__",
     "accepted": "accept_stat__",
     "mean_tree_accept": "accept_stat__",
+}
+# These describe one gradient step, whatever other steps go with it.
+_GRADIENT_STATISTICS = {
     "step_size": "stepsize__",
     "depth": "treedepth__",
     "tree_size": "n_leapfrog__",
+    "n_steps": "n_leapfrog__",
 }
 _FREE_LEAD = 200  # draws
 
@@ -121,6 +125,8 @@ def _sample_steps(session: Session, loop: Callable[..., None], **settings: Any) 
         trace.samples, trace._stats = {}, None
         trace.setup(length, trace.chain, trace.sampler_vars)
 
+    trees = [step for step in flatten_steps(settings["step"]) if isinstance(step, pm.NUTS)]
+    session.max_treedepth = trees[0].max_treedepth if len(trees) == 1 else None
     reader = _TraceReader(session, traces, tune, settings["model"], settings["step"])
     with contextlib.ExitStack() as stack, session.sampling(), contextlib.suppress(_Enough):
         for trace in traces:
@@ -182,6 +188,8 @@ def _variables(trace: Any, first: int, stop: int) -> Variables:
     steps = trace._stats or []
     if len(steps) == 1:
         variables |= renamed_statistics(steps[0], _LONE_STEP_STATISTICS)
+    if len(gradient_steps := [step for step in steps if "step_size" in step]) == 1:
+        variables |= renamed_statistics(gradient_steps[0], _GRADIENT_STATISTICS)
     variables = {name: values[first:stop] for name, values in variables.items()}
     if flags := [step["diverging"][first:stop] for step in steps if "diverging" in step]:
         variables["divergent__"] = np.any(flags, axis=0)

@@ -78,7 +78,8 @@ def _blackjax(session: Session, var_names: Sequence[str] | None, **settings: Any
     adapting, sampling = jax.random.split(jax.random.PRNGKey(settings["random_seed"]))
     states, tuned = jax.vmap(adapt)(jax.random.split(adapting, chains), points)
     constrain, labels = _view(settings["model"], var_names)
-    kernel, start = kernel_of(step, states, sampling, constrain, tuned, keep_positions=True)
+    kernel, start = kernel_of(step, states, sampling, constrain, tuned, fixed, keep_positions=True)
+    session.max_treedepth = options.get("max_num_doublings")
     draws, _ = run_chunks(session, kernel, start, warmup=0, thin=1, **labels)
     statistics = renamed_statistics(draws.statistics, {v: k for k, v in ARVIZ_STATISTICS.items()})
     return draws.extra, statistics, blackjax

@@ -53,6 +53,7 @@ class Session(contextlib.ExitStack):
         self._interrupts = Interrupts()
         self._display = contextlib.ExitStack()
         self._told_to_stop = False
+        self.max_treedepth: int | None = None  # the sampler's limit, to be set before `open`
         self.sent: list[int] = []  # each chain's draws after warm-up; empty until `open`
 
     def cap_for(self, chains: int, columns: int, default: int = DEFAULT_CAP) -> int:
@@ -83,7 +84,15 @@ class Session(contextlib.ExitStack):
         self.cap = self.cap_for(chains, max(1, len(names)), default_cap)
         rule = self._rule.changed(max_draws=self.cap)
         self._deadline = time.monotonic() + (rule.max_time or math.inf)
-        self.run = start(self._name, names, chains, rule, groups=groups, monitor=self._monitor)
+        self.run = start(
+            self._name,
+            names,
+            chains,
+            rule,
+            groups=groups,
+            max_treedepth=self.max_treedepth,
+            monitor=self._monitor,
+        )
         self.sent = [0] * chains
         self.push(self._stop_on_error)
         self.push(self._display)
@@ -157,6 +166,8 @@ class Session(contextlib.ExitStack):
             )
         if self._progress:
             console(stderr=True).print(Text(_in_brief(verdict)), soft_wrap=True)
+        elif verdict.status == "failed":  # or a result shorter than was asked for has no reason
+            warnings.warn(_in_brief(verdict), RuntimeWarning, 2)
         return slice(verdict.burn_in, verdict.draws)
 
     def _stop_on_error(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -187,7 +198,9 @@ class Session(contextlib.ExitStack):
         if not common:
             return Verdict(status="stopped", burn_in=0, draws=0)
         draws = np.stack([rows_of(chain)[:common] for chain in range(run.chains)])
-        verdict = replay(draws, run.rule, names=run.names, groups=run.groups)
+        verdict = replay(
+            draws, run.rule, names=run.names, groups=run.groups, max_treedepth=self.max_treedepth
+        )
         if verdict.status != "ended":
             return verdict
         status = "out_of_budget" if time.monotonic() > self._deadline else "stopped"
@@ -195,11 +208,11 @@ class Session(contextlib.ExitStack):
 
 
 def _in_brief(verdict: Verdict) -> str:
-    """The worst blocker of each kind, as a wide model may have hundreds."""
+    """The findings, and the worst blocker of each kind, as a wide model may have hundreds."""
     worst = worst_of_each_kind(verdict.blockers)
     text = str(verdict.model_copy(update={"blockers": worst}))
-    more = len(verdict.blockers) - len(worst)
-    return f"{text}\n  verdict.blockers has {more} more like these." if more else text
+    more = sum(blocker.message not in text for blocker in verdict.blockers)
+    return f"{text}\n  verdict.blockers has {more} more." if more else text
 
 
 class Interrupts:

@@ -85,3 +85,20 @@ def once_sampling(name, action=ctrl_c, *, warmup=False):
     yield
     thread.join()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def assert_trees_reported(name, limit, *, warmup=True):
+    """The run has NUTS's statistics, which agree with each other, and it reaches this limit."""
+    run = sd.open(name)
+    assert run.load().max_treedepth == limit
+    assert f"limit of {limit}" in str(run.verdict)
+    for is_warmup in {False, warmup}:
+        draws = run.draws(warmup=is_warmup)
+        size, depth, steps = (
+            draws[..., run.names.index(column)]
+            for column in ("stepsize__", "treedepth__", "n_leapfrog__")
+        )
+        assert (size > 0).all()
+        assert (2 ** (depth - 1) <= np.maximum(steps, 1)).all()
+        assert (steps < 2 ** (depth + 1)).all()
+    assert run.draws()[..., run.names.index("treedepth__")].max() == limit

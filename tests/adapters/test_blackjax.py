@@ -1,6 +1,13 @@
 import numpy as np
 import pytest
-from adapters.confirming import ENDLESS, assert_monitor_saw, confirm, kept, once_sampling
+from adapters.confirming import (
+    ENDLESS,
+    assert_monitor_saw,
+    assert_trees_reported,
+    confirm,
+    kept,
+    once_sampling,
+)
 from support import need_module
 
 import streamdiag as sd
@@ -91,3 +98,20 @@ def test_a_state_without_chains_is_refused():
     algorithm, _ = mala(1)
     with pytest.raises(sd.InputError, match=r"jax\.vmap\(algorithm.init\)"):
         sample(algorithm, algorithm.init(jnp.zeros(2)), KEY)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_trees_and_their_limit_are_reported(is_wrapped):
+    def nuts(step_size):
+        return blackjax.nuts(normal, step_size, jnp.ones(2), max_num_doublings=3)
+
+    def step(key, state, step_size):
+        return nuts(step_size).step(key, state)
+
+    states = jax.vmap(nuts(0.25).init)(jax.random.normal(KEY, (4, 2)))
+    own = {"per_chain": {"step_size": jnp.full(4, 0.25)}, "max_treedepth": 3} if is_wrapped else {}
+    options = {"name": "trees", "warmup": 20, "rule": sd.Rule(max_draws=300), **own}
+    sample(step if is_wrapped else nuts(0.25), states, KEY, **options)
+    assert_trees_reported("trees", 3)
+    run = sd.open("trees")
+    assert (run.draws()[..., run.names.index("stepsize__")] == 0.25).all()

@@ -82,7 +82,11 @@ def test_eight_schools(centred):
     )
     if centred:
         assert fit.divergences.sum() > 0
-        assert verdict.status in ("suspect", "out_of_budget")
+        assert verdict.status in ("suspect", "failed")
+        assert (verdict.findings[0].kind, verdict.findings[0].parameters) == (
+            "divergences",
+            ["tau"],
+        )
         assert "divergences" in {blocker.condition for blocker in verdict.blockers}
     else:
         confirm(az.from_cmdstanpy(fit), verdict, schools_means())

@@ -53,7 +53,7 @@ def test_ensembles_in_different_modes_never_converge():
     samplers, starts = ensembles(2, two_modes)
     starts = starts / 3 + np.array([30, -30])[:, None, None]
     results, verdict = sample(samplers, starts, rule=sd.Rule(max_draws=6000), seed=1)
-    assert verdict.status == "out_of_budget"
+    assert (verdict.status, verdict.findings[0].kind) == ("failed", "separate_modes")
     assert "rhat" in {blocker.condition for blocker in verdict.blockers}
     # Each alone looks fine, so it is the comparison that holds them back.
     assert sd.replay(walkers(results[:1]), groups=[0] * WALKERS).status == "converged"

@@ -4,7 +4,14 @@ import sys
 
 import numpy as np
 import pytest
-from adapters.confirming import ENDLESS, assert_monitor_saw, confirm, kept, once_sampling
+from adapters.confirming import (
+    ENDLESS,
+    assert_monitor_saw,
+    assert_trees_reported,
+    confirm,
+    kept,
+    once_sampling,
+)
 from support import need_module
 
 import streamdiag as sd
@@ -120,3 +127,15 @@ def test_bad_arguments_name_a_remedy():
         sample(infer.NUTS(normal), KEY)
     with pytest.raises(sd.InputError, match="first axis of 4"):
         sample(mcmc_of(infer.NUTS(normal)), KEY, init_params={"x": 0.0})
+
+
+def test_depth_is_derived_from_the_steps_of_nuts_alone():
+    rule = sd.Rule(max_draws=300)
+    sample(mcmc_of(infer.NUTS(normal, max_tree_depth=(4, 2))), KEY, name="depth", rule=rule)
+    assert_trees_reported("depth", 2)
+    run = sd.open("depth")
+    columns = [run.names.index("n_leapfrog__"), run.names.index("treedepth__")]
+    pairs = run.draws(warmup=True)[..., columns].reshape(-1, 2).astype(int).tolist()
+    assert all(steps.bit_length() == depth for steps, depth in pairs)
+    sample(mcmc_of(infer.HMC(normal)), KEY, name="hmc", rule=rule)
+    assert {"stepsize__", "treedepth__"} & set(sd.open("hmc").names) == {"stepsize__"}

@@ -4,6 +4,7 @@ from adapters.confirming import (
     ENDLESS,
     SCHOOLS,
     assert_monitor_saw,
+    assert_trees_reported,
     confirm,
     kept,
     once_sampling,
@@ -113,7 +114,11 @@ def test_eight_schools(centred):
         idata, verdict = sample(draws=20_000, target_accept=0.8 if centred else 0.99, random_seed=1)
     if centred:
         assert idata["sample_stats"]["diverging"].sum() > 0
-        assert verdict.status in ("suspect", "out_of_budget")
+        assert verdict.status in ("suspect", "failed")
+        assert (verdict.findings[0].kind, verdict.findings[0].parameters) == (
+            "divergences",
+            ["tau"],
+        )
         assert "divergences" in {blocker.condition for blocker in verdict.blockers}
     else:
         confirm(idata, verdict, schools_means())
@@ -191,3 +196,27 @@ def test_bad_arguments_name_a_remedy(model, compiled):
         sd.adapters.nutpie.sample(model)
     with pytest.raises(sd.InputError, match="Give a PyMC model"):
         sample()
+
+
+@pytest.mark.parametrize(
+    ("sampler", "limit"),
+    [
+        ("pymc", "max_treedepth"),
+        ("nutpie", "max_treedepth"),
+        ("numpyro", "max_tree_depth"),
+        ("blackjax", "max_num_doublings"),
+    ],
+)
+def test_trees_and_their_limit_are_reported(model, sampler, limit):
+    need_module(sampler)
+    nuts = {limit: 2} | ({"chain_method": "vectorized"} if sampler == "numpyro" else {})
+    sample(model, name="trees", nuts_sampler=sampler, nuts=nuts, draws=300, tune=100, random_seed=1)
+    assert_trees_reported("trees", 2, warmup=sampler != "blackjax")
+
+
+def test_trees_are_reported_beside_another_step_method():
+    with pm.Model():
+        pm.Poisson("count", 4)
+        step = pm.NUTS([pm.Normal("x", shape=5)], max_treedepth=2)
+        sample(name="beside", step=step, chains=2, draws=300, tune=100, random_seed=1)
+    assert_trees_reported("beside", 2)

@@ -65,7 +65,7 @@ def test_jags_stops_with_the_right_posterior_and_the_draws_of_one_long_call():
     cat(verdict$status, verdict$burn_in, verdict$draws)
     """
     printed = rscript(CONFIRM + MODEL + code, "streamdiag", "posterior", "rjags")
-    expected = sd.replay(sd.open("jags").draws(all=True))
+    expected = sd.replay(sd.open("jags").draws(all=True), names=sd.open("jags").names)
     assert printed == f"converged {expected.burn_in} {expected.draws}"
 
 
@@ -79,6 +79,77 @@ def test_jags_chains_in_different_modes_warn_and_keep_to_the_budget():
     stopifnot(niter(draws) == 1500)
     """
     assert rscript(code, "streamdiag", "rjags").startswith("out_of_budget")
+
+
+def two_modes(call):
+    """What the call warns of and reports, and then what `call` itself prints."""
+    code = """
+    inits <- lapply(1:4, function(k) {
+      list(m = if (k == 2) -20 else 20, .RNG.name = "base::Wichmann-Hill", .RNG.seed = k)
+    })
+    text <- "model { y ~ dnorm(m^2, 4); z ~ dnorm(m, 0.05); m ~ dnorm(0, 0.01) }"
+    model <- jags.model(textConnection(text), list(y = 400, z = 20), inits, 4, quiet = TRUE)
+    show <- function(condition) cat(conditionMessage(condition), "\\n")
+    """
+    code += f"withCallingHandlers({{ {call} }}, warning = show, message = show)"
+    return rscript(code, "streamdiag", "rjags")
+
+
+def test_jags_gives_up_on_two_modes_and_compares_them_by_deviance():
+    printed = two_modes("""
+    draws <- sd_jags(model, "m", name = "modes")
+    verdict <- attr(draws, "verdict")
+    finding <- verdict$findings[[1]]
+    stopifnot(niter(draws) == verdict$draws - verdict$burn_in, identical(varnames(draws), "m"),
+              identical(finding$parameters, "m"), identical(finding$chains, 1L))
+    """)
+    verdict = sd.open("modes").verdict
+    (finding,) = verdict.findings
+    assert (verdict.status, finding.kind) == ("failed", "separate_modes")
+    assert verdict.draws <= 4096
+    assert "log density 40 lower" in finding.message  # 0.05 * 40^2 / 2
+    assert printed.splitlines()[1].strip() == str(finding)
+
+
+def test_jags_shows_a_finding_once_as_it_samples_on():
+    rule = "sd_rule(give_up = FALSE, max_time = 6)"
+    printed = two_modes(f'invisible(sd_jags(model, "m", {rule}, thin = 20, progress = TRUE))')
+    progress, warning = printed.split("out_of_budget: ")
+    assert progress.count("sits apart") == warning.count("sits apart") == 1
+
+
+def test_the_deviance_is_returned_only_if_asked_for():
+    code = """
+    rule <- sd_rule(min_draws = 200, ess = 100, rhat = 1.1)
+    asked <- sd_jags(new_model(), c("mu", "deviance"), rule, name = "asked")
+    plain <- sd_jags(new_model(), "mu", rule, name = "plain", deviance = FALSE)
+    prior <- jags.model(textConnection("model { x ~ dnorm(0, 1) }"), n.chains = 2, quiet = TRUE)
+    sent <- sd_jags(new_model(), "mu", rule, name = "sent")
+    unknown <- tryCatch(suppressWarnings(sd_jags(new_model(), "nu")), error = conditionMessage)
+    stopifnot(identical(as.matrix(sent), as.matrix(plain)), "deviance" %in% varnames(asked),
+              grepl("Give nodes of the model", unknown))
+    options(warn = 2)
+    stopifnot(identical(varnames(sd_jags(prior, "x")), "x"))
+    """
+    rscript(MODEL + code, "streamdiag", "rjags")
+    assert sd.open("plain").names == ("mu[1]", "mu[3]")
+    assert sd.open("asked").names == ("deviance", "mu[1]", "mu[3]")
+    assert sd.open("sent").names == ("loglik__", "mu[1]", "mu[3]")
+    sent, mu, chance = sd.open("sent").draws().T
+    normal = -0.5 * ((mu[..., None] - [4, 5, 5, 6]) ** 2 + np.log(2 * np.pi)).sum(axis=-1)
+    np.testing.assert_allclose(sent, normal + np.log(120 * chance**7 * (1 - chance) ** 3))
+
+
+def test_a_run_from_r_has_its_interface_and_depth_limit(relay):
+    code = f"""
+    run <- sd_start("deep", c("x", "treedepth__"), 1, sd_rule(max_draws = 300), max_treedepth = 5,
+                    monitor = "{relay.file}")
+    invisible(sd_push(sd_chain(run, 1), cbind(rnorm(300), 5)))
+    print(sd_wait(run))
+    """
+    assert "limit of 5" in rscript("set.seed(1)" + code, "streamdiag").splitlines()[1]
+    (start,) = [header for header, _ in relay.requests if header["type"] == "start"]
+    assert start["spec"]["interface"] == "r"
 
 
 def test_ctrl_c_returns_the_jags_draws_so_far(spawn):
@@ -127,7 +198,7 @@ def test_the_credit_example_agrees_with_a_plain_jags_run():
     full, reduced = map(float, re.findall(r"DIC ([\d.]+),", printed))
     assert full == pytest.approx(reference["dic_samples"]["penalized_deviance"], abs=4)
     assert f"prefers the {'full' if full < reduced else 'reduced'}" in printed
-    assert [len(sd.open(f"credit-{model}").names) for model in ("full", "reduced")] == [24, 15]
+    assert [len(sd.open(f"credit-{model}").names) for model in ("full", "reduced")] == [25, 16]
     defaults = np.loadtxt(data, delimiter=",", skiprows=1001)[:, -1].sum()
     counts = np.array(re.findall(r"^  (?:paid|default) +(\d+) +(\d+)", printed, re.M), int)
     assert counts.sum(axis=1).tolist() == [500 - defaults, defaults] * 2

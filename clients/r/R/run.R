@@ -5,13 +5,13 @@ MOST_READ_VALUES <- 2^21
 # The defaults and the checks are the monitor's, so that every client has the same.
 sd_rule <- function(rhat = NULL, ess = NULL, min_draws = NULL, auto_stop = NULL, psrf = NULL,
                     geweke = NULL, mcse = NULL, only = NULL, ignore = NULL, max_draws = NULL,
-                    max_time = NULL, max_divergences = NULL) {
+                    max_time = NULL, max_divergences = NULL, give_up = NULL) {
   if (inherits(max_time, "difftime")) max_time <- as.numeric(max_time, units = "secs")
   structure(Filter(Negate(is.null), mget(names(formals()))), class = "streamdiag_rule")
 }
 
 sd_start <- function(name, names, chains = 4, rule = sd_rule(), sequential = FALSE, groups = NULL,
-                     monitor = NULL) {
+                     monitor = NULL, max_treedepth = NULL) {
   check_text(name, "name")
   if (!is.character(names) || !length(names) || anyNA(names)) {
     fail("input", "names is ", shown(names), ". Give a string for each column.")
@@ -19,7 +19,10 @@ sd_start <- function(name, names, chains = 4, rule = sd_rule(), sequential = FAL
   check_whole(chains, "chains", 1)
   check_class(rule, "streamdiag_rule", "rule", "sd_rule()")
   check_flag(sequential, "sequential")
-  spec <- list(name = name, names = I(as.vector(names)), chains = chains, sequential = sequential)
+  spec <- list(name = name, names = I(as.vector(names)), chains = chains, sequential = sequential,
+               interface = "r")
+  if (!is.null(max_treedepth)) check_whole(max_treedepth, "max_treedepth", 1)
+  spec$max_treedepth <- max_treedepth
   if (length(rule)) spec$rule <- unclass(rule)
   if (!is.null(groups)) spec$groups <- I(match(groups, unique(groups)) - 1L)
   locator <- new_locator(monitor)

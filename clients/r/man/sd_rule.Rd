@@ -8,7 +8,8 @@ When a run is good enough to stop. A setting left as \code{NULL} takes the monit
 \usage{
 sd_rule(rhat = NULL, ess = NULL, min_draws = NULL, auto_stop = NULL,
         psrf = NULL, geweke = NULL, mcse = NULL, only = NULL, ignore = NULL,
-        max_draws = NULL, max_time = NULL, max_divergences = NULL)
+        max_draws = NULL, max_time = NULL, max_divergences = NULL,
+        give_up = NULL)
 }
 \arguments{
 \item{rhat}{The largest rank-normalised R-hat.}
@@ -21,6 +22,8 @@ sd_rule(rhat = NULL, ess = NULL, min_draws = NULL, auto_stop = NULL,
   matches \code{beta[1]}. An \code{ignore} that matches nothing gives a warning.}
 \item{max_time}{The longest run: seconds, a \code{difftime}, or a string such as \code{"12h"}.}
 \item{max_divergences}{The most divergences, counted in the column \code{divergent__}.}
+\item{give_up}{With \code{max_draws} or \code{max_time}, a run that they cannot mend ends early as
+  \code{failed}. \code{FALSE} only announces the findings, and samples on.}
 }
 \value{A rule, for \code{\link{sd_start}} or \code{\link{sd_jags}}.}
 \examples{

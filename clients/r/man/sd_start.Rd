@@ -8,7 +8,7 @@ if the name has been used. \code{sd_open} finds an existing one, live or finishe
 }
 \usage{
 sd_start(name, names, chains = 4, rule = sd_rule(), sequential = FALSE,
-         groups = NULL, monitor = NULL)
+         groups = NULL, monitor = NULL, max_treedepth = NULL)
 sd_open(name, monitor = NULL)
 }
 \arguments{
@@ -22,6 +22,7 @@ sd_open(name, monitor = NULL)
 \item{monitor}{The path of a connection file. The default is \env{STREAMDIAG_MONITOR}, or else your
   own monitor, which the \command{streamdiag} command starts if need be. That command is looked for
   in \env{STREAMDIAG_COMMAND} and then on the \env{PATH}.}
+\item{max_treedepth}{The sampler's limit on a \code{treedepth__} column, if it is not 10.}
 }
 \value{A run, with the elements \code{id}, \code{name}, \code{names} and \code{chains}.}
 \section{Errors}{

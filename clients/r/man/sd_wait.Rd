@@ -28,7 +28,9 @@ sd_events(run)
 The first three return a verdict; \code{sd_verdict} returns \code{NULL} while the run goes on. Its
 \code{status} is \code{"converged"}, \code{"suspect"}, \code{"out_of_budget"}, \code{"failed"},
 \code{"stopped"} or \code{"ended"}. It speaks of draws \code{burn_in + 1} to \code{draws} of every
-chain, and \code{blockers} lists the unmet conditions.
+chain. \code{findings} lists the causes of any trouble, gravest first, each with a \code{kind}, a
+\code{message}, a \code{remedy}, and the \code{parameters} and \code{chains} at fault. Those chains
+count from 0, as in the message. \code{blockers} lists the unmet conditions.
 
 \code{sd_draws} returns an array of iterations by chains by variables, as package \pkg{posterior}
 takes it. \code{sd_status} and \code{sd_events} return the monitor's records as lists.
