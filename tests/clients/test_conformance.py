@@ -118,13 +118,14 @@ def test_unknown_fields_are_ignored_and_a_notice_is_shown_once(client, relay):
     assert client.warnings == ["Mind the gap."]
 
 
-def test_an_ignore_that_matches_nothing_warns_once_with_the_nearest_name(client):
+def test_an_ignore_that_matches_nothing_warns_once_with_the_nearest_name(client, language):
     names = ["mu", "y_rep[1]", "y_rep[2]"]
     client.start(names=names, rule={"ignore": ["y_rep"]})
     assert client.warnings == []
     client.start(names=names, rule={"ignore": ["y_rep", "yrep"]})
     (warning,) = client.warnings
-    assert warning.startswith("ignore='yrep' matches no parameter. Did you mean 'y_rep[1]'?")
+    setting = {"python": "ignore='yrep'", "r": 'ignore = "yrep"'}[language]
+    assert warning.startswith(f"{setting} matches no parameter. Did you mean 'y_rep[1]'?")
 
 
 def test_budgets_hold_with_no_word_from_the_monitor(client, relay):
