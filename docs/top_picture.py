@@ -11,11 +11,14 @@ import time
 from pathlib import Path
 
 import matplotlib
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from rich.console import Console
 from rich.style import Style
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
+
+import streamdiag as sd
 
 COMMAND = [sys.executable, "-m", "streamdiag"]
 COLUMNS, ROWS = 132, 38
@@ -51,6 +54,21 @@ def paint(screen: str, path: Path) -> None:
     image.quantize(256).save(path, optimize=True)
 
 
+def warm_up() -> None:
+    """Simulate a warm-up in which chain 2 is caught where it needs tiny steps."""
+    rng = np.random.default_rng(1)
+    names = ["lp__", "stepsize__", "treedepth__", "n_leapfrog__", "divergent__", "mu"]
+    run = sd.start("simulated", names)
+    for chain, length in enumerate((940, 880, 270, 1000)):
+        draw, is_caught = np.arange(length), chain == 2
+        density = -50 - rng.gamma(5, size=length) - 300 * 0.9**draw - (25 if is_caught else 0)
+        step = rng.lognormal(-6 if is_caught else -1, 0.2 + 8 / (draw + 8))
+        depth = np.clip(np.ceil(np.log2(3 / step)), 1, 10)
+        columns = density, step, depth, 2**depth - 1, rng.random(length) < 0.01, rng.random(length)
+        run.chain(chain).extend(np.column_stack(columns), warmup=True)
+    run.flush()
+
+
 def main(folder: Path) -> None:
     os.environ.pop("STREAMDIAG_MONITOR", None)
     os.environ |= {"STREAMDIAG_HOME": str(folder), "COLORTERM": "truecolor"}
@@ -70,6 +88,10 @@ def main(folder: Path) -> None:
         time.sleep(18)
         photograph("top.png", "Enter")
         photograph("top-parameter.png", "Enter")
+        tmux("send-keys", "Left", "Left")
+        warm_up()
+        time.sleep(2)
+        photograph("top-warmup.png", "g", "Enter")
         tmux("kill-server")
         subprocess.run([*COMMAND, "stop", "demo"], stdout=subprocess.DEVNULL)
         sampler.wait()

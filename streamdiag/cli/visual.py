@@ -45,16 +45,22 @@ def report(
         ),
     ] = None,
     burn_in: BurnIn = "auto",
+    draws: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|all", help="Where to cut each chain; by default at a run's verdict."
+        ),
+    ] = None,
     format: Format = None,
     monitor: MonitorOption = None,
 ) -> None:
-    """Write the verdict, tables and plots as one HTML file."""
+    """Write the verdict, findings, tables and plots as one HTML file."""
     from rich.console import Console
     from rich.progress import track
 
     from streamdiag.analysis.sources import load
     from streamdiag.views.pages import page_path
-    from streamdiag.views.report import write_report
+    from streamdiag.views.report import findings, write_report
 
     path, console = page_path(out), Console(stderr=True)
     result = write_report(
@@ -62,14 +68,15 @@ def report(
         path,
         parameters=parameters,
         burn_in=burn_in,
+        until=draws,
         progress=lambda places: track(
             places, "Plotting", console=console, transient=True, disable=not console.is_terminal
         ),
     )
     if verdict := result.source.verdict:
         print(f"The run's verdict was {verdict.headline}.")
-    print(printable(result.judgement.sentence))
-    print(printable(f"Wrote {path}"))
+    sentences = [*map(str, findings(result)), result.judgement.sentence, *result.remarks]
+    print("\n".join(map(printable, [*sentences, f"Wrote {path}"])))
 
 
 @lineup.command()

@@ -12,6 +12,8 @@ from streamdiag.model.verdict import Verdict
 
 
 class _Event(Record):
+    """Something that happened in a run. `message` says it in a sentence, and `type` names it."""
+
     type: str
     seq: int = 0  # the place in the run's log
     time: float = 0.0  # seconds since 1970
@@ -19,38 +21,57 @@ class _Event(Record):
 
 
 class RunStarted(_Event):
+    """The monitor has taken the run."""
+
     type: Literal["run_started"] = "run_started"
 
 
 class ChainStarted(_Event):
+    """The first draw of `chain` is stored, in warm-up or after."""
+
     type: Literal["chain_started"] = "chain_started"
     chain: int
 
 
 class ChainClosed(_Event):
+    """`chain` takes no more draws. It has `draws` after warm-up."""
+
     type: Literal["chain_closed"] = "chain_closed"
     chain: int
     draws: int
 
 
 class TransientEnded(_Event):
+    """The chains began far off. At `draws` a chain, no trend is left after `burn_in`."""
+
     type: Literal["transient_ended"] = "transient_ended"
     burn_in: int
     draws: int
 
 
 class Converged(_Event):
+    """The rule passes on draws [burn_in, draws) of every chain."""
+
     type: Literal["converged"] = "converged"
     burn_in: int
     draws: int
 
 
 class ConvergenceLost(_Event):
+    """With `auto_stop=False`, a rule that had passed no longer does at `draws` a chain."""
+
     type: Literal["convergence_lost"] = "convergence_lost"
     draws: int
 
 
 class Trouble(_Event):
+    """Something is wrong, as found at `draws` a chain. Each cause is announced once.
+
+    `finding` has the evidence and the remedy, unless the trouble is a chain that sends nothing or
+    a full disk. `chain` and `parameter` are the first of those at fault. The run's status says
+    whether it still holds.
+    """
+
     type: Literal["trouble"] = "trouble"
     kind: str  # a finding's, or silent, never_started, chain_failed, cannot_judge or disk_full
     chain: int | None = None
@@ -90,6 +111,8 @@ class LaterEvent(_Event):
 
 
 class VerdictReached(_Event):
+    """The run is over, and `verdict` is final."""
+
     type: Literal["verdict"] = "verdict"
     verdict: Verdict
 

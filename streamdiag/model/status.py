@@ -11,10 +11,15 @@ from streamdiag.model.verdict import Blocker, Status, Verdict
 
 State = Literal["waiting", "warmup", "sampling", "idle", "abandoned", "newer", "damaged"] | Status
 Phase = Literal["waiting", "warmup", "sampling", "silent", "failed", "closed"]
+# The conditions of blockers that no figure or finding shows.
+OUTSIDE_THE_DRAWS = ("monitor", "disk_full", "silent", "never_started", "max_time")
 
 
 class Condition(Record):
-    """One part of the rule, with the parameter that is furthest from meeting it."""
+    """One part of the rule, with the parameter that is furthest from meeting it.
+
+    `value` must be at least `target` if `at_least`, else at most. It is exact unless `estimate`.
+    """
 
     condition: str
     label: str
@@ -37,6 +42,13 @@ class Milestone(Record):
 
 
 class ChainStatus(Record):
+    """One chain's progress and its sampler's statistics; None where the sampler does not say.
+
+    `warmup` and `draws` count the draws stored in warm-up and after it, as `warmup_divergences` and
+    `divergences` do the divergent ones. `step_size`, `steps` (a draw), `tree_depth` and
+    `log_density` are typical of the chain's latest draws, in warm-up too.
+    """
+
     chain: int
     phase: Phase
     warmup: int
@@ -44,6 +56,7 @@ class ChainStatus(Record):
     draws_per_second: Figure = None
     acceptance: Figure = None
     divergences: int | None = None
+    warmup_divergences: int | None = None
     ebfmi: Figure = None
     step_size: Figure = None
     steps: Figure = None
@@ -52,6 +65,13 @@ class ChainStatus(Record):
 
 
 class RunOverview(Record):
+    """A run in brief, as the list of runs shows it.
+
+    `progress` and `seconds_left` forecast the pass of the rule, and nothing else. There is no
+    forecast at first, nor while the run is not `progressing`. `seconds_to_limit` is the time until
+    the run must end, pass or not, and `over_budget` says that this will come before the pass.
+    """
+
     id: str
     name: str
     state: State  # `idle`: unfinished, and no sampler has called since the monitor started
@@ -63,16 +83,25 @@ class RunOverview(Record):
     progress: float = 0.0  # 0 to 1, an estimate
     draws_per_second: Figure = None  # of the slowest running chain
     seconds_left: Figure = None
+    seconds_to_limit: Figure = None
+    over_budget: bool = False
+    progressing: bool = True
     bytes_on_disk: int = 0
+    cause: str = ""  # the message of the gravest finding
     reason: str = ""  # a sentence: what blocks the stop, or the verdict
 
 
 class RuleProgress(Record):
-    """How draws [burn_in, judged) stand against the rule."""
+    """How draws [burn_in, judged) stand against the rule.
+
+    `findings` names the causes of any trouble, gravest first. `conditions` has each part of the
+    rule beside its target, `blockers` a sentence for each miss, and `history` earlier figures.
+    """
 
     burn_in: int = 0
     judged: int = 0
     draws_needed: int | None = None  # an estimate of the length at the stop
+    final: bool = False  # the range is a verdict's, and the conditions are those that it rests on
     progressing: bool = True  # False while a finding says that more draws bring a pass no nearer
     findings: list[Finding] = []
     conditions: list[Condition] = []
@@ -81,6 +110,13 @@ class RuleProgress(Record):
 
 
 class RunStatus(RuleProgress, RunOverview):
+    """All that is known of a run now: what `Run.status` returns.
+
+    Start with `state`, `findings` and `reason`. `chains` has each chain's progress, `conditions`
+    the rule's figures, and `verdict` is None while the run goes on. `findings` may go beyond the
+    verdict's: it also has those of warm-up, of the chains' speeds, and of draws past a pass.
+    """
+
     rule: Rule
     event_count: int = 0
     chains: list[ChainStatus] = []
@@ -98,6 +134,8 @@ class Window(Record):
 
 
 class TableQuery(Window):
+    """Which parameters to list, and in what order; `by_chain` adds each chain's figures."""
+
     sort: SortKey = "worst"
     reverse: bool = False
     match: str = Field(default="", max_length=LONGEST_NAME)  # part of a name, or a glob
@@ -107,18 +145,22 @@ class TableQuery(Window):
 
 
 class DetailQuery(Window):
+    """Which parameter to describe, and the most `points` in each chain's trace."""
+
     name: str = Field(max_length=LONGEST_NAME)
     points: int = Field(default=200, ge=1, le=4_000)
 
 
 class WarmupQuery(Record):
-    """Which warm-up traces to give. Without `names`, the log density and the sampler's tuning."""
+    """Three warm-up traces: the log density and the tuning, or the parameters from `offset` on."""
 
-    names: list[str] = Field(default=[], max_length=8)
+    offset: int | None = Field(default=None, ge=0)
     points: int = Field(default=200, ge=1, le=4_000)
 
 
 class ChainFigures(Record):
+    """A parameter's running figures in one chain, after the burn-in; `geweke` is a z-score."""
+
     mean: Figure
     sd: Figure
     min: Figure
@@ -127,12 +169,18 @@ class ChainFigures(Record):
 
 
 class ParameterRow(ChainFigures):
-    """Pooled figures; `geweke` is that of the chain furthest from zero."""
+    """A parameter's running figures over all chains, after the burn-in.
+
+    `rhat`, `ess` and `mcse` are estimates, and `rhat` takes no ranks. `exact_rhat` is the one that
+    the rule judges, given for a screenful of a finished run's rows. `geweke` is that of the chain
+    furthest from zero.
+    """
 
     name: str
     watched: bool
     note: str = ""  # why it has no diagnostics: fixed, undefined or non-finite
     rhat: Figure
+    exact_rhat: Figure = None
     psrf: Figure
     psrf_upper: Figure
     ess: Figure
@@ -143,6 +191,8 @@ class ParameterRow(ChainFigures):
 
 
 class ParameterTable(Record):
+    """Some parameters' figures on draws [burn_in, judged)."""
+
     total: int  # how many parameters match
     burn_in: int
     judged: int
@@ -151,10 +201,17 @@ class ParameterTable(Record):
 
 
 class ParameterMilestone(Milestone):
+    """One parameter's running figures at one length."""
+
     geweke: Figure
 
 
 class ParameterDetail(Record):
+    """One parameter's figures, trace, histogram and history: what `Run.parameter` returns.
+
+    The trace gives the least and greatest draw of each stretch that begins at `trace_starts`.
+    """
+
     name: str
     row: ParameterRow
     burn_in: int

@@ -23,11 +23,13 @@ from streamdiag.model.status import (
     TableQuery,
     Window,
 )
+from streamdiag.monitor.warmup_traces import TRACED_CHAINS
 from streamdiag.monitor.workers import RunFigures
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.autocorrelation import autocorrelation
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.stats.distribution import MOST_BARS, central_range, envelope
+from streamdiag.stats.exact import Exact
 from streamdiag.store.folder import ChainFiles
 from streamdiag.tracking.running_stats import (
     RunningStats,
@@ -37,12 +39,12 @@ from streamdiag.tracking.running_stats import (
 )
 from streamdiag.wire.messages import Refusal
 
-_TRACED_CHAINS = 8
 _SPARK_POINTS = 48
 _MOST_HISTOGRAM_BINS = 120
 _MOST_TRACE_BINS = 4096
 _MOST_SAMPLED = 1 << 18  # values kept for the histogram
 _TRACE_VALUES, _WINDOW_VALUES = 1 << 20, 1 << 22  # read at once
+_MOST_EXACT_ROWS, _MOST_EXACT_VALUES = 200, 1 << 24  # for one query
 _MILESTONE_GROWTH = 1.3
 _KEPT_SUMMARIES = 4  # a run, so that a few people can each watch their own parameter
 
@@ -58,7 +60,7 @@ class TraceSummary:
         self._milestones: list[ParameterMilestone] = []
         self._next_milestone = FEWEST_BLOCKS
         # The least and greatest of every `_width` draws, and every `_stride`-th draw.
-        self._low = self._high = np.empty((min(spec.chains, _TRACED_CHAINS), 0))
+        self._low = self._high = np.empty((min(spec.chains, TRACED_CHAINS), 0))
         self._sample = np.empty((spec.chains, 0))
         self._width = self._stride = 1
 
@@ -72,7 +74,7 @@ class TraceSummary:
             values = source.columns(self._chains, start, stop, np.array([self._column]))
             self._accumulator.add(values, 0, stop - start)
             finite = np.where(np.isfinite(values), values, np.nan)[..., 0]
-            self._extend_envelope(finite[:_TRACED_CHAINS], start)
+            self._extend_envelope(finite[:TRACED_CHAINS], start)
             self._extend_sample(finite, start)
             if stop == self._next_milestone:
                 self._milestones.append(self._milestone())
@@ -120,6 +122,7 @@ class Inspector:
         self._trace_summary = lru_cache(_KEPT_SUMMARIES)(partial(TraceSummary, spec))
         self._sorted: tuple[Figures, tuple[str, bool], Indices] | None = None
         self._filtered: tuple[str, Mask] | None = None
+        self._exact_rhat = lru_cache(10 * _MOST_EXACT_ROWS)(partial(_exact_rhat, spec, files))
 
     def table(self, figures: RunFigures, query: TableQuery) -> ParameterTable:
         places = self._ordered(figures.parameters, query) if figures.parameters else np.arange(0)
@@ -163,16 +166,22 @@ class Inspector:
     ) -> list[ParameterRow]:
         spec, table, draws = self._spec, figures.parameters, figures.progress.judged
         start = max(0, draws - window.window)
-        chains = spec.chains if window.lags else min(spec.chains, _TRACED_CHAINS)
+        chains = spec.chains if window.lags else min(spec.chains, TRACED_CHAINS)
         step = max(1, _WINDOW_VALUES // max(1, chains * (draws - start)))
-        rows = []
+        kept = range(figures.progress.burn_in, draws)
+        most = min(_MOST_EXACT_ROWS, _MOST_EXACT_VALUES // max(1, spec.chains * len(kept)))
+        exact = most if figures.progress.final and len(places) <= _MOST_EXACT_ROWS else 0
+        rows: list[ParameterRow] = []
         for first in range(0, len(places), step):
             some = places[first : first + step]
             latest = self._files.columns(chains, start, draws, spec.parameters[some])
             for place, series in zip(some, latest.transpose(2, 0, 1), strict=True):
                 figure = {key: values[..., place] for key, values in table.items()}
-                name = spec.names[spec.parameters[place]]
-                rows.append(_row(name, figure, series, window, by_chain))
+                column = int(spec.parameters[place])
+                figure["exact_rhat"] = np.array(
+                    self._exact_rhat(column, kept) if len(rows) < exact else np.nan
+                )
+                rows.append(_row(spec.names[column], figure, series, window, by_chain))
         return rows
 
     def _ordered(self, table: Figures, query: TableQuery) -> Indices:
@@ -222,6 +231,11 @@ class Inspector:
 INSPECTORS: WeakKeyDictionary[object, Inspector] = WeakKeyDictionary()  # for each loaded run
 
 
+def _exact_rhat(spec: RunSpec, files: ChainFiles, column: int, kept: range) -> float:
+    values = files.columns(spec.chains, kept.start, kept.stop, np.array([column]))
+    return float(Exact(spec.chains, len(kept), spec.groups).of(values, with_mcse=False)["rhat"][0])
+
+
 def _histogram(kept: Array) -> dict[str, Any]:
     if not kept.size:
         return {"histogram_edges": [], "histogram_counts": []}
@@ -249,7 +263,7 @@ def _row(name: str, figure: Figures, series: Array, window: Window, by_chain: bo
     chains = zip(*(figure[f"chain_{key}"].tolist() for key in own), strict=True) if by_chain else ()
     length, points = series.shape[1], min(_SPARK_POINTS, series.shape[1])
     starts = np.arange(points) * length // points
-    sums = np.add.reduceat(series[:_TRACED_CHAINS].mean(axis=0), starts)
+    sums = np.add.reduceat(series[:TRACED_CHAINS].mean(axis=0), starts)
     correlation = autocorrelation(series, window.lags).mean(axis=0).tolist() if window.lags else []
     note = "fixed" if figure["fixed"] else "non-finite" if np.isnan(figure["mean"]) else ""
     return ParameterRow.model_validate(
@@ -258,6 +272,7 @@ def _row(name: str, figure: Figures, series: Array, window: Window, by_chain: bo
             "watched": bool(figure["watched"]),
             "note": "undefined" if figure["undefined"] else note,
             **{key: float(figure[key]) for key in (*own, "rhat", "psrf", "psrf_upper", "ess")},
+            "exact_rhat": float(figure["exact_rhat"]),
             "mcse": float(figure["sd"] / np.sqrt(figure["ess"])),
             "chains": [dict(zip(own, chain, strict=True)) for chain in chains],
             "autocorrelation": correlation,

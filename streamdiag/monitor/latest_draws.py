@@ -1,24 +1,115 @@
-"""What each chain's own latest draws say, in warm-up and after, whatever the others' lengths."""
+"""What is known of a run beyond the draws that the rule has judged.
+
+That is each chain's latest draws, in warm-up and after; how fast they arrive; and the draws stored
+after a pass. What is found here depends on the clock, so it is shown but is in no verdict.
+"""
 
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from streamdiag.model.events import Trouble
+from streamdiag.model.finding import Finding
 from streamdiag.model.spec import RunSpec
 from streamdiag.model.verdict import Verdict
 from streamdiag.monitor.chain_states import ChainState
+from streamdiag.monitor.speeds import Arrivals, Mark, compared_speeds
 from streamdiag.monitor.workers import Workers
 from streamdiag.store.folder import ChainFiles
 
+if TYPE_CHECKING:
+    from streamdiag.tracking.latest_findings import ChainReader
+
 log = logging.getLogger(__name__)
 
-_WINDOW = 64
-_STATISTICS = {"step_size": "stepsize__", "steps": "n_leapfrog__", "tree_depth": "treedepth__"}
+_MOST_READ, _MOST_TIMED = 1024, 256  # chains; so many run in step, and have one speed
+_MARK_SECONDS = 0.1
+_READ_SECONDS, _UNWATCHED_SECONDS = 0.25, 2.0  # the least time between two readings
+_DUTY = 20  # readings take at most one part in this of the time
+_LONGEST_PAUSE = 10.0  # a first reading's cost says little about the next
+
+
+class Reading(NamedTuple):
+    reader: "ChainReader"
+    figures: dict[int, dict[str, Any]]
+    findings: list[Finding]
+    troubles: list[Trouble]
+    seconds: float
+
+
+class ReadingJob(NamedTuple):
+    """The run as it was when the job began. The reader is the job's alone until it returns."""
+
+    spec: RunSpec
+    files: ChainFiles
+    reader: "ChainReader | None"
+    lengths: list[tuple[int, int]]  # in warm-up and after
+    running: list[bool]
+    arrivals: list[Arrivals]
+    loaded_at: float
+    verdict: Verdict | None
+
+    def read(self) -> Reading:
+        from streamdiag.tracking.diagnosis import EARLIEST
+        from streamdiag.tracking.latest_findings import ChainReader, Length
+
+        began = time.thread_time()
+        reader = self.reader or ChainReader(self.spec, self.files.chain_columns)
+        lengths = [Length(*length) for length in self.lengths[:_MOST_READ]]
+        figures = {
+            chain: reader.figures(chain, length, finished=bool(self.verdict))
+            for chain, length in enumerate(lengths)
+        }
+        common, news = min(draws for _, draws in self.lengths), []
+        if self.verdict:
+            findings = self._refuted(self.verdict, common)
+        else:
+            # From that length on the tracker looks for the same. What it will find in any case
+            # is left for it to announce, at a length that does not depend on the clock.
+            findings = reader.findings(lengths) if common < EARLIEST else []
+            news = [f for f in findings if any(_began_in_warmup(f, *lengths[c]) for c in f.chains)]
+            if all(finding.kind != "slow_chain" for finding in findings):
+                late = self._late({chain for finding in findings for chain in finding.chains})
+                findings, news = findings + late, news + late
+        troubles = [Trouble.of(each, sum(self.lengths[each.chains[0]])) for each in news]
+        return Reading(reader, figures, findings, troubles, time.thread_time() - began)
+
+    def _refuted(self, verdict: Verdict, stored: int) -> list[Finding]:
+        from streamdiag.tracking.refutation import refutation
+
+        kept = range(verdict.burn_in, verdict.draws)
+        found = refutation(self.spec, self.files, kept, stored) if verdict.passed else None
+        return [found] if found else []
+
+    def _late(self, stuck: set[int]) -> list[Finding]:
+        from streamdiag.tracking.sampler_findings import lagging
+
+        def find(speeds: list[float]) -> Finding | None:
+            return lagging(np.array(speeds), "a speed of {} draws a second", is_low=True)
+
+        speeds = [
+            compared_speeds(self.arrivals, chain, self.loaded_at)
+            if self.running[chain] and chain not in stuck
+            else None
+            for chain in range(len(self.arrivals))
+        ]
+        late = {chain: pair for chain, pair in enumerate(speeds) if pair and find([*pair])}
+        if not late:
+            return []
+        # One sentence for them all: the other places, at least half, hold the usual speed.
+        usual = min(pair.others for pair in late.values())
+        figures = [late[c].own if c in late else usual for c in range(len(speeds) + len(late))]
+        return [finding] if (finding := find(figures)) else []
+
+
+def _began_in_warmup(finding: Finding, warmup: int, draws: int) -> bool:
+    """Warm-up sets the step size, but a chain may stick at any time."""
+    return warmup > 0 and not (draws and finding.kind == "stuck")
 
 
 class LatestDraws:
@@ -27,42 +118,74 @@ class LatestDraws:
     def __init__(
         self, spec: RunSpec, files: ChainFiles, chains: list[ChainState], workers: Workers
     ) -> None:
-        self.figures: dict[int, dict[str, Any]] = {}
+        self.figures: dict[int, dict[str, Any]] = {}  # for each chain, by `ChainStatus`'s fields
+        self.findings: list[Finding] = []
+        self.verdict: Verdict | None = None  # the one that the findings knew of
         self.busy = False
         self._spec, self._files, self._chains, self._workers = spec, files, chains, workers
-        self._read = self._wanted = 0  # draws of all chains together
+        self._reader: ChainReader | None = None
+        self._troubles: list[Trouble] = []
+        self._arrivals = [Arrivals()] * (len(chains) if 1 < len(chains) <= _MOST_TIMED else 0)
+        self._loaded_at = self._mark_at = self._read_at = time.monotonic()
+        self._pause = 0.0
+        self._seen: tuple[object, ...] = ()  # the state of the run at the last reading
+        # Requests are numbered. A reading answers those made before it began.
+        self._asked = self._urgent = self._answered = 0
 
     def request(self, fresh: bool) -> Callable[[], bool]:
         """An observer is looking. Returns a test of whether the figures are ready for it."""
-        wanted = self._wanted = sum(state.total for state in self._chains)
-        return lambda: self._read >= wanted or not fresh
+        self._asked = number = self._asked + 1
+        if not fresh and self._seen:
+            return lambda: True
+        self._urgent = number
+        return lambda: self._answered >= number
 
     def troubles(self) -> list[Trouble]:
-        """The findings that are new."""
-        return []
+        """The events for the findings that hold. The journal takes each only once."""
+        return self._troubles
 
     def advance(self, now: float, limit: int | None, verdict: Verdict | None) -> None:
-        """Start a reading if one is due."""
-        if self._wanted > self._read and not self.busy:
-            self.busy, lengths = True, [(state.warmup, state.draws) for state in self._chains]
-            done = partial(self._on_read, sum(map(sum, lengths)))
-            self._workers.read(partial(self._reading, lengths), done)
+        """Note what has arrived, and start a reading if one is due."""
+        if now >= self._mark_at and not verdict:
+            self._mark_at = now + _MARK_SECONDS
+            self._note_arrivals()
+        if self.busy or not self._is_due(now, verdict):
+            return
+        lengths = [(state.warmup, state.draws) for state in self._chains]
+        running = [not state.finished(limit) for state in self._chains]
+        state, self._read_at = (lengths, running, verdict), now
+        if state == self._seen or not any(map(any, lengths)):
+            self._answered = self._asked
+            return
+        arrivals = list(self._arrivals)
+        reader, self._reader, self.busy = self._reader, None, True
+        job = ReadingJob(
+            self._spec, self._files, reader, lengths, running, arrivals, self._loaded_at, verdict
+        )
+        self._workers.read(job.read, partial(self._on_read, state, self._asked, verdict))
 
-    def _reading(self, lengths: list[tuple[int, int]]) -> dict[int, dict[str, float]]:
-        columns = {key: self._spec.statistic(name) for key, name in _STATISTICS.items()}
-        known = {key: column for key, column in columns.items() if column is not None}
-        figures = {}
-        for chain, (warmup, draws) in enumerate(lengths):
-            if known and (latest := range(draws or warmup)[-_WINDOW:]):
-                values = self._files.chain_columns(
-                    chain, not draws, latest, np.array([*known.values()])
-                )
-                figures[chain] = dict(zip(known, values.mean(axis=0).tolist(), strict=True))
-        return figures
+    def _note_arrivals(self) -> None:
+        for chain, (arrivals, state) in enumerate(zip(self._arrivals, self._chains, strict=False)):
+            if state.total > (arrivals.latest[-1].total if arrivals.latest else 0):
+                self._arrivals[chain] = arrivals.plus(Mark(state.last_grew, state.total))
 
-    def _on_read(self, total: int, outcome: Future[dict[int, dict[str, float]]]) -> None:
-        self.busy, self._read = False, total
+    def _is_due(self, now: float, verdict: Verdict | None) -> bool:
+        is_watched = self._asked > self._answered
+        is_early = not (verdict or self._chains[0].draws)
+        least = _READ_SECONDS if is_watched or is_early else _UNWATCHED_SECONDS
+        return self._urgent > self._answered or now - self._read_at >= max(least, self._pause)
+
+    def _on_read(
+        self,
+        state: tuple[object, ...],
+        asked: int,
+        verdict: Verdict | None,
+        outcome: Future[Reading],
+    ) -> None:
+        self.busy, self._seen, self._answered = False, state, asked
         if error := outcome.exception():
-            log.warning("Cannot read the latest draws of run %s: %s", self._spec.name, error)
-        else:
-            self.figures = outcome.result()
+            log.error("Cannot read the latest draws of run %r", self._spec.name, exc_info=error)
+            self._pause = _LONGEST_PAUSE
+            return
+        self._reader, self.figures, self.findings, self._troubles, seconds = outcome.result()
+        self.verdict, self._pause = verdict, min(_DUTY * seconds, _LONGEST_PAUSE)

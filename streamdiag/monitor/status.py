@@ -2,63 +2,121 @@
 
 import math
 import time
+from typing import Any
 
 from streamdiag.model.events import VerdictReached
-from streamdiag.model.status import ChainStatus, Phase, RunOverview, RunStatus, State
+from streamdiag.model.finding import NO_PROGRESS, Finding, gravest_first
+from streamdiag.model.status import (
+    OUTSIDE_THE_DRAWS,
+    ChainStatus,
+    Phase,
+    RunOverview,
+    RunStatus,
+    State,
+)
+from streamdiag.model.text import duration
 from streamdiag.model.verdict import Blocker
 from streamdiag.monitor.chain_states import ChainState
 from streamdiag.monitor.run import ServedRun
 
+_ADVISORY = ("tree_depth", "heavy_tails", "slow_chain")  # these keep no run from passing
+
 
 def overview(run: ServedRun) -> RunOverview:
     spec, states, verdict = run.spec, run.states.chains, run.verdict
-    common = min(run.states.counts())
+    common, findings = min(run.states.counts()), _findings(run)
     rates = [state.rate for state in states if state.rate and not state.closed]
     rate = min(rates) if rates and not (verdict or run.quiet.troubles) else None
-    lengths = run.figures.progress.draws_needed, run.limit
-    needed = min((length for length in lengths if length is not None), default=None)
-    ends = (event.time for event in run.journal.events if isinstance(event, VerdictReached))
+    is_progressing, needed = _forecast(run, findings)
+    seconds_left, to_limit = _seconds_until(run, needed, rate), None
+    if not verdict:
+        ends = _seconds_until(run, run.limit, rate), run.seconds_left
+        to_limit = min((seconds for seconds in ends if seconds is not None), default=None)
+    too_long = needed is not None and run.limit is not None and needed > run.limit
+    too_late = None not in (seconds_left, to_limit) and (seconds_left or 0) > (to_limit or 0)
+    ended = (event.time for event in run.journal.events if isinstance(event, VerdictReached))
     return RunOverview(
         id=run.folder.id,
         name=spec.name,
         state=_state(run),
         started=run.label.started,
-        seconds=next(ends, time.time()) - run.label.started,
+        seconds=next(ended, time.time()) - run.label.started,
         chain_count=spec.chains,
         parameter_count=len(spec.parameters),
         draws=verdict.draws if verdict else common,
         progress=_progress(run, common, needed),
         draws_per_second=rate,
-        seconds_left=_seconds_left(run, needed, rate),
+        seconds_left=seconds_left,
+        seconds_to_limit=to_limit,
+        over_budget=not verdict and (too_long or too_late),
+        progressing=is_progressing,
         bytes_on_disk=sum(state.total for state in states) * run.files.row_bytes,
-        reason=_reason(run),
+        cause=findings[0].message if findings else "",
+        reason=_reason(run, findings),
     )
 
 
 def status(run: ServedRun) -> RunStatus:
-    progress, _, figures = run.figures
-    chains, findings = [], run.verdict.findings if run.verdict else progress.findings
-    for chain, state in enumerate(run.states.chains):
-        known = {key: x[chain].item() for key, x in figures.items() if not math.isnan(x[chain])}
-        phase = _phase(run, chain, state)
-        chains.append(
-            ChainStatus(
-                chain=chain,
-                phase=phase,
-                warmup=state.warmup,
-                draws=state.draws,
-                draws_per_second=state.rate if phase in ("warmup", "sampling") else None,
-                **known | run.latest.figures.get(chain, {}),
-            )
-        )
+    brief, findings = overview(run), _findings(run)
+    own: dict[str, Any] = {
+        "draws_needed": _forecast(run, findings)[1],
+        "findings": [_timed(finding, brief.seconds_left) for finding in findings],
+        "blockers": _blockers(run),
+    }
     return RunStatus(
-        **dict(overview(run)),
-        **dict(progress.model_copy(update={"blockers": _blockers(run), "findings": findings})),
+        **dict(run.figures.progress) | dict(brief) | own,
         rule=run.spec.rule,
         event_count=len(run.journal.events),
-        chains=chains,
+        chains=[_chain(run, chain, state) for chain, state in enumerate(run.states.chains)],
         verdict=run.verdict,
     )
+
+
+def _chain(run: ServedRun, chain: int, state: ChainState) -> ChainStatus:
+    judged = {key: x[chain].item() for key, x in run.figures.chains.items()}
+    judged = {key: figure for key, figure in judged.items() if not math.isnan(figure)}
+    latest, phase = run.latest.figures.get(chain, {}), _phase(run, chain, state)
+    if not run.verdict:  # a chain may be far ahead of the draws that have been judged
+        judged["divergences"] = max(
+            (x["divergences"] for x in (judged, latest) if "divergences" in x), default=None
+        )
+    return ChainStatus(
+        chain=chain,
+        phase=phase,
+        warmup=state.warmup,
+        draws=state.draws,
+        draws_per_second=state.rate if phase in ("warmup", "sampling") else None,
+        **latest | judged,
+    )
+
+
+def _findings(run: ServedRun) -> list[Finding]:
+    """The rule's findings, and those from the latest draws that give another cause."""
+    judged = run.verdict.findings if run.verdict else run.figures.progress.findings
+    latest = run.latest.findings if run.latest.verdict == run.verdict else []
+    kinds = {finding.kind for finding in judged}
+    stuck = {chain for finding in judged if finding.kind == "stuck" for chain in finding.chains}
+    others = [f for f in latest if f.kind not in kinds and stuck.isdisjoint(f.chains)]
+    return gravest_first([*judged, *others])
+
+
+def _forecast(run: ServedRun, findings: list[Finding]) -> tuple[bool, int | None]:
+    """Whether a pass is coming nearer, and at what length. A finding's figure is the one given."""
+    progress, verdict = run.figures.progress, run.verdict
+    if verdict and verdict.passed:
+        return True, None
+    is_progressing = verdict.status != "failed" if verdict else progress.progressing
+    if not is_progressing or any(finding.kind in NO_PROGRESS for finding in findings):
+        return False, None
+    stated = (int(f.value) for f in findings if f.kind == "slow_mixing" and f.value)
+    return True, next(stated, progress.draws_needed)
+
+
+def _timed(finding: Finding, seconds_left: float | None) -> Finding:
+    if finding.kind != "slow_mixing" or not seconds_left:
+        return finding
+    message = f"{finding.message} At this speed that takes about {duration(seconds_left)} more."
+    return finding.model_copy(update={"message": message})
 
 
 def _state(run: ServedRun) -> State:
@@ -97,8 +155,14 @@ def _blockers(run: ServedRun) -> list[Blocker]:
     return found + run.absences() + run.figures.progress.blockers
 
 
-def _reason(run: ServedRun) -> str:
-    if blockers := _blockers(run):
+def _reason(run: ServedRun, findings: list[Finding]) -> str:
+    """First what keeps draws from being stored or judged, then a cause, then a threshold."""
+    blockers = _blockers(run)
+    if blockers and blockers[0].condition in OUTSIDE_THE_DRAWS:
+        return blockers[0].message
+    if causes := [finding for finding in findings if finding.kind not in _ADVISORY]:
+        return str(causes[0])
+    if blockers:
         return blockers[0].message
     if run.verdict:
         return run.verdict.headline
@@ -114,18 +178,15 @@ def _reason(run: ServedRun) -> str:
 
 
 def _progress(run: ServedRun, common: int, needed: int | None) -> float:
-    if run.verdict and run.verdict.status in ("converged", "suspect"):
+    if run.verdict and run.verdict.passed:
         return 1.0
-    if run.verdict:
-        needed = run.figures.progress.draws_needed
-    return min(0.99, common / needed) if needed else 0.0
+    return min(0.99, (run.verdict.draws if run.verdict else common) / needed) if needed else 0.0
 
 
-def _seconds_left(run: ServedRun, needed: int | None, rate: float | None) -> float | None:
-    if run.verdict:
+def _seconds_until(run: ServedRun, length: int | None, rate: float | None) -> float | None:
+    """Until every chain has `length` draws. How much warm-up is left is not known."""
+    counts = run.states.counts()
+    if not (length and rate and (max if run.spec.sequential else min)(counts)):
         return None
-    if not (needed and rate):
-        return run.seconds_left
-    owed = [max(0, needed - draws) for draws in run.states.counts()]
-    estimate = (sum(owed) if run.spec.sequential else max(owed)) / rate
-    return estimate if run.seconds_left is None else min(estimate, run.seconds_left)
+    owed = [max(0, length - draws) for draws in counts]
+    return (sum(owed) if run.spec.sequential else max(owed)) / rate

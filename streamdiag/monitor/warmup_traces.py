@@ -2,17 +2,18 @@
 
 import numpy as np
 
-from streamdiag.model.names import column_named, log_density
+from streamdiag.model.names import log_density
 from streamdiag.model.spec import RunSpec
 from streamdiag.model.status import WarmupQuery, WarmupTraces
 from streamdiag.store.folder import ChainFiles
 
 TRACED_CHAINS = 8
+_TRACES = 3
 
 
 def warmup_traces(spec: RunSpec, files: ChainFiles, query: WarmupQuery) -> WarmupTraces:
-    named = [column_named(spec.names, name) for name in query.names]
-    columns = np.array(named or _usual_columns(spec))
+    chosen = _usual_columns(spec) if query.offset is None else spec.parameters[query.offset :]
+    columns = np.array(chosen[:_TRACES], np.intp)
     lengths = [files.length(chain, True) for chain in range(min(spec.chains, TRACED_CHAINS))]
     stride = max(1, -(-max(lengths) // query.points))
     chains = [
@@ -31,4 +32,4 @@ def _usual_columns(spec: RunSpec) -> list[int]:
     density = log_density(spec.names)
     wanted = [density and density[0], spec.statistic("stepsize__"), spec.statistic("n_leapfrog__")]
     found = [column for column in wanted if column is not None]
-    return list(dict.fromkeys([*found, *spec.watched[:4].tolist()]))[:4]
+    return list(dict.fromkeys([*found, *spec.watched[:_TRACES].tolist()]))

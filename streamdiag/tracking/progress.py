@@ -1,14 +1,17 @@
 """A tracker's running figures, for people to watch. They play no part in the verdict."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from streamdiag.model.draws import Array, Figures
 from streamdiag.model.status import Condition, Milestone, RuleProgress
+from streamdiag.model.text import short_count
+from streamdiag.model.verdict import Blocker
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.stats.energy import ebfmi
-from streamdiag.tracking.check import length_factor, missed
+from streamdiag.tracking.check import CheckResult, length_factor, missed
 from streamdiag.tracking.diagnosis import Diagnosis, draws_needed, energy_start
 from streamdiag.tracking.faults import too_short
 from streamdiag.tracking.running_stats import (
@@ -45,15 +48,30 @@ def running_figures(
     figures["watched"] = (watching := np.isin(spec.parameters, spec.watched)).astype(float)
     watched = {key: figure[..., watching] for key, figure in figures.items()}
     progress = _progress(tracker, watched, dropped * accumulator.width, history)
-    if burn_in is None:  # otherwise the run is over, and its verdict has the findings
-        diagnosis = Diagnosis(check)
-        findings = [tracker.refuted] if tracker.refuted else []
-        update: dict[str, object] = {"findings": findings + diagnosis.findings}
-        if not diagnosis.is_progressing:
-            update |= {"progressing": False, "draws_needed": None}
-        progress = progress.model_copy(update=update)
+    if burn_in is None:
+        progress = _with_findings(progress, tracker)
+    else:  # the run is over, and its verdict has the findings
+        progress = _as_judged(progress, tracker, burn_in)
     start = energy_start(check, progress.burn_in) if burn_in is None else burn_in
     return RunningFigures(progress, figures, _chain_figures(tracker, dropped, start))
+
+
+def _with_findings(progress: RuleProgress, tracker: Tracker) -> RuleProgress:
+    diagnosis = Diagnosis(tracker.check)
+    findings = [tracker.refuted] if tracker.refuted else []
+    update: dict[str, object] = {"findings": findings + diagnosis.findings}
+    if not diagnosis.is_progressing:
+        update |= {"progressing": False, "draws_needed": None}
+    return progress.model_copy(update=update)
+
+
+def _as_judged(progress: RuleProgress, tracker: Tracker, burn_in: int) -> RuleProgress:
+    """With the figures that the verdict states, in place of estimates of them."""
+    result = tracker.last_check if tracker.verdict else None
+    result = result or tracker.check.judge(burn_in, explain=True)
+    measures = result.thresholds + result.trends
+    conditions = [progress.conditions[0], *(each.worst(tracker.spec.names) for each in measures)]
+    return progress.model_copy(update={"conditions": conditions, "final": True})
 
 
 def _progress(
@@ -75,12 +93,14 @@ def _progress(
 
     places, blockers = check.judged(figures, burn_in)
     blockers, needed, measures = tracker.chain_faults + blockers, None, []
+    exact: list[Condition] = []
+    exact_misses: list[Blocker] = []
     if len(places):
         measures = check.estimates(figures, places)
         # Estimates can pass while the exact figures, which decide, do not.
         last = tracker.last_check
         if last and last.thresholds and (last.passed or not missed(measures)):
-            measures = last.thresholds
+            measures, (exact, exact_misses) = [], _dated(last, spec.names)
         else:
             measures += check.classical(figures, places)
         measures = measures + check.trends(figures, places)
@@ -95,9 +115,20 @@ def _progress(
         burn_in=burn_in,
         judged=count,
         draws_needed=needed,
-        conditions=[length, *(measure.worst(spec.names) for measure in measures)],
-        blockers=blockers + misses + short,
+        conditions=[length, *exact, *(measure.worst(spec.names) for measure in measures)],
+        blockers=blockers + exact_misses + misses + short,
         history=history,
+    )
+
+
+def _dated(result: CheckResult, names: Sequence[str]) -> tuple[list[Condition], list[Blocker]]:
+    """The last exact check, under names that set it apart from the running figures."""
+    conditions = [measure.worst(names) for measure in result.thresholds]
+    blockers = [blocker for measure in result.thresholds for blocker in measure.blockers(names)]
+    at, lead = f"at {short_count(result.draws)}", f"In the exact check at {result.draws:,} draws,"
+    return (
+        [each.model_copy(update={"label": f"{each.label} {at}"}) for each in conditions],
+        [each.model_copy(update={"message": f"{lead} {each.message}"}) for each in blockers],
     )
 
 

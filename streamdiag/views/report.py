@@ -14,8 +14,11 @@ from streamdiag.analysis.sources import as_draws
 from streamdiag.analysis.summary import Summary, summary
 from streamdiag.model.draws import Indices
 from streamdiag.model.errors import needing
+from streamdiag.model.finding import Finding, gravest_first
 from streamdiag.model.names import column_named, columns_matching
+from streamdiag.model.status import OUTSIDE_THE_DRAWS
 from streamdiag.model.text import printable
+from streamdiag.model.verdict import Blocker, unexplained
 from streamdiag.views.pages import image_address, page_path, render
 from streamdiag.views.plots import INK, KINDS, Series, UndefinedError, chain_colours, new_axes, plot
 
@@ -51,25 +54,31 @@ def write_report(
     names: Iterable[str] | None = None,
     parameters: str | Iterable[str] | None = None,
     burn_in: int | str = "auto",
+    until: int | str | None = None,
     progress: Progress = iter,
 ) -> Summary:
     """Write the report on anything that `summary` takes, and return that summary.
 
     `parameters` chooses what is plotted, by name or pattern. The verdict always covers them all.
-    `out` must end in .html. `names` and `burn_in` are as for `summary`.
+    `out` must end in .html. `names`, `burn_in` and `until` are as for `summary`.
     """
     path = page_path(out)
-    result = summary(draws, names, burn_in=burn_in)
+    result = summary(draws, names, burn_in=burn_in, until=until)
     patterns = [parameters] if isinstance(parameters, str) else list(parameters or ())
     plotted = _plotted(result, patterns)
     table = contents.estimates(result, result.worst_first[:MOST_ROWS], "")
     sections = [_section(result, place) for place in progress(plotted.tolist())]
     tests, remarks = _classical(result, plotted)
+    verdict = result.source.verdict
     page = render(
         "report.html",
         summary=result,
         opening=[sentence.text for sentence in contents.opening(result)],
-        remarks=list(contents.overall(result)),
+        findings=findings(result),
+        blockers=_blockers(result),
+        remarks=[
+            each for each in contents.overall(result) if not (verdict and verdict.headline in each)
+        ],
         table=table,
         tests=tests,
         test_remarks=remarks,
@@ -82,6 +91,25 @@ def write_report(
     )
     path.write_bytes(page)
     return result
+
+
+def findings(result: Summary) -> list[Finding]:
+    """Those of the draws shown, and of a verdict on the same draws. Each kind is given once."""
+    verdict, shown = result.source.verdict, (result.burn_in, result.burn_in + result.draws)
+    earlier = verdict.findings if verdict and (verdict.burn_in, verdict.draws) == shown else []
+    return gravest_first({each.kind: each for each in (*earlier, *result.findings)}.values())
+
+
+def _blockers(result: Summary) -> list[Blocker]:
+    """From a verdict, only what the draws cannot show: its figures may be of other draws."""
+    verdict = result.source.verdict
+    outside = [
+        blocker
+        for blocker in (verdict.blockers if verdict else ())
+        if blocker.condition in OUTSIDE_THE_DRAWS
+        or (blocker.condition == "divergences" and blocker.target)
+    ]
+    return outside + unexplained(result.judgement.blockers, findings(result))
 
 
 def _plotted(result: Summary, patterns: list[str]) -> Indices:
@@ -129,7 +157,11 @@ def _classical(result: Summary, plotted: Indices) -> tuple[list[Grid], list[str]
     names = tuple(result.names[place] for place in plotted)
     columns = [result.source.names.index(name) for name in names]
     subset = replace(
-        result.source, values=result.source.values[:, :, columns], names=names, rule=None
+        result.source,
+        values=result.source.values[:, :, columns],
+        names=names,
+        rule=None,
+        verdict=None,
     )
     tested = summary(subset, burn_in=result.burn_in, all=True)
     parts = list(contents.classical(tested, np.arange(len(names))))
@@ -144,12 +176,13 @@ def figures(
     *,
     names: Iterable[str] | None = None,
     burn_in: int | str = "auto",
+    until: int | str | None = None,
 ) -> dict[str, Figure]:
     """One column's trace, density, rank, autocorrelation, gelman and geweke plots.
 
-    `draws`, `names` and `burn_in` are as for `summary`. A plot that is undefined says why.
+    `draws`, `names`, `burn_in` and `until` are as for `summary`. An undefined plot says why.
     """
-    kept = KeptDraws(as_draws(draws, names), burn_in)
+    kept = KeptDraws(as_draws(draws, names), burn_in, until=until)
     series = _series(kept, parameter)
     found = {}
     for kind, (title, _, _) in KINDS.items():

@@ -2,18 +2,21 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.observer import Observer
 from streamdiag.model.errors import StreamdiagError
+from streamdiag.model.finding import Finding
 from streamdiag.model.status import (
+    OUTSIDE_THE_DRAWS,
     ChainStatus,
     Condition,
     ParameterRow,
@@ -25,6 +28,7 @@ from streamdiag.model.text import (
     diagnostic,
     duration,
     estimate,
+    listing,
     number,
     plural,
     printable,
@@ -32,13 +36,17 @@ from streamdiag.model.text import (
     size,
     target,
 )
-from streamdiag.model.verdict import Blocker
-from streamdiag.views.palette import BAD, QUIET, STATES
+from streamdiag.model.verdict import Blocker, unexplained
+from streamdiag.views.palette import BAD, QUIET, STATES, WARN
 
-UNFINISHED = ("waiting", "warmup", "sampling", "idle", "abandoned")
+_RUNNING = ("waiting", "warmup", "sampling")
+UNFINISHED = (*_RUNNING, "idle", "abandoned")
 PASSED = ("converged", "suspect")
 _MOST_CHAINS = 16
 _MOST_BLOCKERS = 6
+_MOST_CAUSES = 5
+_MEANINGS = {"trend": "chains don't drift", "slow": "chains don't wander"}  # by a p-value
+_LATEST = ("step size", "steps", "depth", "log density")
 
 Cell = str | tuple[str, str]  # text, or text and style
 Cells = dict[str, Cell]  # a row, by heading
@@ -64,17 +72,20 @@ def condition_cells(each: Condition, *, short: bool = False) -> Cells:
     """One condition of the rule; `short` is for narrow columns in a UTF-8 terminal."""
     value = diagnostic(each.condition, each.value, short=short)
     at_least, at_most = ("≥", "≤") if short else (">=", "<=")
+    meaning = _MEANINGS.get(each.condition)
     return {
-        "condition": each.label,
+        "condition": meaning or each.label,
         "worst": each.parameter or "",
         "value": f"~{value}" if each.estimate and each.value is not None else value,
-        "target": f"{at_least if each.at_least else at_most} {target(each.target)}",
+        "target": f"{'p ' if meaning else ''}{at_least if each.at_least else at_most} "
+        + target(each.target),
         "met": "yes" if each.met else "NO",
     }
 
 
 def chain_cells(chain: ChainStatus) -> Cells:
-    """One chain's progress and its sampler's statistics."""
+    """One chain's progress and its sampler's statistics: those of warm-up until it is over."""
+    diverged = chain.divergences if chain.draws else chain.warmup_divergences
     return {
         "chain": str(chain.chain),
         "phase": (chain.phase, STATES[chain.phase][1]),
@@ -82,15 +93,28 @@ def chain_cells(chain: ChainStatus) -> Cells:
         "draws": f"{chain.draws:,}",
         "draws/s": short_count(chain.draws_per_second),
         "accept": diagnostic("acceptance", chain.acceptance),
-        "divergent": (short_count(chain.divergences), f"bold {BAD}" if chain.divergences else ""),
+        "divergent": (short_count(diverged), f"bold {BAD}" if chain.divergences else ""),
         "E-BFMI": diagnostic("ebfmi", chain.ebfmi),
+        "step size": number(chain.step_size, ".3g"),
+        "steps": short_count(chain.steps),
+        "depth": number(chain.tree_depth, ".1f"),
+        "log density": estimate(chain.log_density, 10, width=9),
     }
 
 
-def troubled_first(chains: Iterable[ChainStatus]) -> list[ChainStatus]:
-    """The order for when not all chains fit: silent, then waiting, then divergent."""
+def rhat_cell(row: ParameterRow, final: bool) -> tuple[str, float | None]:
+    """The heading and the figure. Beside a verdict's exact R-hat, no estimate has that name."""
+    return ("R-hat", row.exact_rhat) if final else ("~R-hat", row.rhat)
+
+
+def troubled_first(status: RunStatus) -> list[ChainStatus]:
+    """The order for when not all chains fit: silent, waiting, named by a finding, divergent."""
     order = {"silent": 0, "waiting": 1}
-    return sorted(chains, key=lambda chain: (order.get(chain.phase, 2), not chain.divergences))
+    named = {chain for finding in status.findings for chain in finding.chains}
+    return sorted(
+        status.chains,
+        key=lambda each: (order.get(each.phase, 2), each.chain not in named, not each.divergences),
+    )
 
 
 def worst_of_each_kind(blockers: Iterable[Blocker]) -> list[Blocker]:
@@ -101,47 +125,120 @@ def worst_of_each_kind(blockers: Iterable[Blocker]) -> list[Blocker]:
     return list(worst.values())
 
 
-def headline(status: RunOverview) -> Text:
-    """A run's name, state, length and cost in one line."""
+def other_blockers(status: RunStatus) -> list[Blocker]:
+    """The blockers that no finding has stated. Beside a finding, each threshold's worst will do."""
+    blockers = unexplained(status.blockers, status.findings)
+    if not status.findings:
+        return blockers
+    return [each for each in worst_of_each_kind(blockers) if each.condition not in _MEANINGS]
+
+
+def finding_text(finding: Finding) -> Text:
+    """The evidence, marked, and then the remedy."""
+    return line((finding.message, f"bold {WARN}"), f" {finding.remedy}")
+
+
+def time_left(run: RunOverview) -> str:
+    """The forecast of a pass, in words. The time until a limit is never given in its place."""
+    if run.state not in _RUNNING:
+        return ""
+    limit = "" if run.seconds_to_limit is None else f" in {duration(run.seconds_to_limit)}"
+    if run.over_budget:
+        needs = "" if run.seconds_left is None else f"needs ~{duration(run.seconds_left)}, but "
+        return f"{needs}the budget ends{limit or ' first'}"
+    if run.seconds_left is not None:
+        return f"~{duration(run.seconds_left)} left"
+    words = "no forecast yet" if run.progressing else "no progress"
+    if limit:
+        return f"{words}; ends{limit} at most"
+    return words if run.draws or not run.progressing else ""
+
+
+def time_left_cell(run: RunOverview) -> Cell:
+    """As `time_left`, for a column."""
+    if run.state not in _RUNNING:
+        return "-"
+    if run.over_budget or not run.progressing:
+        return "over budget" if run.progressing else "no progress", WARN
+    return "-" if run.seconds_left is None else f"~{duration(run.seconds_left)}"
+
+
+def share_done(run: RunOverview) -> str:
+    """Only a pass is 100%, and without a forecast there is no figure."""
+    if run.state in PASSED:
+        return "100%"
+    return f"~{min(run.progress, 0.99):.0%}" if run.progress else "-"
+
+
+def headline(status: RunOverview, cost: str) -> Text:
+    """A run's name, state, length, cost and forecast in one line."""
+    facts = [f"{plural(status.chain_count, 'chain')} x {plural(status.draws, 'draw')}"]
+    if isinstance(status, RunStatus) and not status.draws and status.state in UNFINISHED:
+        lengths = [chain.warmup for chain in status.chains if chain.warmup]
+        span = (
+            " to ".join(f"{n:,}" for n in sorted({min(lengths), max(lengths)})) if lengths else ""
+        )
+        facts = [f"{plural(status.chain_count, 'chain')} x {span} warm-up draws"] if span else facts
+    facts[0] += f" in {duration(status.seconds)}"
     text = line(
         (status.name, "bold"),
         " ",
         (status.state, STATES[status.state][1]),
-        f": {plural(status.chain_count, 'chain')} x {plural(status.draws, 'draw')}",
-        f" in {duration(status.seconds)}, {size(status.bytes_on_disk)} on disk",
+        f": {', '.join(filter(None, [*facts, cost, time_left(status)]))}",
     )
-    if status.seconds_left is not None:
-        text.append(f", about {duration(status.seconds_left)} left")
     text.end = "\n"
     return text
 
 
 def runs_view(runs: Sequence[RunOverview]) -> RenderableType:
-    """A table of runs, which come newest first."""
+    """The gravest findings of the latest runs, and a table of runs, which come newest first."""
     if not runs:
         return Text("No runs yet. Try `streamdiag demo`.")
     newest = {run.name: run.id for run in reversed(runs)}
+    # A name means its newest run.
+    labels = {run.id: run.name if newest[run.name] == run.id else run.id for run in runs}
     rows: list[Cells] = [
         {
-            "run": run.name if newest[run.name] == run.id else run.id,  # a name means its newest
+            "run": labels[run.id],
             "state": (run.state, STATES[run.state][1]),
             "draws": f"{run.chain_count:,} x {run.draws:,}",
-            "done": f"{run.progress:.0%}",
+            "done": share_done(run),
             "draws/s": short_count(run.draws_per_second),
-            "left": duration(run.seconds_left),
+            "left": time_left_cell(run),
             "disk": size(run.bytes_on_disk),
         }
         for run in runs
     ]
-    return _table(rows, words=2)
+    troubled = sorted((run for run in runs if run.cause), key=lambda x: x.state not in UNFINISHED)
+    causes = [line((f"{labels[run.id]}: ", "bold"), run.cause) for run in troubled[:_MOST_CAUSES]]
+    if more := [labels[run.id] for run in troubled[_MOST_CAUSES:]]:
+        causes.append(line(f"Also with findings: {listing(more)}."))
+    return _paragraphs([*([_marked(causes)] if causes else []), _table(rows, words=2)])
 
 
 def run_view(status: RunStatus, parameters: ParameterTable) -> RenderableType:
-    """One run: its chains, conditions and worst parameters, and what blocks its stop."""
-    parts = [headline(status), _chains(status), _conditions(status)]
+    """One run: its verdict and findings, its chains, conditions and worst parameters."""
+    opening = [headline(status, f"{size(status.bytes_on_disk)} on disk")]
+    if status.verdict:
+        opening.append(Text(status.verdict.headline))
+    parts: list[RenderableType] = [Group(*opening)]
+    if status.findings:
+        parts.append(_marked(map(finding_text, status.findings)))
+    parts += [_Chains(status), _conditions(status)]
     if parameters.rows:
-        parts.append(_parameters(parameters))
-    return Group(*(item for part in parts for item in (part, Text())), _blockers(status))
+        parts.append(_parameters(parameters, status.final))
+    return _paragraphs([*parts, *([closing] if (closing := _blockers(status)) else [])])
+
+
+def _paragraphs(parts: Sequence[RenderableType]) -> Group:
+    return Group(*[item for part in parts for item in (Text(), part)][1:])
+
+
+def _marked(sentences: Iterable[Text]) -> Table:
+    grid = Table.grid(Column(width=2), Column(overflow="fold"))
+    for sentence in sentences:
+        grid.add_row(line(("!", f"bold {WARN}")), sentence)
+    return grid
 
 
 def _conditions(status: RunStatus) -> RenderableType:
@@ -150,19 +247,42 @@ def _conditions(status: RunStatus) -> RenderableType:
     return _table([condition_cells(each) for each in status.conditions], words=2)
 
 
-def _chains(status: RunStatus) -> RenderableType:
-    hidden = len(status.chains) - _MOST_CHAINS
-    chains = troubled_first(status.chains)[:_MOST_CHAINS] if hidden > 0 else status.chains
-    table = _table([chain_cells(chain) for chain in chains], words=2)
-    return Group(table, Text(f"and {hidden:,} more chains")) if hidden > 0 else table
+class _Chains:
+    """A table of the chains, with the sampler's statistics in a second if one is too wide."""
+
+    def __init__(self, status: RunStatus) -> None:
+        self._hidden = len(status.chains) - _MOST_CHAINS
+        self._chains = troubled_first(status)[:_MOST_CHAINS] if self._hidden > 0 else status.chains
+
+    def __rich_console__(self, screen: Console, options: ConsoleOptions) -> RenderResult:
+        rows = [chain_cells(chain) for chain in self._chains]
+        headings = known_headings(rows)
+
+        def table(chosen: Sequence[str], words: int) -> Table:
+            return _table([{heading: row[heading] for heading in chosen} for row in rows], words)
+
+        width = screen.measure(table(headings, 2), options=options.update_width(1000)).maximum
+        if width <= options.max_width or not (latest := [h for h in headings if h in _LATEST]):
+            yield table(headings, 2)
+        else:
+            yield table([heading for heading in headings if heading not in _LATEST], 2)
+            yield from (Text(), table(["chain", *latest], 1))
+        if self._hidden > 0:
+            yield Text(f"and {self._hidden:,} more chains")
 
 
-def _parameter_cells(row: ParameterRow) -> Cells:
+def known_headings(rows: Sequence[Cells]) -> list[str]:
+    """The columns in which some row has a figure."""
+    return [h for h in (rows[0] if rows else ()) if any(line(row[h]).plain != "-" for row in rows)]
+
+
+def _parameter_cells(row: ParameterRow, final: bool) -> Cells:
+    heading, rhat = rhat_cell(row, final)
     return {
         "parameter": row.name,
         "mean": estimate(row.mean, row.sd, width=12),
         "sd": estimate(row.sd, row.sd),
-        "~R-hat": row.note or diagnostic("rhat", row.rhat, short=True),
+        heading: row.note or diagnostic("rhat", rhat, short=True),
         "PSRF": diagnostic("psrf", row.psrf, short=True),
         "~ESS": diagnostic("ess", row.ess),
         "Geweke": diagnostic("geweke", row.geweke),
@@ -170,26 +290,36 @@ def _parameter_cells(row: ParameterRow) -> Cells:
     }
 
 
-def _parameters(table: ParameterTable) -> RenderableType:
+def _parameters(table: ParameterTable, final: bool) -> RenderableType:
     note = (
         f"{len(table.rows):,} of {table.total:,}, worst first, on draws {table.burn_in:,} to "
         f"{table.judged:,}; ~ marks an estimate."
     )
-    return Group(_table([_parameter_cells(row) for row in table.rows], words=1), Text(note, QUIET))
+    rows = [_parameter_cells(row, final) for row in table.rows]
+    return Group(_table(rows, words=1), Text(note, QUIET))
 
 
 def _blockers(status: RunStatus) -> Text:
-    worst = worst_of_each_kind(status.blockers)
-    others = [blocker for blocker in status.blockers if blocker not in worst]
+    blockers = other_blockers(status)
+    worst = worst_of_each_kind(blockers)
+    others = [blocker for blocker in blockers if blocker not in worst]
     shown = worst + others[: max(_MOST_BLOCKERS - len(worst), 0)]
-    lines = [f"  {blocker}" for blocker in status.blockers if blocker in shown]
-    if (hidden := len(status.blockers) - len(lines)) > 0:
+    lines = [f"  {blocker}" for blocker in blockers if blocker in shown]
+    if (hidden := len(blockers) - len(lines)) > 0:
         lines.append(f"  and {hidden:,} more; --json lists them.")
     if status.verdict:
-        lines = [status.verdict.headline, *lines, *status.verdict.remarks]
+        lines = [*(["What was not met:", *lines] if lines else []), *status.verdict.remarks]
+    elif lines:
+        lines = ["What blocks the stop:", *lines]
     else:
-        lines = ["What blocks the stop:", *lines] if lines else [status.reason]
+        lines = plain_reason(status)
     return Text("\n".join(map(printable, lines)))
+
+
+def plain_reason(status: RunStatus) -> list[str]:
+    """The status's reason, unless that is a finding, which is shown as such."""
+    remedies = tuple(finding.remedy for finding in status.findings)
+    return [] if status.reason.endswith(remedies) else [status.reason]
 
 
 def _table(rows: Sequence[Cells], words: int) -> Table:
@@ -216,19 +346,23 @@ def showing_progress(
     live = Live(console=screen, auto_refresh=False, transient=True, redirect_stdout=False)
 
     def draw() -> None:
-        pause = _REDRAW_SECONDS if interactive else _FIRST_LINE_SECONDS
-        while not done.wait(pause):
+        pause = _FIRST_LINE_SECONDS
+        next_line = time.monotonic() + pause
+        logged: set[str] = set()
+        while not done.wait(_REDRAW_SECONDS if interactive else _FIRST_LINE_SECONDS):
             with contextlib.suppress(StreamdiagError):
                 status = observer.status(run_id)
                 if done.is_set():
                     return
-                reason = _reason(status)
                 if interactive:
-                    bar = ProgressBar(total=1, completed=status.progress, width=60)
-                    live.update(Group(headline(status), bar, Text(), Text(reason)), refresh=True)
-                else:
-                    screen.print(headline(status).append(f". {reason}"), soft_wrap=True)
+                    live.update(progress_view(status), refresh=True)
+                    continue
+                new = [finding for finding in status.findings if finding.kind not in logged]
+                if new or time.monotonic() >= next_line:
+                    screen.print(progress_line(status, new), soft_wrap=True)
+                    logged |= {finding.kind for finding in new}
                     pause = min(1.5 * pause, _LONGEST_LINE_SECONDS)
+                    next_line = time.monotonic() + pause
 
     with live if interactive else contextlib.nullcontext():
         if interactive or in_logs:
@@ -247,7 +381,37 @@ def findings_so_far(run_id: str, monitor: MonitorArgument = None) -> list[str]:
     return []
 
 
-def _reason(status: RunStatus) -> str:
-    if status.state == "warmup":
-        return f"Warming up: {min(chain.warmup for chain in status.chains):,} draws a chain."
-    return printable(status.reason)
+def progress_view(status: RunStatus) -> RenderableType:
+    """For a terminal. The bar shows the forecast, so a run that makes no progress has none."""
+    parts: list[RenderableType] = [headline(status, _divergences(status))]
+    if status.progressing:
+        parts += [ProgressBar(total=1, completed=status.progress, width=60), Text()]
+    if status.findings:
+        parts.append(_marked(map(finding_text, status.findings[:_MOST_CAUSES])))
+    return Group(*parts, *map(Text, _next_reason(status)))
+
+
+def progress_line(status: RunStatus, new: Sequence[Finding]) -> Text:
+    """For a log. A finding is given in full when it is `new`, and then by its kind."""
+    old = [finding.kind.replace("_", " ") for finding in status.findings if finding not in new]
+    sentences = [*map(str, new), *([f"Findings: {listing(old)}."] if old else [])]
+    text = headline(status, _divergences(status))
+    return text.append(printable(" ".join([".", *sentences, *_next_reason(status)])))
+
+
+def _divergences(status: RunStatus) -> str:
+    """Those of warm-up until it is over. A finding's count is the only one given."""
+    is_over = any(chain.draws for chain in status.chains)
+    counts = [c.divergences if is_over else c.warmup_divergences for c in status.chains]
+    known = [count for count in counts if count is not None]
+    count = next((f.value for f in status.findings if f.kind == "divergences"), None) or sum(known)
+    return plural(int(count), "divergence") + ("" if is_over else " in warm-up") if known else ""
+
+
+def _next_reason(status: RunStatus) -> list[str]:
+    """What else blocks the stop. Beside a finding, only a fault outside the draws is given."""
+    if status.findings or status.state == "warmup":
+        return [printable(b.message) for b in status.blockers if b.condition in OUTSIDE_THE_DRAWS][
+            :1
+        ]
+    return [printable(status.reason)]

@@ -88,6 +88,9 @@ class Monitor:
 
     sync = track
 
+    def read(self, work, done):
+        """Readings for views play no part in a verdict, and are left undone."""
+
     def work(self, which=0):
         work, done = self.started.pop(which)
         outcome = Future()

@@ -65,7 +65,7 @@ def test_real_jags_output(tmp_path):
     files = sorted(shared("corpus/coda-jags-credit-default").glob("CODA*"))
     name = next(iter(json.loads(cli("summary", *files, "--json").stdout)["parameters"]))
     done = cli("report", *files, "--out", tmp_path / "r.html", "--parameters", name)
-    assert done.stdout.startswith("Not converged"), done.stderr
+    assert re.match("The chains mix slowly .*\nNot converged", done.stdout), done.stderr
     assert plotted(tmp_path / "r.html") == [name]
 
 
@@ -178,3 +178,20 @@ def test_the_gelman_plot_agrees_with_coda():
         for (n in c({",".join(map(str, ends))})) cat(gelman.diag(window(x, end = n))$psrf, "")"""
     expected = np.array(rscript(code, "coda").split(), float).reshape(-1, 2)
     assert np.column_stack([point, upper]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_runs_findings_come_once_and_its_later_draws_can_be_reached(tmp_path, visit):
+    draws = ar(draws=3000, parameters=1)
+    draws[2] += 30
+    with sd.start("apart", ["a"], rule=sd.Rule(max_draws=100_000)) as run:
+        run.extend(draws)
+    (finding,), past = run.wait().findings, 3000 - run.verdict.draws
+    write_report(run, tmp_path / "r.html")
+    (body,) = texts(visit(tmp_path / "r.html"), "body")
+    assert body.count(finding.message) == body.count("The run's verdict") == 1
+    assert body.index(finding.message) < body.index("R-hat")
+    assert f"{past:,} draws past the verdict; until='all'" in body
+    done = cli("report", run.id, "--draws", "all", "--out", tmp_path / "all.html")
+    assert f"includes {past:,} draws past the verdict" in done.stdout
+    assert "Using all 3,000 draws" in (tmp_path / "all.html").read_text()
+    assert "cannot be cut" in cli("report", run.id, "--draws", 9999, "--out", "no.html").stderr

@@ -1,7 +1,21 @@
+import re
+
+import numpy as np
+import pytest
+from support import ar, eventually
+
 import streamdiag as sd
+from streamdiag.client.observer import Observer
 from streamdiag.model.status import ChainStatus, ParameterTable, RunStatus
 from streamdiag.model.verdict import Blocker
-from streamdiag.views.status import console, run_view
+from streamdiag.views.status import (
+    console,
+    findings_so_far,
+    progress_line,
+    progress_view,
+    run_view,
+    runs_view,
+)
 
 
 def test_a_long_list_hides_neither_a_silent_chain_nor_a_kind_of_blocker():
@@ -19,3 +33,89 @@ def test_a_long_list_hides_neither_a_silent_chain_nor_a_kind_of_blocker():
         )
     for part in ("40     silent", "and 25 more chains", "R-hat of p0.", "ESS of [b]q.", "25 more;"):
         assert part in captured.get()
+
+
+def text(view):
+    with (screen := console()).capture() as captured:
+        screen.print(view)
+    return " ".join(captured.get().split())
+
+
+def screen_of(run):
+    return text(run_view(run.status(), Observer().parameters(run.id)))
+
+
+def fed(name, values, rule, names=("a", "b")):
+    """In several batches, so that the chains have a speed."""
+    run = sd.start(name, names, rule=rule)
+    for block in np.array_split(values, 3, axis=1):
+        run.extend(block)
+        run.flush()
+    return run
+
+
+def two_modes(draws=2100):
+    values = ar(draws=draws)
+    values[2, :, 0] += 30
+    return values
+
+
+def test_a_doomed_run_shows_its_cause_first_and_no_time_left():
+    with fed("doomed", two_modes(), sd.Rule(give_up=False, max_draws=100_000)) as run:
+        status, shown = run.status(), screen_of(run)
+        assert (status.progressing, status.seconds_left, status.progress) == (False, None, 0)
+        assert status.seconds_to_limit > 0
+        cause = status.findings[0].message
+        listed = text(runs_view([each for each in Observer().runs() if each.id == run.id]))
+        for each in (shown, listed, text(progress_view(status))):
+            assert each.count(cause) == 1
+            assert "no progress" in each
+        assert shown.index(cause) < shown.index("R-hat")
+        assert "chains don't wander" in shown
+        assert "p-value" not in shown
+        assert cause not in text(progress_line(status, []))
+        assert findings_so_far(run.id) == [str(status.findings[0])]
+
+
+def test_a_finished_run_has_one_r_hat_and_it_is_exact():
+    run = fed("given up", two_modes(), sd.Rule(max_draws=100_000))
+    assert run.wait().status == "failed"
+    exact, shown = sd.summary(run)["rhat"][0], screen_of(run)
+    assert f"R-hat a {exact:.4f}" in shown
+    assert re.search(rf"sd R-hat PSRF .* a \S+ \S+ {exact:.3f} ", shown)
+    assert "~R-hat" not in shown
+
+
+@pytest.mark.parametrize("budget", [None, 3000])
+def test_a_slow_run_has_one_forecast_and_says_if_the_budget_ends_first(budget):
+    with fed("slow", ar(0.985, draws=2400), sd.Rule(max_draws=budget)) as run:
+        status = run.status()
+    (finding,) = status.findings
+    assert finding.value == status.draws_needed > 3000
+    assert status.progress == pytest.approx(2400 / finding.value)
+    assert status.seconds_left == pytest.approx((finding.value - 2400) / status.draws_per_second)
+    assert "At this speed that takes about" in finding.message
+    assert status.over_budget == bool(budget) == ("budget ends in" in text(progress_view(status)))
+
+
+def test_progress_counts_divergences_in_warm_up_and_after():
+    values = ar(draws=100, parameters=3)
+    values[..., 2] = np.arange(100) % 50 == 7
+    with sd.start("diverging", ["a", "b", "divergent__"]) as run:
+        run.extend(values, warmup=True)
+        assert "8 divergences in warm-up" in text(progress_line(run.status(), []))
+        run.extend(values[:, :20])
+        assert ", 4 divergences" in text(progress_view(run.status()))
+
+
+def test_later_draws_refute_a_pass_in_the_status_but_the_verdict_stands():
+    values = ar(0, draws=5000)
+    values[1, 1100:, 0] += 8
+    run = fed("refuted", values[:, :1100], None)
+    verdict = run.wait()
+    assert (verdict.status, run.status().findings) == ("converged", [])
+    run.extend(values[:, 1100:])
+    status = run.status()
+    assert [(f.kind, f.chains) for f in status.findings] == [("refuted", [1])]
+    assert status.verdict == verdict
+    eventually(lambda: "contradict" in next(r for r in Observer().runs() if r.id == run.id).cause)

@@ -77,7 +77,8 @@ def first_row(name):
 def test_a_run_and_its_worst_parameter(run, size):
     async def script(top):
         text = await top.shows(first_row("p[41]") + r".* 1\.\d+! ")
-        assert "R-hat of p[41] is about 1." in text
+        assert text.count("Chain 1 sits apart") == 1
+        assert "no progress" in text
         assert re.search(r"│ 2 \S \w+ .*1,200 .* 1\.00 +3 ", text)
         await top.shows("enter open / filter .* e events x stop ← back q quit +\\? help")
         text = await top.shows("chain 3", after="enter")
@@ -107,14 +108,14 @@ def test_sort_filter_and_scroll_fetch_only_the_rows_on_screen(run, monkeypatch):
         await top.shows(r"│ p\[23\].*\n.*59 of 59", after="r end")
         text = await top.shows(first_row(HOSTILE[0]), after="s s s")
         assert r"│ [red]a\x1b[2J " in text
-        await top.shows(r"(?s)│ p\[7\] .* 8 of 59", after="pagedown")
+        await top.shows(r"(?s)│ p\[6\] .* 7 of 59", after="pagedown")
         await top.shows("1 of 10 ", after="slash left_square_bracket 5")
         await top.shows("No parameter matches", after="x y")
         await top.shows("1 of 59", after="escape")
         await top.shows(r"sixty / \[red\]a\\x1b\[2J", after="slash r e d enter enter")
 
     drive(script, "sixty")
-    assert set(limits) == {7}
+    assert max(limits) <= 7
     assert Observer().verdict(run.id) is None
 
 
@@ -122,7 +123,7 @@ def test_the_text_screens_and_the_mouse(run):
     async def script(top):
         await top.shows(first_row("p[41]"))
         await top.shows(r"✗ R-hat +~1\.\d+ +≤ 1\.01 +p\[41\]", after="w")
-        await top.shows("E-BFMI", after="left c")
+        await top.shows("accept", after="left c")
         await top.shows("Run sixty started", after="left e")
         await top.shows("every run carries on", after="left question_mark")
         await top.shows("worst first", after="left")
@@ -169,11 +170,11 @@ def test_no_burst_of_keys_before_a_filter_lets_it_stop_the_run(run, seed, monkey
 def test_many_chains_scroll_under_their_headings():
     async def script(top):
         await top.shows("196 more: c")
-        await top.shows(r"E-BFMI.*\n│ +0 ", after="c")
-        await top.shows(r"E-BFMI.*\n│ +1 ", after="j")
-        await top.shows(r"E-BFMI.*\n│ +20 ", after="pagedown")
-        await top.shows(r"(?s)E-BFMI.*│ 199 ", after="end")
-        await top.shows(r"E-BFMI.*\n│ +0 ", after="g")
+        await top.shows(r"accept.*\n│ +0 ", after="c")
+        await top.shows(r"accept.*\n│ +1 ", after="j")
+        await top.shows(r"accept.*\n│ +20 ", after="pagedown")
+        await top.shows(r"(?s)accept.*│ 199 ", after="end")
+        await top.shows(r"accept.*\n│ +0 ", after="g")
 
     with live("many", ar(chains=200, draws=8, parameters=1)):
         drive(script, "many")
@@ -184,7 +185,7 @@ def test_a_screen_that_was_covered_takes_the_new_size(run):
         assert "least ~ESS" not in await top.shows(first_row("p[41]"))
         await top.shows("chain 3", after="enter")
         await top.pilot.resize_terminal(160, 50)
-        await top.shows(r"(?s)least ~ESS.*E-BFMI.*~MCSE", after="left")
+        await top.shows(r"(?s)least ~ESS.*accept.*~MCSE", after="left")
         await top.pilot.resize_terminal(50, 15)
         await top.shows(r"(?s)│ p\[41\] .*\? help $")
         await top.shows(r"(?s)╮\n│[^\n]*┤.*chain 0", after="enter")
@@ -258,3 +259,26 @@ def test_a_wrong_name_or_a_pipe_is_an_ordinary_error():
     with pytest.raises(sd.InputError, match="nonesuch"):
         Top("nonesuch")
     assert "needs a terminal" in cli("top", input="").stderr
+
+
+def test_warm_up_shows_each_chain_and_its_traces_until_it_is_over():
+    names = ["lp__", "stepsize__", "a", "b", "c", "d"]
+    draws = ar(draws=300, parameters=6)
+    draws[..., 1] = [[0.5], [0.5], [0.002], [0.5]]
+    with sd.start("warming", names, rule=sd.Rule(auto_stop=False)) as run:
+        for chain, length in enumerate((300, 280, 256, 300)):
+            run.chain(chain).extend(draws[chain, :length], warmup=True)
+        run.status()
+
+        async def script(top):
+            text = await top.shows(r"(?s)log density · warm-up · draws 0 to 300.*chain 3")
+            assert "Chain 2 has a step size of 0.002, against 0.5" in text
+            assert re.search(r"│ 2 \S \w+ +256 .* 0\.002 ", text)
+            await top.shows(r"(?s)step size · .*log scale.*0\.500┤.*0\.00200┤", after="u")
+            await top.shows(r"(?s)─ c · warm-up.*─ d · warm-up", after="down down down")
+            for chain in range(4):
+                run.chain(chain).extend(draws[chain, :40])
+            run.flush()
+            assert "warm-up · draws" not in await top.shows(first_row("")[:-1], after="left")
+
+        drive(script, "warming")

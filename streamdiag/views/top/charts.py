@@ -17,6 +17,7 @@ from streamdiag.views.status import Cell, line
 from streamdiag.views.top.panels import Lines, quiet
 
 NORMAL_95 = 1.96
+UNRANKED = "unranked ~R-hat"
 _NARROWEST_LANE = 12
 _LARGEST_Z = 20
 _GUIDE = "bright_magenta"
@@ -141,14 +142,52 @@ def trace(
     for lane, chain in enumerate(chains):
         left = lane * (cells + 1)
         styles = [QUIET] * dropped + [CHAIN_COLOURS[chain % len(CHAIN_COLOURS)]] * (cells - dropped)
-        plot.band(*_joined_ranges(lows[lane], highs[lane], 2 * cells), styles, left)
-        if lane:
-            plot.upright(left - 1, "│", QUIET)
+        if dropped:
+            plot.beneath("▲", left + dropped - 1)
+        _lane(plot, lane, chain, _joined_ranges(lows[lane], highs[lane], 2 * cells), styles)
         if dropped:
             plot.upright(left + dropped - 1, "┊", _GUIDE)
-            plot.beneath("▲", left + dropped - 1)
-        plot.beneath(f"chain {chain}", left + cells - 1, anchor=1)
     return plot.lines()
+
+
+def warmup_trace(
+    chains: Sequence[Sequence[float | None]], logarithmic: bool, width: int, height: int
+) -> Lines:
+    """Chains side by side, each as far as it has come. The first draws may lie off the scale."""
+    chains = chains[: lanes(width)]
+    values = np.full((len(chains), max(map(len, chains))), np.nan)
+    for row, draws in zip(values, chains, strict=True):
+        row[: len(draws)] = np.array(draws, np.float64)
+    if logarithmic:
+        values = np.log(np.where(values > 0, values, np.nan))
+    if np.isnan(values).all():
+        return quiet("No warm-up draw is finite." if values.size else "No warm-up draws.")
+    later = np.concatenate([row[len(c) // 5 :] for row, c in zip(values, chains, strict=True)])
+    later = values if np.isnan(later).all() else later
+    low, high = float(np.nanmin(later)), float(np.nanmax(later))
+    labels = {
+        end: estimate(math.exp(end), math.exp(end), 7)
+        if logarithmic
+        else estimate(end, high - low, 7)
+        for end in (low, high)
+    }
+    plot = Plot(width, height, {end: label.rjust(7) for end, label in labels.items()})
+    if (cells := (plot.columns + 1) // len(chains) - 1) < 1:
+        return []
+    for chain, row in enumerate(values):
+        colour = CHAIN_COLOURS[chain % len(CHAIN_COLOURS)]
+        _lane(plot, chain, chain, _joined_ranges(row, row, 2 * cells), [colour] * cells)
+    return plot.lines()
+
+
+def _lane(
+    plot: Plot, lane: int, chain: int, ranges: tuple[Array, Array], styles: Sequence[str]
+) -> None:
+    left = lane * (len(styles) + 1)
+    plot.band(*ranges, styles, left)
+    if lane:
+        plot.upright(left - 1, "│", QUIET)
+    plot.beneath(f"chain {chain}", left + len(styles) - 1, anchor=1)
 
 
 def _joined_ranges(low: Array, high: Array, dots: int) -> tuple[Array, Array]:

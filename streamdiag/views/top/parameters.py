@@ -19,7 +19,7 @@ from streamdiag.model.status import (
 )
 from streamdiag.model.text import diagnostic, estimate
 from streamdiag.views.palette import ACCENT, BAD, QUIET, WARN
-from streamdiag.views.status import PASSED, Cell, Cells, line
+from streamdiag.views.status import PASSED, Cell, Cells, line, rhat_cell
 from streamdiag.views.top import charts
 from streamdiag.views.top.panels import Drawing, Lines, ListPanel, Panel, quiet, table
 from streamdiag.views.top.polling import Poll, WatchedRun
@@ -46,8 +46,10 @@ def parameter_cells(row: ParameterRow, status: RunStatus, digits: int = 9) -> Ce
     # Once the exact figures have passed, an estimate that falls short is no miss.
     rule, judged = status.rule, row.watched and status.state not in PASSED
 
+    heading, rhat = rhat_cell(row, status.final)
+
     def flagged(name: str, lesser: float | None, greater: float | None) -> Cell:
-        text = diagnostic(name, getattr(row, name), short=True)
+        text = diagnostic(name, rhat if name == "rhat" else getattr(row, name), short=True)
         if judged and lesser is not None and greater is not None and abs(lesser) > greater:
             return f"{text}!", f"bold {WARN}"
         return f"{text} "
@@ -55,7 +57,7 @@ def parameter_cells(row: ParameterRow, status: RunStatus, digits: int = 9) -> Ce
     return {
         "mean": estimate(row.mean, row.sd, digits),
         "sd": estimate(row.sd, row.sd, 8),
-        "~R-hat ": flagged("rhat", row.rhat, rule.rhat),
+        f"{heading} ": flagged("rhat", rhat, rule.rhat),
         "~ESS ": flagged("ess", rule.ess, row.ess),
         "~Geweke ": flagged("geweke", row.geweke, rule.geweke),
         "~MCSE": estimate(row.mcse, row.mcse, 8),
@@ -142,7 +144,7 @@ class ParameterList(ListPanel):
         figures = {"mean": 9, "sd": 8}
         if width >= 120:
             figures |= {"min": 9, "max": 9, "~MCSE": 8}
-        figures |= {"~R-hat ": 7, "~ESS ": 6, "~Geweke ": 8}
+        figures |= {"R-hat " if status.final else "~R-hat ": 7, "~ESS ": 6, "~Geweke ": 8}
         room = width - sum(figures.values()) - len(figures) - 1
         longest = max((len(row.name) for row in rows if row), default=0)
         name = min(max(longest, room // 3, room - 48), max(room - 12, 8))
@@ -269,4 +271,6 @@ def _history(
 ) -> Drawing:
     target = getattr(status.rule, scale.field) or charts.NORMAL_95
     lines = charts.history(detail.history, scale, target, *size)
+    if scale is charts.RHAT and status.final:  # the line of figures has the exact one
+        return Drawing(lines, line((charts.UNRANKED, "bold")), "over time")
     return Drawing(lines, line((title, "bold"), " over time"))

@@ -14,9 +14,15 @@ from textual.containers import Horizontal
 from textual.widgets import Input, Label
 
 from streamdiag.client.observer import Observer
-from streamdiag.model.events import Event
+from streamdiag.model.events import Event, Trouble
 from streamdiag.model.record import LONGEST_NAME
-from streamdiag.model.status import ChainStatus, Condition, RunOverview, RunStatus
+from streamdiag.model.status import (
+    OUTSIDE_THE_DRAWS,
+    ChainStatus,
+    Condition,
+    RunOverview,
+    RunStatus,
+)
 from streamdiag.model.text import duration, plural, printable, short_count, size
 from streamdiag.views import status as shared
 from streamdiag.views.palette import ACCENT, BAD, GOOD, QUIET, STATES, WARN
@@ -33,6 +39,7 @@ from streamdiag.views.top.screens import (
     key,
     moving_keys,
 )
+from streamdiag.views.top.warmup import Warmup, WarmupScreen
 
 _NO_RUNS = "No runs yet. One shows here as soon as it starts; try `streamdiag demo`."
 _OPEN_KEY = key("enter,right", "open", "open", "enter")
@@ -43,6 +50,32 @@ _EVENT_SIGNS = {
     "converged": ("✓", GOOD),
     "verdict": ("■", "bold"),
 }
+# The heading and width of each column of chains, and the order in which they are given room.
+_CHAIN_COLUMNS = {
+    "phase": ("phase", 10),
+    "warm-up": ("warm-up", 7),
+    "draws": ("draws", 5),
+    "draws/s": ("/s", 5),
+    "accept": ("accept", 6),
+    "divergent": ("div", 5),
+    "E-BFMI": ("E-BFMI", 6),
+    "step size": ("step", 8),
+    "steps": ("steps", 5),
+    "depth": ("depth", 5),
+    "log density": ("log dens", 9),
+}
+_TUNING = ("step size", "steps", "depth", "log density")
+_WARMUP_NEEDS = ("phase", "draws", "draws/s", *_TUNING, "divergent", "accept")
+_SAMPLING_NEEDS = (
+    "phase",
+    "draws",
+    "draws/s",
+    "divergent",
+    "accept",
+    *_TUNING,
+    "E-BFMI",
+    "warm-up",
+)
 
 
 class RunListScreen(TopScreen):
@@ -79,16 +112,18 @@ class RunListScreen(TopScreen):
     def _table(self, width: int, _: int) -> Drawing:
         if not self._runs:
             return Drawing(wrapped(line((_NO_RUNS, QUIET)), width), "runs")
-        widths, bar = {"state": 15}, 8
+        widths, bar = {"": 1, "state": 15}, 8
         if width >= 120:
-            widths, bar = {"state": 15, "chains": 6, "params": 6, "started": 13, "disk": 9}, 20
-        widths |= {"draws": 5, "/s": 5, "left": 9}
+            widths, bar = widths | {"chains": 6, "params": 6, "started": 13, "disk": 9}, 20
+        widths |= {"draws": 5, "/s": 5, "left": 11}
         name = width - sum(widths.values()) - len(widths) - bar - 7
         runs = [self._runs[index] for index in self._list.shown]
         lines = table({"run": name, **widths}, map(_run_cells, runs), left=("run", "state"))
         bars = [line(("progress", "bold")), *(_progress(run, bar) for run in runs)]
         lines = [text + line("  ") + end for text, end in zip(lines, bars, strict=True)]
-        note = f"~ estimate · {self._list.index + 1:,} of {plural(len(self._runs), 'run')}"
+        note = (
+            f"! finding · ~ estimate · {self._list.index + 1:,} of {plural(len(self._runs), 'run')}"
+        )
         return Drawing(self._list.marked(lines), "runs", note)
 
     def _preview(self, width: int, height: int) -> Drawing:
@@ -133,13 +168,14 @@ class RunScreen(TopScreen):
         key("w", "why", "why"),
         key("c", "chains", "chains"),
         key("e", "events", "events"),
+        key("u", "warmup"),
         *COMMON_KEYS,
     ]
 
     def __init__(self, run: RunOverview) -> None:
         super().__init__(run.name)
         self._run = WatchedRun(run)
-        self._list = ParameterList(self._run)
+        self._list, self._warmup = ParameterList(self._run), Warmup(self._run)
         self._filter = FilterInput(lambda text: self._list.reorder(match=text))
         keys = line(("enter", f"bold {ACCENT}"), " keep ", ("esc", f"bold {ACCENT}"), " clear")
         self._prompt = Horizontal(Label("filter: "), self._filter, Label(keys), id="prompt")
@@ -158,13 +194,28 @@ class RunScreen(TopScreen):
             yield panel(partial(_history, charts.RHAT, "worst ~R-hat"), "worst-rhat")
             yield panel(partial(_history, charts.ESS, "least ~ESS"), "least-ess")
         yield Horizontal(panel(_chains, "chains"), Panel(self._events, "events"), id="activity")
+        for place in range(2):
+            note = "" if place else "more traces: u"
+            yield Panel(partial(self._warmup.drawing, place, note), f"warmup-{place}")
         yield from (self._list, self.footer, self._prompt)
 
     def current_run(self) -> RunOverview:
         return self._run.overview
 
     def polls(self) -> tuple[Poll, Poll | None]:
-        return self._run.poll(_EVENTS_IN_PANEL), self._list.poll()
+        below = self._warmup.poll() if self._is_warming_up else self._list.poll()
+        return self._run.poll(_EVENTS_IN_PANEL), below
+
+    @property
+    def _is_warming_up(self) -> bool:
+        """Until every chain has a draw after warm-up, its traces stand in for the parameters."""
+        status = self._run.status
+        return bool(status and not status.draws and any(chain.warmup for chain in status.chains))
+
+    def redraw(self) -> None:
+        self.set_class(self._is_warming_up, "warming")
+        self.set_class(bool(self._run.status and self._run.status.findings), "troubled")
+        super().redraw()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if self._prompt.display:
@@ -189,7 +240,10 @@ class RunScreen(TopScreen):
         self.action_keep_filter()
 
     def action_open(self) -> None:
-        self._list.open()
+        if self._is_warming_up:
+            self.action_warmup()
+        else:
+            self._list.open()
 
     def action_sort(self, step: int) -> None:
         self._list.next_sort(step)
@@ -202,6 +256,9 @@ class RunScreen(TopScreen):
 
     def action_chains(self) -> None:
         self._show_text("chains", lambda status, width: _ChainLines(status.chains, width))
+
+    def action_warmup(self) -> None:
+        self.app.push_screen(WarmupScreen(self._run))
 
     def action_events(self) -> None:
         self._show_text("events", lambda _, width: _log(self._run.events, width), _EVENTS_IN_LOG)
@@ -217,7 +274,8 @@ class RunScreen(TopScreen):
         )
 
     def _events(self, width: int, height: int) -> Drawing:
-        return Drawing(_log(self._run.events[-height:], width, most=2), "events", "all events: e")
+        latest = [*map(_in_brief, self._run.events[-height:])]
+        return Drawing(_log(latest, width, most=2), "events", "all events: e")
 
 
 def _state(name: str) -> tuple[str, str]:
@@ -227,20 +285,16 @@ def _state(name: str) -> tuple[str, str]:
 
 def _progress(run: RunOverview, width: int) -> Text:
     """Only a pass fills the bar: an estimate of 100% would read as converged."""
-    share = 1 if run.state in PASSED else min(run.progress, 0.99)
-    full, label = int(share * width), "100%" if share == 1 else f"~{share:.0%}"
-    return line(("━" * full, STATES[run.state][1]), ("┄" * (width - full), QUIET), label.rjust(5))
-
-
-def _left(run: RunOverview) -> str:
-    known = run.state in UNFINISHED and run.seconds_left is not None
-    return f"~{duration(run.seconds_left)}" if known else "-"
+    full = width if run.state in PASSED else int(min(run.progress, 0.99) * width)
+    label = shared.share_done(run).rjust(5)
+    return line(("━" * full, STATES[run.state][1]), ("┄" * (width - full), QUIET), label)
 
 
 def _run_cells(run: RunOverview) -> Cells:
     started = time.strftime("%b %d %H:%M", time.localtime(run.started)) if run.started else "-"
     return {
         "run": run.name,
+        "": ("!", f"bold {WARN}") if run.cause else "",
         "state": _state(run.state),
         "chains": short_count(run.chain_count),
         "params": short_count(run.parameter_count),
@@ -248,7 +302,7 @@ def _run_cells(run: RunOverview) -> Cells:
         "disk": size(run.bytes_on_disk),
         "draws": short_count(run.draws),
         "/s": short_count(run.draws_per_second),
-        "left": _left(run),
+        "left": shared.time_left_cell(run),
     }
 
 
@@ -256,24 +310,36 @@ def _overview(run: RunOverview, width: int, height: int) -> Drawing:
     facts = [plural(run.draws, "draw")]
     if run.state in UNFINISHED and run.draws_per_second is not None:
         facts.append(f"{short_count(run.draws_per_second)}/s")
-    facts.append(f"ran {duration(run.seconds)}")
-    if run.state in UNFINISHED:
-        facts.append("time left unknown" if run.seconds_left is None else f"{_left(run)} left")
-    lines = [_progress(run, max(8, width // 2 - 24)) + line("  ", " · ".join(facts))]
-    reasons = [run.reason]
-    if isinstance(run, RunStatus):
-        reasons += [run.verdict.headline] if run.verdict else []
-        reasons += map(str, shared.worst_of_each_kind(run.blockers))
-    for place, reason in enumerate(dict.fromkeys(reasons)):
+    facts += filter(None, [f"ran {duration(run.seconds)}", shared.time_left(run)])
+    told = line("  ", " · ".join(facts))
+    bar = min(max(8, width // 2 - 24), width - told.cell_len - 5)
+    lines = [_progress(run, bar) + told if bar > 0 else told[2:]]
+    sentences = _sentences(run)
+    for sentence in sentences:
         if len(lines) < height:
-            lines += wrapped(line((reason, QUIET if place else "")), width, height - len(lines))
+            lines += wrapped(sentence, width, height - len(lines))
     words, style = _state(run.state)
-    shape = f"{plural(run.chain_count, 'chain')} · {plural(run.parameter_count, 'parameter')}"
-    return Drawing(lines, line((words, f"bold {style}")), shape)
+    note = f"{plural(run.chain_count, 'chain')} · {plural(run.parameter_count, 'parameter')}"
+    if isinstance(run, RunStatus) and run.findings:
+        note = f"{plural(len(run.findings), 'finding')}: w · {note}"
+    return Drawing(lines, line((words, f"bold {style}")), note)
+
+
+def _sentences(run: RunOverview) -> list[Text]:
+    """A fault outside the draws, the findings, and then the rest of what blocks the stop."""
+    if not isinstance(run, RunStatus):
+        cause = [line((run.cause, f"bold {WARN}"))] if run.cause else []
+        return cause + ([] if cause and run.reason.startswith(run.cause) else [line(run.reason)])
+    blockers = shared.worst_of_each_kind(shared.other_blockers(run))
+    first = [str(each) for each in blockers if each.condition in OUTSIDE_THE_DRAWS]
+    rest = [*shared.plain_reason(run), *([run.verdict.headline] if run.verdict else [])]
+    rest = [each for each in dict.fromkeys([*rest, *map(str, blockers)]) if each not in first]
+    leading = [*map(line, first), *map(shared.finding_text, run.findings)]
+    return leading + [line((each, QUIET if leading or n else "")) for n, each in enumerate(rest)]
 
 
 def _conditions(conditions: Sequence[Condition], width: int) -> Lines:
-    widths = {"": 1, "condition": 19, "value": 8, "target": 11, "worst": min(width - 43, 60)}
+    widths = {"": 1, "condition": 19, "value": 8, "target": 12, "worst": min(width - 44, 60)}
     rows = (
         shared.condition_cells(each, short=True) | {"": ("✓", GOOD) if each.met else ("✗", WARN)}
         for each in conditions
@@ -290,17 +356,26 @@ def _rule(status: RunStatus, width: int, height: int) -> Drawing:
 
 
 def _reasons(status: RunStatus, width: int) -> Lines:
-    verdict = status.verdict
-    sentences = [*verdict.blockers, *verdict.remarks] if verdict else status.blockers
-    lead = line((verdict.headline if verdict else status.reason, "bold"))
-    lines = [*wrapped(lead, width), line(), *_conditions(status.conditions, width), line()]
+    verdict, lines = status.verdict, []
+    sentences = [*map(str, shared.other_blockers(status)), *(verdict.remarks if verdict else ())]
+    for lead in [verdict.headline] if verdict else shared.plain_reason(status):
+        if lead not in sentences:
+            lines += [*wrapped(line((lead, "bold")), width), line()]
+    for finding in status.findings:
+        lines += [
+            *hanging(line(("! ", f"bold {WARN}")), shared.finding_text(finding), width),
+            line(),
+        ]
+    if status.conditions:
+        lines += [*_conditions(status.conditions, width), line()]
     for sentence in sentences:
-        lines += hanging(line("- "), line(str(sentence)), width)
+        lines += hanging(line("- "), line(sentence), width)
     return lines
 
 
 def _history(scale: charts.Scale, title: str, status: RunStatus, *size: int) -> Drawing:
     target = getattr(status.rule, scale.field)
+    title = charts.UNRANKED if scale is charts.RHAT and status.final else title
     return Drawing(charts.history(status.history, scale, target, *size), title)
 
 
@@ -308,13 +383,16 @@ class _ChainLines(Sequence[Text]):
     """The headings and a line a chain, each made when asked for: there may be thousands."""
 
     def __init__(self, chains: Sequence[ChainStatus], width: int) -> None:
-        self._chains, self._short = chains, width < 60
-        self._widths = {"#": len(str(len(chains) - 1)), "phase": 10}
-        if self._short:
-            self._widths |= {"draws": 5, "/s": 5, "accept": 6, "div": 5}
-        else:
-            self._widths |= {"warm-up": 8, "draws": 10, "draws/s": 7, "accept": 6}
-            self._widths |= {"divergent": 10, "E-BFMI": 7}
+        self._chains = chains
+        known = shared.known_headings([shared.chain_cells(chain) for chain in chains[:16]])
+        room, chosen = width - len(str(len(chains) - 1)), set()
+        is_warming = not any(chain.draws for chain in chains)
+        for heading in _WARMUP_NEEDS if is_warming else _SAMPLING_NEEDS:
+            if heading in known and room > _CHAIN_COLUMNS[heading][1]:
+                chosen.add(heading)
+                room -= _CHAIN_COLUMNS[heading][1] + 1
+        self._columns = {key: each for key, each in _CHAIN_COLUMNS.items() if key in chosen}
+        self._widths = {"#": len(str(len(chains) - 1)), **dict(self._columns.values())}
 
     def __len__(self) -> int:
         return len(self._chains) + 1
@@ -324,22 +402,26 @@ class _ChainLines(Sequence[Text]):
         return table(self._widths, rows, left=("phase",))[-1]
 
     def _cells(self, chain: ChainStatus) -> Cells:
-        cells = shared.chain_cells(chain)
-        cells |= {"#": cells["chain"], "phase": _state(chain.phase)}
-        if self._short:
-            # With no room for both counts, a chain in warm-up shows that one.
-            draws = short_count(chain.warmup if chain.phase == "warmup" else chain.draws)
-            cells |= {"draws": draws, "/s": cells["draws/s"], "div": cells["divergent"]}
-        return cells
+        cells = shared.chain_cells(chain) | {"phase": _state(chain.phase)}
+        # With no room for both counts, a chain in warm-up shows that one.
+        has_both = "warm-up" in self._columns
+        cells["draws"] = short_count(chain.draws or (0 if has_both else chain.warmup))
+        return {"#": cells["chain"]} | {short: cells[k] for k, (short, _) in self._columns.items()}
 
 
 def _chains(status: RunStatus, width: int, height: int) -> Drawing:
     hidden = len(status.chains) - (height - 1)
-    lines = _ChainLines(
-        shared.troubled_first(status.chains) if hidden > 0 else status.chains, width
-    )
+    lines = _ChainLines(shared.troubled_first(status) if hidden > 0 else status.chains, width)
     note = f"{hidden:,} more: c" if hidden > 0 else ""
     return Drawing(list(islice(lines, height)), "chains", note)
+
+
+def _in_brief(event: Event) -> Event:
+    """The panel above has the findings that still hold, with today's figures."""
+    if isinstance(event, Trouble) and event.finding:
+        message = f"Found at {plural(event.draws, 'draw')}: {event.kind.replace('_', ' ')}."
+        return event.model_copy(update={"message": message})
+    return event
 
 
 def _log(events: Sequence[Event], width: int, most: int | None = None) -> Lines:

@@ -39,7 +39,8 @@ _HELP = {
     },
     "A run": {
         "s  S  r": "next order; previous order; reverse",
-        "w  c  e": "why it has not stopped; every chain; the event log",
+        "w  c  e": "findings and why it has not stopped; every chain; the event log",
+        "u": "warm-up traces; ↑ ↓ step through the parameters",
     },
     "A parameter": {
         "↑ ↓": "step through the table's rows",
