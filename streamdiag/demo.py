@@ -131,7 +131,8 @@ def run_demo(
                 raise StreamdiagError("One of the demo's samplers died. Run the demo again.")
             time.sleep(0.02)
     verdict = run.wait()
-    print(verdict, end="\n\n")
+    # The summary gives the findings.
+    print(verdict.headline if verdict.findings and verdict.draws else verdict, end="\n\n")
     if verdict.draws:
         from streamdiag.analysis.summary import summary
 

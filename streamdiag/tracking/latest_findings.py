@@ -151,13 +151,20 @@ class ChainReader:
             return None
         latest = np.full(len(lengths), np.nan)
         latest[[*windows]] = [self._summary(*pair)[key] for pair in windows.items()]
-        if not (suspected := find(latest)):
+        if not (found := find(latest)):
             return None
-        for place, chain in enumerate(suspected.chains):
-            peers = _peers(windows, suspected.chains, windows[chain], lengths)
-            if place >= _MOST_SUSPECTS or not self._lags(key, chain, peers, windows[chain]):
-                latest[chain] = np.nan
-        return find(latest)
+        confirmed = {
+            chain
+            for chain in found.chains[:_MOST_SUSPECTS]
+            if self._lags(
+                key, chain, _peers(windows, found.chains, windows[chain], lengths), windows[chain]
+            )
+        }
+        # Leaving chains out moves the typical figure, which can make another seem to lag.
+        while found and (cleared := set(found.chains) - confirmed):
+            latest[[*cleared]] = np.nan
+            found = find(latest)
+        return found
 
     @np.errstate(invalid="ignore", divide="ignore")
     def _lags(self, key: str, chain: int, peers: list[int], window: Window) -> bool:

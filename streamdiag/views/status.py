@@ -358,7 +358,7 @@ def showing_progress(
                     live.update(progress_view(status), refresh=True)
                     continue
                 new = [finding for finding in status.findings if finding.kind not in logged]
-                if new or time.monotonic() >= next_line:
+                if (new or time.monotonic() >= next_line) and not status.verdict:
                     screen.print(progress_line(status, new), soft_wrap=True)
                     logged |= {finding.kind for finding in new}
                     pause = min(1.5 * pause, _LONGEST_LINE_SECONDS)

@@ -62,6 +62,14 @@ def test_adaptation_is_no_finding():
         assert found(late_metric, [length] * 4) == []
 
 
+def test_clearing_one_chain_does_not_blame_the_next():
+    values = nuts()
+    values[:, :100, STEP] = [[0.005], [0.02], [0.1], [0.1]]
+    values[3, 100:, STEP] = 0.5
+    assert found(values, [64, 64, 64, 1000]) == []
+    assert found(values[[0, 1, 3]], [64, 64, 1000]) == []
+
+
 def test_real_stan_warm_up_is_no_finding():
     files = sorted(shared("corpus/stan-matrix-warmup").glob("*.csv"))
     tables = [[x for x in file.read_text().splitlines() if x[:1] not in "#"] for file in files]

@@ -119,3 +119,14 @@ def test_later_draws_refute_a_pass_in_the_status_but_the_verdict_stands():
     assert [(f.kind, f.chains) for f in status.findings] == [("refuted", [1])]
     assert status.verdict == verdict
     eventually(lambda: "contradict" in next(r for r in Observer().runs() if r.id == run.id).cause)
+
+
+def test_a_live_runs_exact_figures_are_named_apart_from_its_estimates():
+    values = ar(0, draws=1100)
+    values[0, :, 0] *= 2  # only the folded ranks of the exact R-hat see a wider chain
+    with fed("wider", values, None) as run:
+        status = run.status()
+    (rhat,) = [each for each in status.conditions if each.condition == "rhat"]
+    length = int(rhat.label.removeprefix("R-hat at ").replace(",", ""))
+    assert rhat.value == pytest.approx(sd.summary(values[:, :length], burn_in=0)["rhat"][0])
+    assert f"In the exact check at {length:,} draws, R-hat of a" in status.blockers[0].message
