@@ -118,7 +118,7 @@ def _follow(session: Session, stan: _Processes) -> None:
     while not session.over:
         has_ended = bool(wait([stan.job], timeout=BATCH_SECONDS / 2).done)
         if stan.runset:
-            followers = followers or [Follower(Path(p), "stan") for p in stan.runset.csv_files]
+            followers = followers or [Follower(Path(p)) for p in stan.runset.csv_files]
         for chain, follower in enumerate(followers):
             _send_new(session, chain, follower, len(followers))
         session.listen()
@@ -138,7 +138,7 @@ def _send_new(session: Session, chain: int, follower: Follower, chains: int) -> 
 
 
 def _draws_in(path: Path) -> Array:
-    polls = iter(Follower(path, "stan").poll, None)
+    polls = iter(Follower(path).poll, None)
     return np.concatenate([each.values for blocks in polls for each in blocks if not each.warmup])
 
 

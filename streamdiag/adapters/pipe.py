@@ -9,7 +9,9 @@ import signal
 import sys
 import time
 import warnings
-from typing import NamedTuple
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +19,9 @@ from streamdiag.client.chain import Chain
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.observer import Observer
 from streamdiag.client.run import Run
-from streamdiag.formats.reader import Block
-from streamdiag.formats.tables import PipeReader
+from streamdiag.formats.files import WRITTEN_WHOLE, Parser, check_format
+from streamdiag.formats.options import ReadOptions
+from streamdiag.formats.reader import Block, Label, Reader
 from streamdiag.model.errors import InputError
 from streamdiag.model.names import checked_names, split_names
 from streamdiag.model.rule import Rule
@@ -41,14 +44,17 @@ class PipeOptions(NamedTuple):
     key: str | None
 
 
-def join(observer: Observer, options: PipeOptions, names: tuple[str, ...]) -> Run:
+def join(observer: Observer, options: PipeOptions, reader: Reader, walkers: int) -> Run:
+    """`walkers` is 1 unless each of the run's chains is an ensemble."""
+    chains = options.chains * walkers
     spec = RunSpec.checked(
-        names,
-        options.rule,
-        None,
+        reader.names or (),
+        options.rule.changed(ignore=(*options.rule.ignore, *reader.unjudged)),
+        [chain // walkers for chain in range(chains)] if walkers > 1 else None,
         name=options.name,
-        chains=options.chains,
+        chains=chains,
         sequential=options.sequential,
+        max_treedepth=reader.max_treedepth,
     )
     if options.key is not None:
         run = _started(observer, spec, "key", options.key)
@@ -57,7 +63,7 @@ def join(observer: Observer, options: PipeOptions, names: tuple[str, ...]) -> Ru
     elif options.chain is None or options.chains == 1:
         run = _started(observer, spec, "alone", secrets.token_hex(16))
     else:
-        run = _shared(observer, spec, options.chain)
+        run = _shared(observer, spec, options.chain * walkers)
     opened = observer.open(run)
     assert opened.spec
     _check_same(opened.spec, spec)
@@ -111,19 +117,26 @@ def _check_same(found: RunSpec, wanted: RunSpec) -> None:
 
 
 class PipedChains:
-    def __init__(self, run: Run, options: PipeOptions, warmup: int) -> None:
+    def __init__(self, run: Run, options: PipeOptions, warmup: int, walkers: int) -> None:
         self.run = run
         indices = range(options.chains) if options.chain is None else [options.chain]
-        self.chains = [run.chain(index, start=options.start) for index in indices]
+        self._ensembles = [
+            [run.chain(index * walkers + walker, start=options.start) for walker in range(walkers)]
+            for index in indices
+        ]
+        self.chains = [chain for ensemble in self._ensembles for chain in ensemble]
         # A sampler that rejoins after its first draw has its warm-up behind it.
         self._warmup_left = dict.fromkeys(self.chains, 0 if options.start else warmup)
-        self._by_label: dict[str, Chain] = {}
+        self._by_label: dict[str, dict[str, Chain]] = {}
 
     def add(self, block: Block) -> None:
-        chain = self._by_label.get(block.chain) or self._next_chain(block.chain)
-        warmup, draws = np.split(block.values, [self._warmup_left[chain]])
+        if block.restart:
+            raise InputError("A second run starts on standard input. Give each run its own pipe.")
+        chain = self._chain(block.label)
+        rows = len(block.values) if block.warmup else self._warmup_left[chain]
+        warmup, draws = np.split(block.values, [rows])
         if len(warmup):
-            self._warmup_left[chain] -= len(warmup)
+            self._warmup_left[chain] = max(self._warmup_left[chain] - len(warmup), 0)
             chain.extend(warmup, warmup=True)
         if len(draws):
             chain.extend(draws)
@@ -137,14 +150,23 @@ class PipedChains:
             chain.extend([])  # a chain that was given no row is ended too
         self.run.close()
 
-    def _next_chain(self, label: str) -> Chain:
-        if len(self._by_label) == len(self.chains):
+    def _chain(self, label: Label) -> Chain:
+        walkers = self._by_label.setdefault(label.chain, {})
+        if label.walker in walkers:
+            return walkers[label.walker]
+        if len(self._by_label) > len(self._ensembles):
             raise InputError(
-                f"The rows belong to chains {listing([*self._by_label, label])}, but this pipe "
-                f"carries {plural(len(self.chains), 'chain')}. Give their number as --chains, "
-                "with no --chain."
+                f"The rows belong to chains {listing([*self._by_label])}, but this pipe carries "
+                f"{plural(len(self._ensembles), 'chain')}. Give their number as --chains, with no "
+                "--chain."
             )
-        return self._by_label.setdefault(label, self.chains[len(self._by_label)])
+        ensemble = self._ensembles[[*self._by_label].index(label.chain)]
+        if len(walkers) == len(ensemble):
+            raise InputError(
+                f"The rows have more than {plural(len(ensemble), 'walker')}. Give their number as "
+                "--walkers."
+            )
+        return walkers.setdefault(label.walker, ensemble[len(walkers)])
 
 
 _STDIN, _STDOUT = 0, 1
@@ -156,8 +178,9 @@ _PAUSE_DECAY = 0.99  # a pause long ago says little of the next
 
 
 def run_pipe(
-    options: PipeOptions, names: str | None, warmup: int, monitor: MonitorArgument
+    options: PipeOptions, names: str | None, warmup: int, monitor: MonitorArgument, **given: Any
 ) -> Verdict | None:
+    """`given` are `ReadOptions`."""
     if not (sys.stdin and sys.stdout):  # a socket would take the closed descriptor's number
         raise InputError("Standard input or output is closed. Use /dev/null for one not needed.")
     if options.chain is not None and options.chain >= options.chains:
@@ -165,11 +188,21 @@ def run_pipe(
             f"There is no chain {options.chain} with --chains {options.chains}. Number the chains "
             "from 0, and give every pipe their count as --chains."
         )
-    reader = PipeReader(None if names is None else _given_names(names))
+    reading = ReadOptions(
+        **given, chains=options.chains if options.chain is None and options.chains > 1 else None
+    )
+    check_format(reading.format)
+    if reading.format in WRITTEN_WHOLE:
+        raise InputError(
+            f"The format {reading.format} has no rows to pipe. Use summary on its files."
+        )
+    if names is not None:
+        reading.names, reading.format = _given_names(names), "csv"
+    parser = Parser(Path("standard input"), reading)
     observer = Observer(monitor)
     observer.runs()  # a wrong connection file fails now, and not at the first rows
     warnings.showwarning = lambda message, *_, **__: _say(str(message))
-    piped = _InputLoop(observer, options, reader, warmup).relay()
+    piped = _InputLoop(observer, options, parser, warmup).relay()
     verdict = _verdict(observer, piped, options.sequential)
     if verdict:
         print(verdict, file=sys.stderr)
@@ -185,14 +218,11 @@ def _given_names(text: str) -> tuple[str, ...]:
 
 class _InputLoop:
     def __init__(
-        self, observer: Observer, options: PipeOptions, reader: PipeReader, warmup: int
+        self, observer: Observer, options: PipeOptions, parser: Parser, warmup: int
     ) -> None:
-        self._observer, self._options, self._reader, self._warmup = (
-            observer,
-            options,
-            reader,
-            warmup,
-        )
+        self._observer, self._options = observer, options
+        self._parser, self._warmup = parser, warmup
+        self._said: list[str] = []
         self._piped: PipedChains | None = None
         self._heard: float | None = None
         self._longest_pause = 0.0
@@ -210,8 +240,7 @@ class _InputLoop:
         finally:
             with contextlib.suppress(OSError):  # the sampler may be gone, or may never read
                 os.write(_STDOUT, b"stop\n")
-            for note in self._reader.notes():
-                _say(note)
+            self._say_notes()
             self._let_sampler_end()
         if self._piped and self._signal == signal.SIGINT:
             self._piped.run.stop()
@@ -236,9 +265,9 @@ class _InputLoop:
             while not (last or self._ended or (self._piped and self._piped.should_stop())):
                 last = bool(self._signal)  # one more read takes what was printed before it
                 if (data := self._read()) is not None:
-                    for block in self._reader.read(data):
-                        self._piped = self._piped or self._join()
-                        self._piped.add(block)
+                    self._pass_on(data)
+            if self._parser.reader and not self._signal:
+                self._parser.reader.check()
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
@@ -255,15 +284,38 @@ class _InputLoop:
         self._ended = not data
         return data
 
-    def _join(self) -> PipedChains:
-        options = self._options
-        if options.chains > 1 and options.chain is None and not self._reader.labels_chains:
+    def _pass_on(self, data: bytes) -> None:
+        """The rows above a bad one are sent before its error is raised."""
+        blocks: list[Block] = []
+        try:
+            for block in self._parser.feed(data, final=not data):
+                blocks.append(block)
+        finally:
+            for block in blocks:
+                self._piped = self._piped or self._join({block.label for block in blocks})
+                self._piped.add(block)
+
+    def _join(self, labels: set[Label]) -> PipedChains:
+        """`labels` are those of the first rows, in which every walker has had several turns."""
+        options, reader = self._options, self._parser.reader
+        assert reader
+        if options.chains > 1 and options.chain is None and not any(chain for chain, _ in labels):
             raise InputError(
                 f"The run has {options.chains} chains. Say which one this pipe carries with "
                 "--chain, or print a column named chain."
             )
-        assert self._reader.names
-        return PipedChains(join(self._observer, options, self._reader.names), options, self._warmup)
+        walkers = reader.options.walkers or max(Counter(chain for chain, _ in labels).values())
+        if walkers > 1 and options.sequential:
+            raise InputError("Walkers move together, so they cannot be --sequential. Drop it.")
+        self._say_notes()
+        run = join(self._observer, options, reader, walkers)
+        return PipedChains(run, options, self._warmup, walkers)
+
+    def _say_notes(self) -> None:
+        for note in self._parser.notes():
+            if note not in self._said:
+                self._said.append(note)
+                _say(note)
 
     def _let_sampler_end(self) -> None:
         """Leaving at once would kill, by SIGPIPE, a sampler that is about to read the stop."""

@@ -38,6 +38,14 @@ class Samplers:
                 f"Cannot run {self.command[0]!r}: {error.strerror}. Check the command after '--'."
             ) from None
 
+    @property
+    def are_given(self) -> bool:
+        return bool(self._given or self.command)
+
+    def began(self) -> float:
+        """When the first of the given processes started, in seconds since 1970; 0 for none."""
+        return min((process.create_time() for process in self._given), default=0)
+
     def ended(self) -> bool:
         """Whether there were processes, and all have gone."""
         if not (self._given or self.child):

@@ -1,6 +1,7 @@
 """`streamdiag watch`: feed growing files to the monitor, and stop their samplers at the verdict."""
 
 import contextlib
+import glob
 import re
 import shlex
 import signal
@@ -8,6 +9,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
@@ -20,13 +22,26 @@ from streamdiag.client.observer import Observer
 from streamdiag.client.run import Run, start
 from streamdiag.formats.files import (
     WRITTEN_WHOLE,
-    checked_format,
+    Advance,
+    check_format,
+    ensemble_numbers,
+    is_companion,
     matching_columns,
     whole_file_kind,
+    without_companions,
 )
 from streamdiag.formats.follower import Follower, Replaced
-from streamdiag.formats.paths import check_distinct, in_natural_order
-from streamdiag.formats.reader import Block
+from streamdiag.formats.options import ReadOptions
+from streamdiag.formats.paths import (
+    check_distinct,
+    in_natural_order,
+    is_pattern,
+    is_zip,
+    matches,
+    uncompressed,
+)
+from streamdiag.formats.reader import Block, Label
+from streamdiag.formats.stan import StanReader
 from streamdiag.model.errors import InputError, StreamdiagError
 from streamdiag.model.rule import Rule
 from streamdiag.model.text import listing, plural
@@ -37,8 +52,8 @@ class Backlog:
     """One file's blocks."""
 
     def __init__(self) -> None:
-        self.draws: Counter[str] = Counter()  # after warm-up, by chain
-        self._kinds: list[tuple[str, bool]] = []
+        self.draws: Counter[Label] = Counter()  # after warm-up, by chain
+        self._kinds: list[tuple[Label, bool]] = []
         self._spool = tempfile.SpooledTemporaryFile(1 << 22)  # noqa: SIM115
 
     def add(self, blocks: Iterable[Block]) -> None:
@@ -48,15 +63,15 @@ class Backlog:
                 self._kinds.clear()
                 self._spool.seek(0)
             else:
-                self.draws[block.chain] += 0 if block.warmup else len(block.values)
-                self._kinds.append((block.chain, block.warmup))
+                self.draws[block.label] += 0 if block.warmup else len(block.values)
+                self._kinds.append((block.label, block.warmup))
                 np.save(self._spool, block.values)
 
     def drain(self) -> Iterator[Block]:
         with self._spool:
             self._spool.seek(0)
-            for chain, warmup in self._kinds:
-                yield Block(np.load(self._spool), chain, warmup)
+            for label, warmup in self._kinds:
+                yield Block(np.load(self._spool), label, warmup)
 
 
 class ChainFile:
@@ -64,7 +79,7 @@ class ChainFile:
         """`is_from_start` says that watching began before the sampler did."""
         self.follower = follower
         self.present: int | None = None  # draws that were already there; None until it is ready
-        self.chains: dict[str, Chain] = {}
+        self.chains: dict[Label, Chain] = {}
         self.is_joined = self.is_closed = False
         self._is_from_start = is_from_start
         self._backlog = Backlog()
@@ -72,10 +87,10 @@ class ChainFile:
         self._is_over = False
 
     @property
-    def labels(self) -> list[str]:
-        return in_natural_order(self._backlog.draws) or [""]
+    def labels(self) -> list[Label]:
+        return in_natural_order(self._backlog.draws) or [Label()]
 
-    def gather(self, is_last: bool, advance: Callable[[int], None] = lambda count: None) -> None:
+    def gather(self, is_last: bool, advance: Advance) -> None:
         """Set aside what the file holds now, but not all that a fast sampler adds meanwhile."""
         follower = self.follower
         size, before = follower.size(), follower.position
@@ -114,6 +129,17 @@ class ChainFile:
             self.close()
         return False
 
+    def confirm(self) -> None:
+        """Rows that came after the verdict may show that the file was read wrongly."""
+        follower, size = self.follower, self.follower.size()
+        if not self.is_joined or self._is_over or isinstance(follower.reader, StanReader):
+            return
+        while follower.position < size and (blocks := follower.poll()) is not None:
+            if any(block.label not in self.chains for block in blocks):
+                raise Replaced(follower.path)
+        assert follower.reader
+        follower.reader.check()
+
     def close(self) -> None:
         self.is_closed = True
         for chain in self.chains.values():
@@ -125,62 +151,278 @@ class ChainFile:
 
     def _push(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
-            chain = self.chains.get(block.chain)
+            chain = self.chains.get(block.label)
             if chain is None or (block.restart and chain.count):
                 raise Replaced(self.follower.path)
             if len(block.values):
                 chain.extend(block.values[:, self._columns], warmup=block.warmup)
 
 
+_CHAIN_SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".dat", ".p", ".trace", ".ext", ".m")
+_CLOCK_SLACK = 5.0  # seconds by which a file's time may be behind that of its writer's start
+
+
+class Search:
+    """The files that globs or folders come to hold, but not those of earlier runs."""
+
+    def __init__(self, paths: Sequence[Path], options: ReadOptions, samplers: Samplers) -> None:
+        self._paths, self._options = paths, replace(options, chains=None)
+        self.unknown = (
+            paths[0] / "*" if paths[0].is_dir() else paths[0]
+        )  # stands for a file to come
+        self._since = samplers.began() - _CLOCK_SLACK
+        # A launched command may go on with a file that is there, but then it changes it.
+        self._earlier = {
+            path: (_version(path), Follower(path, self._options, skip_present=True))
+            for path in (self._matches() if samplers.command else ())
+        }
+
+    def fill(self, files: Sequence[ChainFile]) -> None:
+        """Give each new match to one of the `files` that still lack one."""
+        followers = [file.follower for file in files]
+        known = [follower.path for follower in followers if follower.path != self.unknown]
+        new = [
+            path
+            for path in self._matches()
+            if path not in known
+            and self._is_written(path)
+            and not any(follower.holds(path) for follower in followers)
+        ]
+        if len(known) + len(new) > len(files):
+            raise InputError(
+                f"{plural(len(known) + len(new), 'file')} match, but --chains is {len(files):,}: "
+                f"{listing([path.name for path in (*known, *new)], 8)}. Give a glob that matches "
+                "only the chains of this run, or their true number."
+            )
+        lacking = [file for file in files if file.follower.path == self.unknown]
+        for file, path in zip(lacking, new, strict=False):
+            _check_followable(path, self._options)
+            earlier = self._earlier.get(path)
+            file.follower = earlier[1] if earlier else Follower(path, self._options)
+
+    def _matches(self) -> list[Path]:
+        found = []
+        for path in self._paths:
+            if path.is_dir():
+                inside = matches(Path(glob.escape(str(path)), "*"))
+                found += [each for each in inside if each.suffix in _CHAIN_SUFFIXES]
+            else:
+                found += matches(path) if is_pattern(path) else filter(Path.exists, [path])
+        found = list(dict.fromkeys(found))
+        return [] if all(map(is_companion, found)) else without_companions(found)
+
+    def _is_written(self, path: Path) -> bool:
+        version = _version(path)
+        is_earlier = path in self._earlier and self._earlier[path][0] == version
+        return version is not None and version[1] >= self._since and not is_earlier
+
+
+def _version(path: Path) -> tuple[int, float] | None:
+    with contextlib.suppress(FileNotFoundError):
+        status = path.stat()
+        return status.st_size, status.st_mtime
+    return None
+
+
 _PAUSE = 0.05
 _PATIENCE = 3.0  # seconds for the other files to follow the first, before the run starts anyway
+_SEARCH_PAUSE = 0.5  # seconds between looks for new files
 Say = Callable[[str], None]
 
 
-def feed_run(
-    files: Sequence[ChainFile],
-    samplers: Samplers,
-    name: str,
-    rule: Rule,
-    monitor: str | Path | None,
-    say: Say,
-) -> Verdict:
-    """Start a run and feed it. If a file is `Replaced`, that run is stopped."""
-    first = _attach(files, samplers, say)
-    rule = _covering(rule, max(file.present or 0 for file in files), say)
-    sources = [(file, label) for file in files for label in file.labels]
-    with start(name, first.names or (), len(sources), rule, monitor=monitor) as run:
-        say(f"Watching {plural(len(sources), 'chain')} as the run {name!r}.")
-        for number, (file, label) in enumerate(sources):
-            file.chains[label] = run.chain(number)
-        return _follow(run, files, first, samplers)
+class Watcher:
+    """Feeds a set of files to a run, and to a new run whenever one of them is `Replaced`."""
 
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        samplers: Samplers,
+        options: ReadOptions,
+        sequential: bool,
+        say: Say,
+    ) -> None:
+        self._samplers, self._sequential, self._say = samplers, sequential, say
+        self._search: Search | None = None
+        self._next_search = 0.0
+        self._chains: int | None = None  # how many the files must show before a run starts
+        self._said: set[str] = set()
+        check_format(options.format)
+        if sought := [path for path in paths if path.is_dir() or is_pattern(path)]:
+            if options.chains is None:
+                raise InputError(
+                    f"{sought[0]} is a glob or a folder, and a verdict needs every chain. Say how "
+                    "many files to wait for, with --chains N."
+                )
+            self._search = Search(paths, options, samplers)
+            followers = [Follower(self._search.unknown) for _ in range(options.chains)]
+        else:
+            check_distinct(paths)
+            paths, self._chains = without_companions(paths), options.chains
+            each = options if len(paths) == 1 else replace(options, chains=None)
+            for path in paths:
+                _check_followable(path, options)
+            followers = [Follower(p, each, skip_present=bool(samplers.command)) for p in paths]
+        self.files = [ChainFile(each, is_from_start=bool(samplers.command)) for each in followers]
 
-def _attach(files: Sequence[ChainFile], samplers: Samplers, say: Say) -> Follower:
-    """Read what is there, until the columns are known. Returns a file that has shown them."""
-    has_told, due = False, None
-    while True:
-        is_last = samplers.ended()
-        with reading(
-            sum(file.follower.size() - file.follower.position for file in files)
-        ) as advance:
-            for file in files:
-                file.gather(is_last, advance)
-        ready = [file.follower for file in files if file.present is not None]
-        if len(ready) == len(files):
-            return ready[0]
-        if is_last:
-            raise _unwritten(files, samplers)
-        if ready:
-            due = due or time.monotonic() + _PATIENCE
-            repeats = any(file.follower.is_repeating and file.follower.position for file in files)
-            if time.monotonic() > due and not repeats:
-                say(f"There are no draws yet in {_silent(files)}; a verdict needs every chain.")
-                return ready[0]
-        if not has_told:
-            say(f"Waiting for {_silent(files)}.")
-            has_told = True
-        time.sleep(_PAUSE)
+    def verdict(
+        self, name: str | None, rule: Rule, monitor: str | Path | None
+    ) -> tuple[str, Verdict]:
+        """The name of the last run, and its verdict."""
+        while True:
+            try:
+                first = self._attach()
+                stem = re.sub(r"[^\w.-]+|[-_.]?\d+$", "", first.follower.path.stem)
+                name = name or stem.strip(".-")[:60] or "watch"
+                return name, self._feed(first, name, rule, monitor)
+            except Replaced as replaced:
+                self._say(f"{replaced} is a new file or has a new chain, so all are judged afresh.")
+                followers = [file.follower.afresh() for file in self.files]
+                self.files = [ChainFile(each, is_from_start=False) for each in followers]
+
+    def say_notes(self) -> None:
+        for note in (note for file in self.files for note in file.follower.notes()):
+            self._say_once(note)
+
+    def _say_once(self, sentence: str) -> None:
+        if sentence not in self._said:
+            self._said.add(sentence)
+            self._say(sentence)
+
+    def _look_around(self, *, now: bool) -> None:
+        if self._search and (now or time.monotonic() > self._next_search):
+            self._search.fill(self.files)
+            self._next_search = time.monotonic() + _SEARCH_PAUSE
+        for file in self.files:
+            while file.follower.news:
+                self._say(file.follower.news.pop(0))
+
+    def _attach(self) -> ChainFile:
+        """Read what is there, until the columns are known. Returns a file that has shown them."""
+        files, has_told, due = self.files, False, None
+        while True:
+            is_last = self._samplers.ended()
+            self._look_around(now=is_last)
+            unread = sum(file.follower.size() - file.follower.position for file in files)
+            with reading(unread) as advance:
+                for file in files:
+                    self._gather(file, is_last, advance)
+            ready = [file for file in files if file.present is not None]
+            if not self._lacks_chains(is_last and bool(ready)) and ready:
+                due = due or time.monotonic() + _PATIENCE
+                repeats = any(f.follower.is_repeating and f.follower.position for f in files)
+                is_due = (self._sequential or time.monotonic() > due) and not (repeats or is_last)
+                if len(ready) == len(files) or is_due:
+                    return ready[0]
+            if is_last:
+                raise self._unwritten()
+            if not has_told:
+                self._say(f"Waiting for {self._silent() or 'the other chains'}.")
+                has_told = True
+            time.sleep(_PAUSE)
+
+    def _gather(self, file: ChainFile, is_last: bool, advance: Advance) -> None:
+        file.gather(is_last, advance)
+        if (reader := file.follower.reader) and reader.is_long_form and not is_last:
+            whole = f"{reader.path} has a row for each value, so it can only be read whole."
+            if not self._samplers.are_given:
+                raise InputError(f"{whole} Use summary on it.")
+            self._say_once(f"{whole} It is judged when its sampler ends.")
+
+    def _lacks_chains(self, is_last: bool) -> bool:
+        """Whether --chains promises chains that the files, which label theirs, have yet to show."""
+        found = sum(len({label.chain for label in file.labels}) for file in self.files)
+        if self._chains in (None, found, sum(len(file.labels) for file in self.files)):
+            return False
+        is_labelled = any(file.present is None or file.labels[0].chain for file in self.files)
+        if found > (self._chains or 0) or is_last or not is_labelled:
+            raise InputError(
+                f"The files hold {plural(found, 'chain')}, but --chains is {self._chains:,}. Name "
+                "every chain's file, or give --chain-column NAME if a column labels the chains."
+            )
+        return True
+
+    def _feed(self, first: ChainFile, name: str, rule: Rule, monitor: str | Path | None) -> Verdict:
+        if self._search:
+            paths = in_natural_order({file.follower.path for file in self.files})
+            unknown = self._search.unknown
+            self.files.sort(
+                key=lambda f: (f.follower.path == unknown, paths.index(f.follower.path))
+            )
+        # A file that is yet to come is expected to have the walkers that the first has.
+        expected = first.labels if first.labels[0].walker else [Label()]
+        sources = [
+            (file, label)
+            for file in self.files
+            for label in (expected if file.present is None else file.labels)
+        ]
+        groups = ensemble_numbers([label.walker and (file, label.chain) for file, label in sources])
+        if groups and self._sequential:
+            raise InputError("Walkers move together, so they cannot be --sequential. Drop it.")
+        if (silent := self._silent()) and not self._sequential:
+            self._say(
+                f"There are no draws yet in {silent}; a verdict needs every chain. If the chains "
+                "run one after another, give --sequential."
+            )
+        self.say_notes()
+        rule = _covering(rule, max(file.present or 0 for file in self.files), self._say)
+        reader = first.follower.reader
+        assert reader and reader.names
+        with start(
+            name,
+            reader.names,
+            len(sources),
+            rule,
+            sequential=self._sequential,
+            groups=groups,
+            max_treedepth=reader.max_treedepth,
+            monitor=monitor,
+        ) as run:
+            watched = plural(len(sources), "walker" if groups else "chain")
+            self._say(f"Watching {watched} as the run {name!r}.")
+            for number, (file, label) in enumerate(sources):
+                file.chains[label] = run.chain(number)
+            verdict = self._follow(run, first.follower)
+            if verdict.status != "stopped":
+                for file in self.files:
+                    file.confirm()
+                self._look_around(now=True)
+            return verdict
+
+    def _follow(self, run: Run, first: Follower) -> Verdict:
+        while not all(file.is_closed for file in self.files):
+            is_last, is_busy = self._samplers.ended(), False
+            self._look_around(now=is_last)
+            for file in self.files:
+                if file.present is None:
+                    self._gather(file, is_last, lambda count: None)
+                if file.present is None:
+                    if is_last:
+                        raise self._unwritten()
+                    continue
+                if not file.is_joined:
+                    if file.present > run.rule.min_draws:
+                        raise Replaced(file.follower.path)
+                    file.join(first)
+                is_busy |= file.pump(is_last)
+            with contextlib.suppress(TimeoutError):
+                return run.wait(timeout=0 if is_busy else _PAUSE)
+        return run.wait()
+
+    def _silent(self) -> str:
+        paths = Counter(file.follower.path for file in self.files if file.present is None)
+        unknown = self._search and self._search.unknown
+        return listing(
+            [
+                f"{plural(n, 'new file')} matching {p}" if p == unknown else p
+                for p, n in paths.items()
+            ]
+        )
+
+    def _unwritten(self) -> InputError:
+        return InputError(
+            f"The sampler ended{self._samplers.exit_remark()} without writing draws to "
+            f"{self._silent()}. Check its output, and that these are the files it writes."
+        )
 
 
 def _covering(rule: Rule, present: int, say: Say) -> Rule:
@@ -190,37 +432,6 @@ def _covering(rule: Rule, present: int, say: Say) -> Rule:
             say(f"{setting} is raised to {present:,}, the draws that a chain has already.")
             rule = rule.changed(**{setting: present})
     return rule
-
-
-def _follow(run: Run, files: Sequence[ChainFile], first: Follower, samplers: Samplers) -> Verdict:
-    while not all(file.is_closed for file in files):
-        is_last, is_busy = samplers.ended(), False
-        for file in files:
-            if file.present is None:
-                file.gather(is_last)
-            if file.present is None:
-                if is_last:
-                    raise _unwritten(files, samplers)
-                continue
-            if not file.is_joined:
-                if file.present > run.rule.min_draws:
-                    raise Replaced(file.follower.path)
-                file.join(first)
-            is_busy |= file.pump(is_last)
-        with contextlib.suppress(TimeoutError):
-            return run.wait(timeout=0 if is_busy else _PAUSE)
-    return run.wait()
-
-
-def _silent(files: Sequence[ChainFile]) -> str:
-    return listing([file.follower.path for file in files if file.present is None])
-
-
-def _unwritten(files: Sequence[ChainFile], samplers: Samplers) -> InputError:
-    return InputError(
-        f"The sampler ended{samplers.exit_remark()} without writing draws to {_silent(files)}. "
-        "Check its output, and that these are the files it writes."
-    )
 
 
 _GRACE = 5.0  # seconds
@@ -233,49 +444,39 @@ def watch(
     *,
     stop_with: signal.Signals = signal.SIGTERM,
     name: str | None = None,
-    format: str | None = None,
+    sequential: bool = False,
+    options: ReadOptions | None = None,
     monitor: str | Path | None = None,
     say: Say = print,
 ) -> Verdict:
-    format = checked_format(format)
-    _check_followable(paths, format)
-    name = name or re.sub(r"[^\w.-]+|[-_.]?\d+$", "", paths[0].stem).strip(".-")[:60] or "watch"
-    followers = [Follower(path, format, skip_present=bool(samplers.command)) for path in paths]
+    watcher = Watcher(paths, samplers, options or ReadOptions(), sequential, say)
     if samplers.command:
         Observer(monitor).runs()  # with no monitor to be had, nothing should be launched
         samplers.launch()
         _pass_on_interrupts(samplers)
-    is_from_start = bool(samplers.command)
     try:
-        while True:
-            try:
-                files = [ChainFile(each, is_from_start=is_from_start) for each in followers]
-                verdict = feed_run(files, samplers, name, rule, monitor, say)
-                break
-            except Replaced as replaced:
-                say(f"{replaced} is a new file, so all are judged afresh.")
-                followers, is_from_start = [follower.afresh() for follower in followers], False
+        name, verdict = watcher.verdict(name, rule, monitor)
     except (StreamdiagError, OSError):
         # A fault of ours, or one bad line, must not cost a long run.
         if samplers.child and samplers.command_runs():
             say(f"The command is left running; to end it: kill -- -{samplers.child.pid}")
         raise
+    followers = [file.follower for file in watcher.files]
     _stop(samplers, followers, stop_with, say)
-    for note in dict.fromkeys(note for follower in followers for note in follower.notes()):
-        say(note)
-    if verdict.draws and all(each.format == "stan" for each in followers):
+    watcher.say_notes()
+    if verdict.draws and all(isinstance(each.reader, StanReader) for each in followers):
         _offer_mending(followers, verdict, name, say)
     return verdict
 
 
-def _check_followable(paths: Sequence[Path], format: str | None) -> None:
-    check_distinct(paths)
-    for path in paths:
-        if whole_file_kind(path, format) or format in WRITTEN_WHOLE:
-            raise InputError(
-                f"{path} is in a format that is written whole, so it cannot be followed. "
-                "Use summary on it, or push the draws from the sampler."
-            )
+def _check_followable(path: Path, options: ReadOptions) -> None:
+    is_packed = is_zip(path) or uncompressed(path) != path
+    is_whole = options.format in WRITTEN_WHOLE or is_packed
+    if is_whole or (path.is_file() and whole_file_kind(path, options.format)):
+        raise InputError(
+            f"{path} is compressed or in a format that is written whole, so it cannot be followed. "
+            "Use summary on it, or push the draws from the sampler."
+        )
 
 
 def _pass_on_interrupts(samplers: Samplers) -> None:
@@ -296,8 +497,8 @@ def _stop(
     if all(follower.finished for follower in followers):
         samplers.wait(1.0)  # they may be closing their other files
     if samplers.send(stop_with):
-        has_ended = samplers.wait(_GRACE)
-        say(f"Sent {stop_with.name} to the sampler{'' if has_ended else ', which still runs'}.")
+        runs = ", which still runs. End it yourself; next time, give --signal HUP or KILL"
+        say(f"Sent {stop_with.name} to the sampler{'' if samplers.wait(_GRACE) else runs}.")
     elif remark := samplers.exit_remark():
         say(f"The command ended{remark}.")
 

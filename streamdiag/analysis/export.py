@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from streamdiag.analysis.judgement import end_of, left_out
 from streamdiag.analysis.sources import existing, load, names_a_run
@@ -24,12 +25,11 @@ def export(
     burn_in: int | None = None,
     draws: int | str | None = None,
     force: bool = False,
-    format: str | None = None,
-    chains: int | None = None,
     monitor: str | Path | None = None,
+    **options: Any,
 ) -> list[str]:
     """Write draws [burn_in, draws): by default a verdict's range, or all. Says what was done."""
-    paths = [Path(source) for source in sources]
+    paths = [] if names_a_run(sources) else existing(sources)
     write = None if out.is_dir() else _WRITERS.get(out.suffix.lower())
     if write is None:
         if (out.suffix and not out.is_dir()) or names_a_run(sources):
@@ -37,13 +37,15 @@ def export(
                 f"Cannot tell what to write to {out}. End its name in .nc for NetCDF or .csv for "
                 "CSV; a folder takes mended copies of Stan's own files."
             )
-        files = without_companions(existing(sources))
+        files = without_companions(paths)
+        if draws not in (None, "all") and not str(draws).isdecimal():
+            raise InputError(f"--draws is {draws!r}. Give 'all', or a whole number of draws.")
         end = None if draws in (None, "all") else int(draws)
         copies = mend_stan(files, out, burn_in=burn_in or 0, draws=end, force=force)
         return [f"Wrote {plural(len(copies), 'mended Stan file')} to {out}."]
 
     check_free(out, paths, force=force)
-    named = load(sources, format=format, chains=chains, monitor=monitor)
+    named = load(sources, monitor=monitor, **options)
     chain_count, length, _ = named.values.shape
     verdict, stop = named.verdict, end_of(named, draws)
     start = burn_in if burn_in is not None else verdict.burn_in if verdict and draws != "all" else 0

@@ -9,34 +9,59 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from streamdiag.formats.arrays import from_variables
+from streamdiag.formats.arrays import by_walker, from_variables, in_ensembles
 from streamdiag.formats.files import from_frame, read_files
 from streamdiag.formats.netcdf import from_tree
-from streamdiag.model.draws import Draws, check_axes, from_array
+from streamdiag.formats.options import ReadOptions, as_keywords
+from streamdiag.formats.paths import is_pattern, is_zip, matches, uncompressed
+from streamdiag.model.draws import Draws, as_numbers, check_axes, from_array
 from streamdiag.model.errors import InputError
 from streamdiag.model.text import listing
 
 
-def as_draws(source: Any, names: Iterable[str] | None = None, chains: int | None = None) -> Draws:
-    """The draws in anything that `summary` takes. `chains` confirms how many chains there are."""
-    if isinstance(source, Draws):
-        draws = source
-    elif hasattr(source, "columns") and hasattr(source, "dtypes"):
-        draws = from_frame(source)
-    elif hasattr(source, "posterior") or hasattr(source, "dims"):
-        draws = from_tree(source)
-    elif isinstance(source, Mapping):
-        draws = from_variables(source, chains)
-    elif hasattr(source, "load") and hasattr(source, "wait"):
-        draws = source.load()
-    elif paths := _paths(source):
-        draws = load(paths, chains=chains)
-    else:
-        return from_array(source, names, chains)
-    check_axes(draws.values.shape, len(draws.values) if chains is None else chains)
+def as_draws(
+    source: Any, names: Iterable[str] | None = None, chains: int | None = None, **options: Any
+) -> Draws:
+    """The draws in anything that `summary` takes, read with these `ReadOptions`."""
+    try:
+        draws = _read(source, ReadOptions(chains=chains, **options))
+    except InputError as error:
+        error.args = (as_keywords(str(error)),)
+        raise
+    if chains != len(set(draws.groups or ())) or not chains:
+        check_axes(draws.values.shape, len(draws.values) if chains is None else chains)
     if names is None:
         return draws
     return replace(draws, names=from_array(draws.values, names, len(draws.values)).names)
+
+
+def _read(source: Any, options: ReadOptions) -> Draws:
+    if hasattr(source, "columns") and hasattr(source, "dtypes"):
+        return from_frame(source, **vars(options))
+    if paths := _paths(source):
+        return load(paths, **vars(options))
+    _refuse_table_options(options, "chains", "walkers")
+    if isinstance(source, Draws):
+        draws = source
+    elif hasattr(source, "posterior") or hasattr(source, "dims"):
+        draws = from_tree(source)
+    elif isinstance(source, Mapping):
+        draws = from_variables(source, options.chains)
+    elif hasattr(source, "load") and hasattr(source, "wait"):
+        draws = source.load()
+    elif options.walkers and options.walkers > 1:
+        values = by_walker(as_numbers(source, "Draws"), options.walkers)
+        draws = from_array(values, chains=len(values))
+    else:
+        draws = from_array(source, None, options.chains)
+    return in_ensembles(draws, options.walkers)
+
+
+def _refuse_table_options(options: ReadOptions, *allowed: str) -> None:
+    for name, value in vars(options).items():
+        if value is not None and name not in allowed:
+            words = name.replace("_", " ")
+            raise InputError(f"The option for the {words} applies to a sampler's tables. Drop it.")
 
 
 def _paths(source: Any) -> list[str]:
@@ -44,32 +69,33 @@ def _paths(source: Any) -> list[str]:
     return list(map(str, items)) if items and isinstance(items[0], str | os.PathLike) else []
 
 
-def load(
-    sources: Sequence[str],
-    *,
-    format: str | None = None,
-    chains: int | None = None,
-    monitor: str | Path | None = None,
-) -> Draws:
-    """A file wins over a run of the same name."""
+def load(sources: Sequence[str], *, monitor: str | Path | None = None, **options: Any) -> Draws:
+    """Files are read with these `ReadOptions`. A file wins over a run of the same name."""
     if not sources:
         raise InputError("No source was given. Name a run, or a sampler's files.")
-    if names_a_run(sources) and format is None:
-        return _load_run(sources[0], monitor)
+    if names_a_run(sources) and not options.get("format"):
+        draws = _load_run(sources[0], monitor)
+        _refuse_table_options(ReadOptions(**options), "chains")
+        return draws
     paths = existing(sources)
-    with reading(sum(path.stat().st_size for path in paths)) as advance:
-        return read_files(paths, format, advance, chains)
+    is_packed = any(is_zip(path) or uncompressed(path) != path for path in paths)
+    with reading(0 if is_packed else sum(path.stat().st_size for path in paths)) as advance:
+        return read_files(paths, advance, **options)
 
 
 def existing(sources: Sequence[str]) -> list[Path]:
-    if absent := [source for source in sources if not Path(source).exists()]:
+    """The files that these names and globs stand for."""
+    found = [matches(path) if is_pattern(path) else [path] for path in map(Path, sources)]
+    pairs = zip(sources, found, strict=True)
+    if absent := [source for source, paths in pairs if not (paths and paths[0].exists())]:
         raise InputError(f"There is no file {listing(absent)}. Check the path.")
-    return list(map(Path, sources))
+    return [path for paths in found for path in paths]
 
 
 def names_a_run(sources: Sequence[str]) -> bool:
     path = Path(sources[0])
-    return len(sources) == 1 and "/" not in sources[0] and (path.is_dir() or not path.exists())
+    is_file = not path.is_dir() and (path.exists() or bool(matches(path)))
+    return len(sources) == 1 and "/" not in sources[0] and not is_file
 
 
 def _load_run(name: str, monitor: str | Path | None) -> Draws:

@@ -68,6 +68,7 @@ def summary(
     rule: Rule | None = None,
     geweke_fractions: tuple[float, float] = (0.1, 0.5),
     chains: int | None = None,
+    **options: Any,
 ) -> Summary:
     """Diagnose finished draws; with `all`, by the classical tests too.
 
@@ -77,6 +78,10 @@ def summary(
     each chain elsewhere, and "all" reaches the draws past a verdict. `rule` sets the
     judgement's thresholds and, by `only` and `ignore`, the parameters; a run has its own by
     default. `chains` confirms the first axis where there are more chains than draws.
+
+    `options` say how to read a table, where it leaves that open: `walkers` (how many take turns in
+    its rows), `chain_column`, `counter` and `weights` (each a column, or "none"), `delimiter`,
+    `decimal` and `format`.
     """
     first, last = geweke_fractions
     if not (first > 0 and last > 0 and first + last <= 1):
@@ -84,7 +89,8 @@ def summary(
             f"Geweke's fractions are {first} and {last}. Each must be above 0, and together at "
             "most 1, as 0.1 and 0.5 are."
         )
-    return Summary(as_draws(draws, names, chains), burn_in, rule, all, (first, last), until)
+    named = as_draws(draws, names, chains, **options)
+    return Summary(named, burn_in, rule, all, (first, last), until)
 
 
 def _plain(figures: ArrayLike, kind: type = float) -> Any:

@@ -5,13 +5,16 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from streamdiag.cli.files import Reading, with_reading
 from streamdiag.cli.options import EXIT_CODES, TIMED_OUT, MonitorOption, with_rule
 from streamdiag.model.rule import Rule
 
 
 @with_rule
+@with_reading
 def pipe(
     rule: Rule,
+    reading: Reading,
     name: Annotated[str, Option(help="The run's name; pipes that share it share a run.")] = "pipe",
     names: Annotated[
         str | None, Option(help="The columns, such as mu,tau. Default: the header line.")
@@ -39,7 +42,7 @@ def pipe(
     from streamdiag.adapters.pipe import PipeOptions, run_pipe
 
     options = PipeOptions(name, chains, chain, rule, sequential, start, key)
-    verdict = run_pipe(options, names, warmup, monitor)
+    verdict = run_pipe(options, names, warmup, monitor, **reading)
     raise typer.Exit(EXIT_CODES[verdict.status] if verdict else TIMED_OUT)
 
 

@@ -1,13 +1,16 @@
 """Commands on a sampler's files."""
 
+import functools
+import inspect
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from streamdiag.cli.options import MonitorOption, finish, with_rule
+from streamdiag.cli.options import EXIT_CODES, MonitorOption, finish, with_rule
 from streamdiag.model.errors import InputError
 from streamdiag.model.rule import Rule
 from streamdiag.model.text import printable
@@ -15,14 +18,6 @@ from streamdiag.model.text import printable
 Sources = Annotated[
     list[str], typer.Argument(metavar="SOURCE", help="A run, or a sampler's files.")
 ]
-Format = Annotated[
-    str | None,
-    typer.Option(
-        help="The files' format, if it is not recognised: stan, coda, queso, beast, revbayes, "
-        "mrbayes, cobaya, getdist, csv, npy or netcdf."
-    ),
-]
-Chains = Annotated[int | None, typer.Option(min=1, help="How many chains there are.")]
 BurnIn = Annotated[
     str,
     typer.Option(
@@ -31,13 +26,72 @@ BurnIn = Annotated[
         "and takes a run's range from its verdict.",
     ),
 ]
+Until = Annotated[
+    str | None,
+    typer.Option(
+        "--draws",
+        metavar="N|all",
+        help="Where to cut each chain, burn-in included; by default at a run's verdict.",
+    ),
+]
+Reading = dict[str, Any]  # the fields of `ReadOptions`
+
+_COLUMN = "NAME|N|none"
+_READING_FLAGS: dict[str, tuple[type, str, str]] = {
+    "chains": (int, "N", "How many chains there are."),
+    "walkers": (int, "N", "How many walkers take turns in the rows; 1 for a single chain."),
+    "chain_column": (str, _COLUMN, "The column that labels the chains."),
+    "counter": (str, _COLUMN, "The column that counts iterations."),
+    "weights": (str, _COLUMN, "The column that says how often each row repeats."),
+    "delimiter": (str, "CHAR|tab|space", "What parts the cells."),
+    "decimal": (str, ".|,", "The decimal mark."),
+    "format": (str, "NAME", "The format, if it is not recognised, such as stan, coda or getdist."),
+}
+# As for `wait`, where 7 says that the draws ended without passing.
+_JUDGEMENT_CODES = EXIT_CODES | {"not_converged": EXIT_CODES["ended"], "doubtful": 8}
 
 
+def with_reading(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace a command's `reading` parameter with the flags that say how to read a table."""
+    own = dict(inspect.signature(command).parameters)
+    del own["reading"]
+    names = [name for name in _READING_FLAGS if name not in own]
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        command(reading={name: given.pop(name) for name in names}, **given)
+
+    for name in names:
+        kind, metavar, help = _READING_FLAGS[name]
+        least = 1 if kind is int else None
+        flag = typer.Option(
+            metavar=metavar, help=help, min=least, rich_help_panel="Reading a table"
+        )
+        own[name] = inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[kind | None, flag],
+        )
+    wrapper.__signature__ = inspect.Signature(list(own.values()))  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {name: parameter.annotation for name, parameter in own.items()}
+    return wrapper
+
+
+@with_reading
 def summary(
     sources: Sources,
+    reading: Reading,
     all: Annotated[bool, typer.Option("--all", help="Add the classical tests.")] = False,
     burn_in: BurnIn = "auto",
+    until: Until = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check", help="Exit with 0 converged, 3 suspect, 7 not converged, 8 doubtful."
+        ),
+    ] = False,
     rows: Annotated[int, typer.Option(min=0, help="Most parameters to print; 0 for all.")] = 40,
     rhat: Annotated[float | None, typer.Option(help="Largest R-hat; by default 1.01.")] = None,
     ess: Annotated[float | None, typer.Option(help="Least ESS; by default 400.")] = None,
@@ -51,8 +105,6 @@ def summary(
         list[str] | None,
         typer.Option(metavar="NAME", help="Add this parameter's Geweke z against the start point."),
     ] = None,
-    format: Format = None,
-    chains: Chains = None,
     monitor: MonitorOption = None,
 ) -> None:
     """Exact diagnostics of finished draws, and a judgement."""
@@ -62,10 +114,11 @@ def summary(
     given = {"rhat": rhat, "ess": ess, "only": only, "ignore": ignore}
     settings = {key: value for key, value in given.items() if value is not None}
     rule = Rule().changed(**settings) if settings else None
-    draws = load(sources, format=format, chains=chains, monitor=monitor)
+    draws = load(sources, monitor=monitor, **reading)
     result = summarise(
         draws,
         burn_in=burn_in,
+        until=until,
         all=all,
         rule=rule,
         geweke_fractions=geweke_fractions,
@@ -77,10 +130,14 @@ def summary(
         from rich.console import Console
 
         Console().print(result)
+    if check:
+        raise typer.Exit(_JUDGEMENT_CODES[result.judgement.status])
 
 
+@with_reading
 def export(
     sources: Sources,
+    reading: Reading,
     out: Annotated[
         Path,
         typer.Option(
@@ -90,12 +147,8 @@ def export(
     burn_in: Annotated[
         int | None, typer.Option(min=0, help="Draws to drop; by default a verdict's, or none.")
     ] = None,
-    draws: Annotated[
-        int | None, typer.Option(min=1, help="Where to cut each chain, burn-in included.")
-    ] = None,
+    until: Until = None,
     force: Annotated[bool, typer.Option("--force", help="Replace what is at --out.")] = False,
-    format: Format = None,
-    chains: Chains = None,
     monitor: MonitorOption = None,
 ) -> None:
     """Write draws for ArviZ, posterior or cmdstanpy."""
@@ -105,31 +158,35 @@ def export(
         sources,
         out,
         burn_in=burn_in,
-        draws=draws,
+        draws=until,
         force=force,
-        format=format,
-        chains=chains,
         monitor=monitor,
+        **reading,
     ):
         print(printable(sentence))
 
 
 @with_rule
+@with_reading
 def watch(
     files: Annotated[
         list[str],
         typer.Argument(
             metavar="FILE",
-            help="A growing file for each chain; after --, a command that writes them.",
+            help="A growing file for each chain, or a quoted glob or a folder with --chains; "
+            "after --, a command that writes them.",
         ),
     ],
     rule: Rule,
+    reading: Reading,
     pid: Annotated[
         list[int] | None, typer.Option(help="A process to signal at the verdict; may be repeated.")
     ] = None,
     signal: Annotated[str, typer.Option(help="The signal to send.")] = "TERM",
     name: Annotated[str | None, typer.Option(help="The run's name; by default the files'.")] = None,
-    format: Format = None,
+    sequential: Annotated[
+        bool, typer.Option("--sequential", help="The chains run one after another.")
+    ] = False,
     monitor: MonitorOption = None,
 ) -> None:
     """Follow growing files, and stop their samplers at the verdict.
@@ -138,6 +195,7 @@ def watch(
     """
     from streamdiag.adapters.processes import Samplers, signal_named
     from streamdiag.adapters.watch import watch as follow
+    from streamdiag.formats.options import ReadOptions
 
     # The parser drops the "--", and leaves the command at the end of the files.
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
@@ -150,7 +208,8 @@ def watch(
         rule,
         stop_with=signal_named(signal),
         name=name,
-        format=format,
+        sequential=sequential,
+        options=ReadOptions(**reading),
         monitor=monitor,
         say=lambda sentence: print(printable(sentence), file=sys.stderr),
     )

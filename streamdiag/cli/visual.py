@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from streamdiag.cli.files import BurnIn, Format, Sources
+from streamdiag.cli.files import BurnIn, Reading, Sources, with_reading
 from streamdiag.cli.options import MonitorOption
 from streamdiag.model.errors import InputError
 from streamdiag.model.text import printable
@@ -34,8 +34,10 @@ def top(
     raise typer.Exit(app.return_code or 0)
 
 
+@with_reading
 def report(
     sources: Sources,
+    reading: Reading,
     out: Out,
     parameters: Annotated[
         list[str] | None,
@@ -51,7 +53,6 @@ def report(
             metavar="N|all", help="Where to cut each chain; by default at a run's verdict."
         ),
     ] = None,
-    format: Format = None,
     monitor: MonitorOption = None,
 ) -> None:
     """Write the verdict, findings, tables and plots as one HTML file."""
@@ -64,7 +65,7 @@ def report(
 
     path, console = page_path(out), Console(stderr=True)
     result = write_report(
-        load(sources, format=format, monitor=monitor),
+        load(sources, monitor=monitor, **reading),
         path,
         parameters=parameters,
         burn_in=burn_in,
@@ -80,8 +81,10 @@ def report(
 
 
 @lineup.command()
+@with_reading
 def make(
     sources: Sources,
+    reading: Reading,
     parameter: Annotated[str, typer.Option(metavar="NAME", help="The parameter to show.")],
     out: Out,
     panels: Panels = 20,
@@ -89,7 +92,6 @@ def make(
         int | None, typer.Option(help="Repeat a lineup. Whoever knows it can find the answer.")
     ] = None,
     burn_in: BurnIn = "auto",
-    format: Format = None,
     monitor: MonitorOption = None,
 ) -> None:
     """Hide a parameter's real trace among well-mixed ones, on a page for judges."""
@@ -99,7 +101,7 @@ def make(
     from streamdiag.lineup.page import write_page
     from streamdiag.model.names import column_named
 
-    draws = load(sources, format=format, monitor=monitor)
+    draws = load(sources, monitor=monitor, **reading)
     column = column_named(draws.names, parameter)
     kept = KeptDraws(draws, burn_in)
     start, stop = kept.burn_in, kept.source.values.shape[1]

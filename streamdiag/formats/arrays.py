@@ -1,5 +1,6 @@
-"""Draws that are already arrays: NumPy files, and dicts of variables."""
+"""Draws that are already arrays: NumPy files, emcee's backend, JSON, and dicts of variables."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -7,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from streamdiag.model.draws import Draws, as_numbers, as_rows, check_axes, from_array
-from streamdiag.model.errors import InputError
-from streamdiag.model.names import checked_names, column_names
+from streamdiag.formats.interleaving import check_walkers
+from streamdiag.formats.paths import opened
+from streamdiag.formats.roles import role_line
+from streamdiag.model.draws import Array, Draws, as_numbers, as_rows, check_axes, from_array
+from streamdiag.model.errors import InputError, needing
+from streamdiag.model.names import checked_names, column_names, element_names
+from streamdiag.model.text import listing
 
 
-def read_npy(path: Path, chains: int | None = None) -> Draws:
+def read_npy(path: Path, chains: int | None = None, walkers: int | None = None) -> Draws:
     """(chains, draws, parameters), or one chain as (draws, parameters) or (draws,)."""
     try:
         # Mapped, since the chains are copied out anyway: a large file is then held only once.
@@ -23,6 +28,9 @@ def read_npy(path: Path, chains: int | None = None) -> Draws:
         raise InputError(f"{path} is an archive of arrays. Save one array with numpy.save.")
     if values.dtype.names:
         return from_variables({name: values[name] for name in values.dtype.names}, chains)
+    if walkers and walkers > 1:
+        values = by_walker(as_numbers(values, f"The values in {path}"), walkers)
+        return from_array(values, chains=len(values))
     if values.ndim == 2 and len(values) == chains:
         values = values[:, :, None]
     if values.ndim not in (1, 2, 3) or (values.ndim == 2 and len(values) <= 16 < values.shape[1]):
@@ -32,8 +40,89 @@ def read_npy(path: Path, chains: int | None = None) -> Draws:
         )
     values = as_numbers(values, f"The values in {path}")
     if values.ndim < 3:
-        return from_array(values.reshape(1, len(values), values[:1].size))
+        draws = from_array(values.reshape(1, len(values), values[:1].size))
+        if walkers is None:
+            check_walkers(path, draws.values[0])
+        return draws
     return from_array(values, chains=chains)
+
+
+def by_walker(values: Array, walkers: int) -> Array:
+    """Walkers on the first axis, from emcee's (steps, walkers, parameters) or its flat rows."""
+    if values.ndim in (2, 3) and len(values) == walkers:
+        return values
+    if values.ndim == 3:
+        return values.swapaxes(0, 1) if values.shape[1] == walkers else values
+    if values.ndim not in (1, 2) or len(values) % walkers:
+        raise InputError(
+            f"Draws of shape {values.shape} are no whole number of steps of {walkers:,} walkers. "
+            "Give (steps, walkers, parameters), or its rows step by step."
+        )
+    return values.reshape(len(values) // walkers, walkers, values[:1].size).swapaxes(0, 1)
+
+
+def in_ensembles(draws: Draws, walkers: int | None) -> Draws:
+    """Group the chains, where each is a walker and the draws do not say so themselves."""
+    chains = len(draws.values)
+    if walkers in (None, 1) or draws.groups:
+        return draws
+    if chains % walkers:
+        raise InputError(
+            f"{chains:,} chains are no ensembles of {walkers:,} walkers. Check that count."
+        )
+    return replace(draws, groups=tuple(chain // walkers for chain in range(chains)))
+
+
+def read_emcee(path: Path) -> Draws | None:
+    """The ensemble in emcee's HDF5 backend; None for another HDF5 file."""
+    with needing("netcdf"):
+        import h5py
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            runs = [name for name in file if "nwalkers" in file[name].attrs]
+            if not runs:
+                return None
+            if len(runs) > 1 and "mcmc" not in runs:
+                raise InputError(
+                    f"{path} holds several of emcee's runs ({listing(runs)}). Save the "
+                    "get_chain() of one with numpy.save, and give that file with --walkers N."
+                )
+            name = "mcmc" if "mcmc" in runs else runs[0]
+            steps = int(
+                file[name].attrs["iteration"]
+            )  # emcee grows its arrays before it fills them
+            values = np.dstack([file[name][key][:steps] for key in ("chain", "log_prob")])
+            unread = [run for run in runs if run != name] + ["blobs"] * ("blobs" in file[name])
+    except (OSError, KeyError, RuntimeError):
+        return None  # reading it as NetCDF reports the damage
+    notes = [role_line((), [("lp__", "lp__")])]
+    notes += [f"Left out of {path.name}: {listing(unread)}."] if unread else []
+    names = (*element_names("x", [values.shape[2] - 1]), "lp__")
+    return Draws(values.swapaxes(0, 1), names, notes=tuple(notes), groups=(0,) * values.shape[1])
+
+
+def read_json(path: Path) -> Draws:
+    """A list of chains that each map names to values, as posteriordb writes."""
+    with opened(path) as file:
+        try:
+            chains = json.load(file)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not whole JSON ({error}). Save it again.") from None
+    if isinstance(chains, dict) and all(isinstance(each, dict) for each in chains.values()):
+        chains = list(chains.values())
+    is_list = isinstance(chains, list) and chains and all(isinstance(c, dict) for c in chains)
+    if not is_list or any(
+        chain.keys() != chains[0].keys() or not all(isinstance(x, list) for x in chain.values())
+        for chain in chains
+    ):
+        raise InputError(
+            f"{path} is not a list of chains with the same names, as posteriordb writes: "
+            '[{"mu": [0.1, 0.4], "tau": [2.0, 1.7]}, ...]. Save the draws so, or as CSV.'
+        )
+    variables = {name: [chain[name] for chain in chains] for name in chains[0]}
+    draws = from_variables(variables, len(chains))
+    roles = role_line((), zip(draws.names, draws.names, strict=True))
+    return replace(draws, notes=(*filter(None, [roles]), *draws.notes))
 
 
 def from_variables(variables: Mapping[Any, Any], chains: int | None = None) -> Draws:

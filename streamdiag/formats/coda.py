@@ -17,7 +17,7 @@ from streamdiag.formats.delimited import (
     damaged,
     is_blank,
 )
-from streamdiag.formats.paths import in_natural_order
+from streamdiag.formats.paths import in_natural_order, opened, uncompressed
 from streamdiag.formats.reader import FileChain, Iterations
 from streamdiag.model.draws import Array
 from streamdiag.model.errors import InputError
@@ -39,7 +39,11 @@ def is_index(head: str) -> bool:
 
 
 def is_chain(path: Path, head: str) -> bool:
-    named = path.suffix == ".out" or path.name.lower().startswith("coda") or index_of(path)
+    named = (
+        uncompressed(path).suffix == ".out"
+        or path.name.lower().startswith("coda")
+        or index_of(path)
+    )
     return bool(named and _ROW.fullmatch(head.lstrip().partition("\n")[0]))
 
 
@@ -81,7 +85,9 @@ def _chains_of(index: Path) -> list[Path]:
 
 
 def _entries(index: Path) -> Iterator[tuple[str, slice]]:
-    for number, line in enumerate(index.read_text("utf-8-sig", "backslashreplace").split("\n"), 1):
+    with opened(index) as file:
+        lines = file.read().decode("utf-8-sig", "backslashreplace").splitlines()
+    for number, line in enumerate(lines, 1):
         if not is_blank(line):
             entry = _ENTRY.fullmatch(line)
             if not (entry and 0 < int(entry[2]) <= int(entry[3])):
@@ -94,7 +100,7 @@ def _rows(path: Path, advance: Callable[[int], None]) -> Array:
     """Each row's iteration, value and line number."""
     parser = RowParser(path, Layout(Dialect(None), 2, ["iteration", "value"], Line(0, "")))
     lines, seen, parts = Lines(path), 0, []
-    with path.open("rb") as file:
+    with opened(path) as file:
         while True:
             data = file.read(CHUNK)
             texts = lines.feed(data) if data else [*lines.feed(b"", final=True), lines.rest]
@@ -121,14 +127,14 @@ def _chain(path: Path, index: Path, advance: Callable[[int], None], notes: list[
         )
     series = [_fresh(path, rows[span], notes) for _, span in entries]
     names = checked_names(name for name, _ in entries)
-    return FileChain(str(path), names, [_aligned(path, series, notes)])
+    return FileChain(str(path), names, _aligned(path, series, notes))
 
 
 def _fresh(path: Path, rows: Array, notes: list[str]) -> Array:
     steps = np.diff(rows[:, 0])
     if len(steps) and steps.min() == steps.max() > 0:
         return rows
-    iterations = Iterations(path, "the iteration")
+    iterations = Iterations(path, "the iteration", "Give each chain or run its own file.")
     kept: Array = rows[iterations.fresh(rows[:, 0], rows[:, 1:2], rows[:, 2].astype(int).tolist())]
     notes += iterations.notes()
     return kept

@@ -4,90 +4,56 @@ import io
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
 
 from streamdiag.formats import coda, queso
-from streamdiag.formats.arrays import read_npy
-from streamdiag.formats.delimited import CHUNK, Lines, is_blank, is_comment
+from streamdiag.formats.arrays import in_ensembles, read_emcee, read_json, read_npy
+from streamdiag.formats.delimited import CHUNK, Lines, damaged, is_content
 from streamdiag.formats.netcdf import read_netcdf
-from streamdiag.formats.paths import check_distinct, in_natural_order
-from streamdiag.formats.reader import Block, FileChain, Reader
+from streamdiag.formats.options import ReadOptions
+from streamdiag.formats.paths import check_distinct, in_natural_order, members, opened, uncompressed
+from streamdiag.formats.programs import COMPANION, PROGRAMS
+from streamdiag.formats.reader import Block, FileChain, Label, Reader
 from streamdiag.formats.stan import StanReader, is_stan
-from streamdiag.formats.tables import (
-    CobayaReader,
-    CsvReader,
-    GetDistReader,
-    LogReader,
-    paramnames_of,
-)
-from streamdiag.model.draws import Array, Draws
+from streamdiag.formats.tables import NONMEM_TITLE, NonmemReader, TableReader
+from streamdiag.model.draws import Draws
 from streamdiag.model.errors import InputError
-from streamdiag.model.text import listing
+from streamdiag.model.record import LARGEST_FRAME
+from streamdiag.model.text import listing, plural, size
 
 READERS: dict[str, type[Reader]] = {
+    **dict.fromkeys(("csv", "tsv", *PROGRAMS), TableReader),
     "stan": StanReader,
     "queso": queso.QuesoReader,
-    "beast": LogReader,
-    "revbayes": LogReader,
-    "mrbayes": LogReader,
-    "cobaya": CobayaReader,
-    "getdist": GetDistReader,
-    "csv": CsvReader,
-    "tsv": CsvReader,
+    "nonmem": NonmemReader,
 }
-WRITTEN_WHOLE = ("coda", "npy", "netcdf")
+WRITTEN_WHOLE = ("coda", "npy", "netcdf", "emcee", "json")
 SIGNATURES = {b"\x93NUMPY": "npy", b"\x89HDF": "netcdf"}
-_LOG_COUNTERS = {"state": "beast", "Sample": "beast", "Gen": "mrbayes", "Iteration": "revbayes"}
 Advance = Callable[[int], None]
 
 
-def checked_format(format: str | None) -> str | None:
-    choices = [*READERS, *WRITTEN_WHOLE]
-    if format is not None and format.lower() not in choices:
+def check_format(format: str | None) -> None:
+    choices = ["stan", *sorted({*READERS, *WRITTEN_WHOLE} - {"stan"})]
+    if format is not None and format not in choices:
         raise InputError(f"There is no format {format!r}. Choose from {', '.join(choices)}.")
-    return format and format.lower()
-
-
-def recognise(path: Path, lines: Sequence[str], *, ended: bool) -> str | None:
-    """The text format of a file that starts with these lines; None until there are enough."""
-    comments, others = [], []
-    for line in lines[:5000]:
-        if is_comment(line):
-            comments.append(line)
-        elif not is_blank(line):
-            others.append(line)
-    opening = "\n".join(line[:200] for line in comments)
-    if is_stan(comments):
-        return "stan"
-    if re.search(r"^#\s*weight\s+minuslogpost", opening, re.MULTILINE):
-        return "cobaya"
-    if len(others) < 2 and not ended:
-        return None
-    if queso.is_queso(others):
-        return "queso"
-    if paramnames_of(path) and others and re.match(r"\s*[\d.]", others[0]):
-        return "getdist"
-    counter = others[0].partition("\t")[0].strip() if others and "\t" in others[0] else ""
-    # A spreadsheet's table may begin with such a name too, and it need not end its last line.
-    is_log = path.suffix not in (".csv", ".tsv")
-    return _LOG_COUNTERS.get(counter, "csv") if is_log else "csv"
 
 
 class Parser:
     """Bytes in, blocks out. The format is recognised from the first lines unless it is given."""
 
-    def __init__(self, path: Path, format: str | None = None) -> None:
+    def __init__(self, path: Path, options: ReadOptions | None = None) -> None:
         self.path = path
-        self.format = format
+        self.options = options or ReadOptions()
         self.reader: Reader | None = None
-        self.ignored_lines = 0
+        self._ignored_lines = 0
         self._lines = Lines(path)
         self._waiting: list[str] = []
+        self._content: list[str] = []  # those of the waiting lines that are no comments
 
     @property
     def names(self) -> tuple[str, ...] | None:
@@ -100,53 +66,81 @@ class Parser:
     def notes(self) -> list[str]:
         return self.reader.notes() if self.reader else []
 
-    def feed(self, data: bytes, *, ignore: bool = False, final: bool = False) -> list[Block]:
+    def feed(self, data: bytes, *, ignore: bool = False, final: bool = False) -> Iterator[Block]:
         """With `ignore`, rows in `data` are not draws, though its header still counts."""
-        lines = self._waiting + self._lines.feed(data, final=final)
+        lines = self._lines.feed(data, final=final)
+        seen = len(lines) + (self.reader.lines_seen if self.reader else len(self._waiting))
         if ignore:
-            self.ignored_lines = len(lines) + (self.reader.lines_seen if self.reader else 0)
+            self._ignored_lines = seen
         if self.reader is None:
-            self.format = self.format or recognise(self.path, lines, ended=final)
-            if self.format is None:
-                self._waiting = lines
-                return []
-            self.reader, self._waiting = READERS[self.format](self.path), []
-        self.reader.ignored_lines = self.ignored_lines
-        blocks = self.reader.feed(lines)
-        return blocks + self.reader.finish(self._lines.rest) if final else blocks
+            self._waiting += lines
+            if kind := READERS.get(self.options.format or "") or self._recognise(lines, final):
+                self.reader, lines, self._waiting = kind(self.path, self.options), self._waiting, []
+        if self.reader:
+            self.reader.ignored_lines = self._ignored_lines
+            yield from self.reader.feed(lines)
+            yield from self.reader.finish(self._lines.rest) if final else ()
+        if len(self._lines.rest) > LARGEST_FRAME:
+            cause = f"it has no end within {size(LARGEST_FRAME)}. Write one draw a line."
+            raise damaged(self.path, seen + 1, cause)
+
+    def _recognise(self, lines: Sequence[str], ended: bool) -> type[Reader] | None:
+        """From what comes up to the second line that is no comment; None until then."""
+        for line in lines:
+            if is_stan([line]):
+                return StanReader
+            self._content += [line] if is_content(line) else []
+            if line.startswith(NONMEM_TITLE):
+                return NonmemReader
+            if len(self._content) == 2:
+                break
+        if len(self._content) < 2 and not ended:
+            return None
+        return queso.QuesoReader if queso.is_queso(self._content) else TableReader
 
 
-def read_files(
-    paths: Sequence[Path],
-    format: str | None = None,
-    advance: Advance = lambda count: None,
-    chain_count: int | None = None,
-) -> Draws:
-    """Read one run. `advance` is told how many more bytes have been read."""
-    format = checked_format(format)
+def read_files(paths: Sequence[Path], advance: Advance = lambda count: None, **given: Any) -> Draws:
+    """Read one run, with the `ReadOptions` given. `advance` is told of each further byte read."""
+    options = ReadOptions(**given)
+    check_format(options.format)
     check_distinct(paths)
-    kinds = {path: whole_file_kind(path, format) for path in paths}
-    origin = listing([path.name for path in paths], most=2)
-    if list(kinds.values()) == ["netcdf"]:
-        return replace(read_netcdf(paths[0]), origin=origin)
-    notes: list[str] = []
+    named = [member for path in paths for member in members(path)]
+    files = without_companions(named)
+    origin = listing([path.name for path in (files if named == paths else paths)], most=2)
+    left_out = [path.name for path in named if path not in files and is_companion(path)]
+    notes = [f"These files are no chains: {listing(left_out)}."] if left_out else []
+    kinds = {path: whole_file_kind(path, options.format) for path in files}
     chains: list[FileChain] = []
-    if indexes := [path for path in paths if kinds[path] == "index"]:
-        chains = coda.read_coda(indexes, [p for p in paths if p not in indexes], advance, notes)
-    elif "coda" in kinds.values():
-        chains = coda.read_coda([], list(paths), advance, notes)
-    else:
-        for path in without_companions(paths):
-            if kind := kinds[path]:
-                chains += _array_chains(path, kind, chain_count, notes)
-                advance(path.stat().st_size)
-            else:
-                with path.open("rb") as file:
-                    chains += _text_chains(Parser(path, format), file, advance, notes)
-    return combine(chains, origin, notes)
+    if list(kinds.values()) in (["netcdf"], ["emcee"]):
+        draws = _read_arrays(files[0], "netcdf", options)
+        return replace(draws, origin=origin, notes=(*notes, *draws.notes))
+    if {"index", "coda"} & set(kinds.values()):
+        indexes = [path for path in files if kinds[path] == "index"]
+        chains = coda.read_coda(indexes, [p for p in files if p not in indexes], advance, notes)
+        return in_ensembles(combine(chains, origin, notes), options.walkers)
+    # The count of chains describes a lone file. With several, it confirms their total.
+    each = options if len(files) == 1 else replace(options, chains=None)
+    for path, kind in kinds.items():
+        if kind:
+            draws = _read_arrays(path, kind, each)
+            notes += draws.notes
+            ensembles = [f"{group} of {path}" for group in draws.groups or ()]
+            for values, ensemble in itertools.zip_longest(draws.values, ensembles):
+                chains.append(FileChain(str(path), draws.names, values, ensemble))
+        else:
+            with opened(path) as file:
+                chains += _text_chains(Parser(path, each), file, advance, notes)
+    draws = combine(chains, origin, notes)
+    if options.chains not in (None, len(draws.values), len(set(draws.groups or ()))):
+        found = plural(len(draws.values), "chain")
+        raise InputError(
+            f"Found {found} in {origin}, not {options.chains:,}. Give every chain's file, or "
+            "--chain-column NAME if a column labels the chains."
+        )
+    return draws
 
 
-def from_frame(frame: Any) -> Draws:
+def from_frame(frame: Any, **given: Any) -> Draws:
     """A pandas or polars DataFrame, read as the CSV that it would save."""
     if hasattr(frame, "write_csv"):
         text = frame.write_csv()
@@ -154,71 +148,88 @@ def from_frame(frame: Any) -> Draws:
         headings = [str(heading) for heading in frame.columns]
         text = frame.to_csv(header=headings, index=any(frame.index.names), na_rep="nan")
     notes: list[str] = []
-    parser, file = Parser(Path("the DataFrame"), "csv"), io.BytesIO(text.encode())
+    options = replace(ReadOptions(**given), format="csv", delimiter=",", decimal=".")
+    parser, file = Parser(Path("the DataFrame"), options), io.BytesIO(text.encode())
     return combine(_text_chains(parser, file, lambda count: None, notes), "", notes)
 
 
 def whole_file_kind(path: Path, format: str | None) -> str | None:
-    """`npy`, `netcdf`, `coda` or a CODA `index`; None for a format that is read row by row."""
+    """One of `WRITTEN_WHOLE`, or a CODA `index`; None for a format that is read row by row."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name the chains' files, such as {path / '*.csv'}.")
-    if format in SIGNATURES.values():
-        return format
-    if format not in (None, "coda") or not path.is_file():  # a pipe can be read only once
+    if format not in (None, "coda"):
+        return format if format in WRITTEN_WHOLE else None
+    if path.is_fifo() or path.is_char_device():  # it can be read only once
         return None
-    with path.open("rb") as file:
+    with opened(path) as file:
         head = file.read(4096)
     for signature, kind in SIGNATURES.items():
         if head.startswith(signature):
+            if not path.is_file() or uncompressed(path) != path:
+                raise InputError(f"{path} is a packed file of arrays. Unpack it first.")
             return kind
-    text = head.decode("utf-8-sig", "replace").replace("\r", "\n")
-    if path.suffix == ".ind" or coda.is_index(text):
+    suffix, text = (
+        uncompressed(path).suffix,
+        head.decode("utf-8-sig", "replace").replace("\r", "\n"),
+    )
+    if suffix == ".json" or re.match(r'\s*\[\s*\{\s*"', text):
+        return "json"
+    if suffix == ".ind" or coda.is_index(text):
         return "index"
     return "coda" if format or coda.is_chain(path, text) else None
 
 
+def is_companion(path: Path) -> bool:
+    return bool(COMPANION.search(uncompressed(path).name))
+
+
 def without_companions(paths: Sequence[Path]) -> list[Path]:
-    """A wildcard also brings in the files beside the chains, which are found from the chains."""
-    companions = {path for chain in paths for path in queso.scalar_files(chain)}
-    chains = [
-        path
-        for path in paths
-        if path not in companions
-        and not path.name.startswith("sipOutput")
-        and not path.name.endswith((".paramnames", ".ranges", "_config.json", "_metric.json"))
-    ]
+    """A wildcard also brings in the files that a sampler writes beside its chains."""
+    scalars = {path for chain in paths for path in queso.scalar_files(chain)}
+    chains = [path for path in paths if path not in scalars and not is_companion(path)]
     if not chains:
         raise InputError(f"{paths[0]} describes a run but holds no draws. Give the chains' files.")
     return chains
 
 
-def _array_chains(path: Path, kind: str, count: int | None, notes: list[str]) -> list[FileChain]:
-    draws = read_npy(path, count) if kind == "npy" else read_netcdf(path)
-    notes += draws.notes
-    return [FileChain(str(path), draws.names, [chain]) for chain in draws.values]
+def _read_arrays(path: Path, kind: str, options: ReadOptions) -> Draws:
+    if kind == "npy":
+        draws = read_npy(path, options.chains, options.walkers)
+    elif kind == "json":
+        draws = read_json(path)
+    else:
+        draws = read_emcee(path) or read_netcdf(path)
+    return in_ensembles(draws, options.walkers)
 
 
 def _text_chains(
-    parser: Parser, file: BinaryIO, advance: Advance, notes: list[str]
+    parser: Parser, file: IO[bytes], advance: Advance, notes: list[str]
 ) -> list[FileChain]:
     path = parser.path
-    parts: dict[str, list[Array]] = defaultdict(list)
+    # A buffer grows in place and is given back whole, where a list of blocks would linger.
+    buffers: dict[Label, bytearray] = defaultdict(bytearray)
     for data in itertools.chain(iter(lambda: file.read(CHUNK), b""), [b""]):
         for block in parser.feed(data, final=not data):
             if block.restart:
-                parts.clear()
+                buffers.clear()
             elif not block.warmup:
-                parts[block.chain].append(block.values)
+                buffers[block.label] += block.values.tobytes()
         advance(len(data))
-    if parser.names is None:
-        raise InputError(
-            f"{path} holds no rows of draws. Give a sampler's output, or name its --format."
-        )
+    if parser.reader is None or (names := parser.names) is None:
+        raise InputError(f"{path} holds no rows of draws. Give a sampler's output.")
     notes += parser.notes()
-    chains = [
-        FileChain(f"chain {label} of {path}" if label else str(path), parser.names, parts[label])
-        for label in in_natural_order(parts) or [""]
-    ]
+    chains = []
+    for label in in_natural_order(buffers) or [Label()]:
+        chain = f"chain {label.chain} of {path}" if label.chain else str(path)
+        chains.append(
+            FileChain(
+                f"walker {label.walker} of {chain}" if label.walker else chain,
+                names,
+                np.frombuffer(buffers[label]).reshape(-1, len(names)),
+                chain if label.walker else None,
+                parser.reader.max_treedepth,
+            )
+        )
     if isinstance(parser.reader, queso.QuesoReader):
         return [queso.with_scalars(chains[0], parser.reader, notes)]
     return chains
@@ -240,26 +251,43 @@ def matching_columns(
 
 
 def combine(chains: list[FileChain], origin: str, notes: list[str]) -> Draws:
-    """Cut to the shortest chain. Empties `parts` as it goes, so the draws are never held twice."""
-    first, shortest = chains[0], min(chains, key=lambda chain: chain.length)
-    length, longest = shortest.length, max(chain.length for chain in chains)
+    """Cut to the shortest chain. Empties `chains` as it goes, so the draws are never held twice."""
+    lengths = [len(chain.values) for chain in chains]
+    length, shortest = min(lengths), chains[int(np.argmin(lengths))].label
     if not length:
         raise InputError(
-            f"{shortest.label} holds no draws after warm-up. Wait for its sampler, or leave it out."
+            f"{shortest} holds no draws after warm-up. Wait for its sampler, or leave it out."
         )
-    if length < longest:
+    if length < max(lengths):
         notes = [
             *notes,
-            f"Chains have {length:,} ({shortest.label}) to {longest:,} draws; "
+            f"Chains have {length:,} ({shortest}) to {max(lengths):,} draws; "
             f"the first {length:,} of each are used.",
         ]
-    values = np.empty((len(chains), length, len(first.names)))
-    for target, chain in zip(values, chains, strict=True):
-        columns = matching_columns(chain.names, chain.label, first.names, first.label)
-        filled = 0
-        chain.parts.reverse()
-        while chain.parts:
-            part = chain.parts.pop()[: length - filled]
-            target[filled : filled + len(part)] = part[:, columns]
-            filled += len(part)
-    return Draws(values, first.names, origin, tuple(dict.fromkeys(notes)))
+    names, first = chains[0].names, chains[0].label
+    groups = ensemble_numbers([chain.ensemble for chain in chains])
+    depth = min((chain.max_treedepth for chain in chains if chain.max_treedepth), default=None)
+    if len(chains) == 1:
+        values = chains[0].values[None]
+    else:
+        values = np.empty((len(chains), length, len(names)))
+        for place in reversed(range(len(chains))):
+            chain = chains.pop()
+            columns = matching_columns(chain.names, chain.label, names, first)
+            values[place] = chain.values[:length, columns]
+    notes = list(dict.fromkeys(notes))
+    return Draws(values, names, origin, tuple(notes), groups=groups, max_treedepth=depth)
+
+
+def ensemble_numbers(ensembles: Sequence[object | None]) -> tuple[int, ...] | None:
+    """Each chain's group, from its ensemble; None if no chain is a walker."""
+    if not any(ensembles):
+        return None
+    numbers: dict[object, int] = {}
+    groups = tuple(numbers.setdefault(each or object(), len(numbers)) for each in ensembles)
+    if len(sizes := set(np.bincount(groups).tolist())) > 1:
+        raise InputError(
+            f"The ensembles have {listing(sorted(sizes))} walkers, and only those of one size can "
+            "be compared. Give them one at a time."
+        )
+    return groups

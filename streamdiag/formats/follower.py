@@ -1,7 +1,10 @@
 """Read a file as it grows."""
 
+import contextlib
 import os
 import stat
+import time
+import weakref
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -9,11 +12,14 @@ import numpy as np
 
 from streamdiag.formats.delimited import CHUNK
 from streamdiag.formats.files import Parser
+from streamdiag.formats.options import ReadOptions
 from streamdiag.formats.reader import Block
 from streamdiag.model.errors import InputError
 
 _END_BYTES = 1024
 _KEPT_BYTES = 1 << 20
+# Seconds of NUL bytes before they are mentioned, and before they are given up on at the end.
+_NUL_NOTICE, _NUL_PATIENCE = 5.0, 10.0
 FileState = tuple[int, int, int]
 
 
@@ -42,6 +48,15 @@ class Prefix(NamedTuple):
         return Prefix.of(file, self.size) == self
 
 
+class _OpenFile:
+    def __init__(self, path: Path) -> None:
+        self.file = path.open("rb", buffering=0)
+        weakref.finalize(self, self.file.close)
+
+    def status(self) -> os.stat_result:
+        return os.fstat(self.file.fileno())
+
+
 class OldContents(NamedTuple):
     """What a file held before its sampler was launched."""
 
@@ -51,16 +66,25 @@ class OldContents(NamedTuple):
 
 
 class Follower(Parser):
-    """Follows a path, which need not exist yet. It only reads, and parses each byte once."""
+    """Follows a path, which need not exist yet. It only reads, and parses each byte once.
 
-    def __init__(self, path: Path, format: str | None = None, *, skip_present: bool = False):
+    If the file is renamed or deleted, it is still followed until another takes its place.
+    """
+
+    def __init__(
+        self, path: Path, options: ReadOptions | None = None, *, skip_present: bool = False
+    ) -> None:
         """With `skip_present`, the draws that the file holds now are ignored.
 
         A resumed sampler may write them again. They are then given, and counted in `repeated`.
         """
-        super().__init__(path, format)
+        super().__init__(path, options)
         self.repeated = 0
-        self._given_format = format
+        self.news: list[str] = []  # what a person should hear at once; the caller empties it
+        self._file: _OpenFile | None = None
+        self._is_gone = False
+        self._nul_since: float | None = None
+        self._is_nul_told = False
         self._read = Prefix()
         self._old = OldContents()
         self._differs = False  # from what the file held earlier
@@ -71,9 +95,15 @@ class Follower(Parser):
 
     def afresh(self) -> "Follower":
         """A follower of the same file from its start, which still skips what this one skips."""
-        follower = Follower(self.path, self._given_format)
-        follower._old = self._old
+        follower = Follower(self.path, self.options)
+        follower._old, follower._file, follower._is_gone = self._old, self._file, self._is_gone
         return follower
+
+    def holds(self, path: Path) -> bool:
+        """Whether this is the file being followed, under any name."""
+        with contextlib.suppress(FileNotFoundError):
+            return bool(self._file and os.path.samestat(self._file.status(), path.stat()))
+        return False
 
     @property
     def position(self) -> int:
@@ -86,34 +116,75 @@ class Follower(Parser):
         return is_short and not (self._old.is_intact or self._differs)
 
     def size(self) -> int:
-        state = self._file_state()
-        return state[0] if state else 0
+        with contextlib.suppress(FileNotFoundError):
+            return self.path.stat().st_size or self._own_size()
+        return self._own_size()
 
     def poll(self) -> list[Block] | None:
         """The draws in the next few megabytes; None if nothing is new. May raise `Replaced`."""
-        state = self._file_state()
-        if state is None and not self.position:
+        self._reopen()
+        if self._file is None and not self.position:
             self._old = self._old._replace(is_intact=False)
-        if state is None or state == self._caught_up:
+        if self._file is None or (state := _state(self._file.status())) == self._caught_up:
             return None
-        try:
-            with self.path.open("rb") as file:
-                data = self._next(file, state[0])
-        except FileNotFoundError:
-            return None
+        data = self._before_nuls(self._next(self._file.file, state[0]))
         if not data:
-            self._caught_up = state
+            # Data can take the place of NULs with no change of size or time.
+            self._caught_up = None if self._nul_since else state
             return None
         is_old = self._old.is_intact and self.position < self._old.prefix.size
         same = self._same_length(data) if self.is_repeating else 0
         self._read = self._read.plus(data)
-        blocks = self.feed(data[:same]) if same else []
+        blocks = list(self.feed(data[:same])) if same else []
         self.repeated += sum(len(block.values) for block in blocks if not block.warmup)
-        return blocks + self.feed(data[same:], ignore=is_old)
+        return [*blocks, *self.feed(data[same:], ignore=is_old)]
 
     def finish(self) -> list[Block]:
-        """The writer has gone: give what was held back."""
-        return self.feed(b"", final=True)
+        """The writer has gone: give what was held back, and what NULs still hide for a moment."""
+        blocks = []
+        while self._nul_since and time.monotonic() < self._nul_since + _NUL_PATIENCE:
+            time.sleep(0.05)
+            while (more := self.poll()) is not None:
+                blocks += more
+        if self._nul_since:
+            self.news.append(f"{self.path} is read only up to its NUL bytes, at {self.position:,}.")
+        return [*blocks, *self.feed(b"", final=True)]
+
+    def _own_size(self) -> int:
+        return self._file.status().st_size if self._file else 0
+
+    def _reopen(self) -> None:
+        """Opening the path again is also what makes a network file system look for new data."""
+        try:
+            if not stat.S_ISREG(self.path.stat().st_mode):
+                raise InputError(f"{self.path} is not a regular file. Name each chain's own file.")
+            found = _OpenFile(self.path)
+        except FileNotFoundError:
+            found = None
+        old = self._file if self.position or self._is_gone else None
+        # Log rotation leaves an empty file in the old one's place.
+        if found and (old is None or found.status().st_size or self.holds(self.path)):
+            self._file, self._is_gone = found, False
+        elif old is None:
+            self._file = None
+        elif not self._is_gone:
+            self._is_gone = True
+            how = "was renamed" if old.status().st_nlink else "is gone"
+            self.news.append(f"{self.path} {how}. Whatever its sampler still writes to it is read.")
+
+    def _before_nuls(self, data: bytes) -> bytes:
+        """A network file system may show a file's new size before its data, as NULs."""
+        data, nul, _ = data.partition(b"\0")
+        now = time.monotonic()
+        if data or not nul or not self._nul_since:
+            self._nul_since, self._is_nul_told = now if nul else None, False
+        elif now > self._nul_since + _NUL_NOTICE and not self._is_nul_told:
+            self._is_nul_told = True
+            self.news.append(
+                f"Waiting for data in place of the NUL bytes in {self.path}, at byte "
+                f"{self.position:,}. If they stay, the file is damaged or is not UTF-8 text."
+            )
+        return data
 
     def _next(self, file: BinaryIO, size: int) -> bytes:
         earlier = self._old.prefix
@@ -137,11 +208,6 @@ class Follower(Parser):
         self._differs = bool(len(changes))
         return int(changes[0]) if self._differs else self._old.prefix.size - self.position
 
-    def _file_state(self) -> FileState | None:
-        try:
-            status = self.path.stat()
-        except FileNotFoundError:
-            return None
-        if not stat.S_ISREG(status.st_mode):
-            raise InputError(f"{self.path} is not a regular file. Name each chain's own file.")
-        return status.st_size, status.st_mtime_ns, status.st_ino
+
+def _state(status: os.stat_result) -> FileState:
+    return status.st_size, status.st_mtime_ns, status.st_ino

@@ -1,17 +1,87 @@
 """The files that a user names. Nothing is replaced unasked, and no half-written file is left."""
 
+import bz2
 import contextlib
+import glob
+import gzip
+import lzma
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import IO, Any, TypeVar
 
 from streamdiag.model.errors import InputError
 
+T = TypeVar("T")
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_HIDDEN = re.compile(r"/$|^/|(^|/)\.")  # folders, and the twin that macOS adds of each file
 
-def in_natural_order(labels: Iterable[str]) -> list[str]:
+
+def uncompressed(path: Path) -> Path:
+    """The name that the file would have if it were unpacked."""
+    return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
+
+
+def is_zip(path: Path) -> bool:
+    return path.suffix.lower() == ".zip" and path.is_file()
+
+
+def members(path: Path) -> list[Path]:
+    """The files in a zip archive, named as if it were their folder; any other file itself."""
+    if not is_zip(path):
+        return [path]
+    with _unpacking(path), zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not _HIDDEN.search(name)]
+    if not names:
+        raise InputError(f"{path} holds no file. Give a sampler's output.")
+    return [path / name for name in in_natural_order(names)]
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """A file's bytes, unpacked if it is one of `members` or its name says that it is compressed."""
+    with _unpacking(path), contextlib.ExitStack() as stack:
+        if archive := next(filter(is_zip, path.parents), None):
+            folder = stack.enter_context(zipfile.ZipFile(archive))
+            try:
+                file = stack.enter_context(folder.open(path.relative_to(archive).as_posix()))
+            except (KeyError, RuntimeError) as error:  # a password, or a method that zipfile lacks
+                raise zipfile.BadZipFile(error) from None
+        else:
+            file = stack.enter_context(path.open("rb"))
+        if opener := _OPENERS.get(path.suffix.lower()):
+            file = stack.enter_context(opener(file))
+        yield file
+
+
+@contextlib.contextmanager
+def _unpacking(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise InputError(
+            f"{path} cannot be unpacked ({error}). Check that it is whole and that its name has "
+            "the right ending, or unpack it yourself."
+        ) from None
+
+
+def in_natural_order(labels: Iterable[T]) -> list[T]:
     """Chain 2 before chain 10."""
-    return sorted(labels, key=lambda label: re.sub(r"\d+", lambda n: n[0].zfill(20), label))
+    return sorted(labels, key=lambda label: re.sub(r"\d+", lambda n: n[0].zfill(20), str(label)))
+
+
+def is_pattern(path: Path) -> bool:
+    return not path.exists() and glob.escape(str(path)) != str(path)
+
+
+def matches(pattern: Path) -> list[Path]:
+    found = map(Path, glob.glob(str(pattern.expanduser())))  # noqa: PTH207
+    return in_natural_order(filter(Path.is_file, found))
 
 
 def check_distinct(paths: Sequence[Path]) -> None:

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from streamdiag.formats.delimited import Dialect, Layout, Line, Lines, RowParser, damaged
+from streamdiag.formats.options import ReadOptions
 from streamdiag.formats.reader import Block, FileChain, Reader
+from streamdiag.formats.roles import role_line
 from streamdiag.model.draws import Array
 from streamdiag.model.names import numbered_names
 from streamdiag.model.text import listing
@@ -24,8 +26,8 @@ _COLUMNS = {"like": "loglik__", "likelihood": "loglik__", "target": "lp__"}
 class QuesoReader(Reader):
     """Gives the chain as blocks, and keeps the scalar series, which QUESO writes later, apart."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, options: ReadOptions | None = None) -> None:
+        super().__init__(path, options)
         self._scalars: dict[str, tuple[int, list[Array]]] = {}
         self._row_parser: RowParser | None = None
         self._scalar: str | None = None
@@ -41,7 +43,7 @@ class QuesoReader(Reader):
             found[name] = np.trim_zeros(series[last : last + planned], "b")
         return found
 
-    def finish(self, rest: str = "") -> list[Block]:
+    def finish(self, rest: str = "") -> Iterator[Block]:
         return self.feed([rest]) if "]" in rest else super().finish(rest)
 
     def _take(self, first: int, lines: list[str]) -> Iterator[Block]:
@@ -119,7 +121,7 @@ def rejection_notes(chain: Path) -> list[str]:
 
 
 def is_queso(lines: list[str]) -> bool:
-    if any(map(DECLARATION.match, lines[:5])):
+    if any(map(DECLARATION.match, lines)):
         return True
     size = SIZE.match(lines[0]) if len(lines) > 1 else None
     if size is None or len(lines[1].split()) != int(size[2]):
@@ -132,22 +134,23 @@ def with_scalars(chain: FileChain, reader: QuesoReader, notes: list[str]) -> Fil
     scalars = reader.scalars()
     for path in scalar_files(reader.path):
         beside, lines = QuesoReader(path), Lines(path)
-        beside.feed(lines.feed(path.read_bytes(), final=True))
-        beside.finish(lines.rest)
+        list(beside.feed(lines.feed(path.read_bytes(), final=True)))
+        list(beside.finish(lines.rest))
         scalars |= beside.scalars()
     notes += rejection_notes(reader.path)
     for name, series in list(scalars.items()):
-        if not (len(series) and chain.length - 1 <= len(series) <= chain.length):
+        if not (len(series) and len(chain.values) - 1 <= len(series) <= len(chain.values)):
             notes.append(
-                f"{name} is left out: {chain.label} has {chain.length:,} draws, "
+                f"{name} is left out: {chain.label} has {len(chain.values):,} draws, "
                 f"but there are {len(series):,} values of it."
             )
             del scalars[name]
     if not scalars:
         return chain
     length = min(map(len, scalars.values()))
-    if length < chain.length:
+    if length < len(chain.values):
         notes.append(f"QUESO left the last {listing([*scalars])} unfilled; that draw is left out.")
-    columns = [np.concatenate(chain.parts), *scalars.values()]
+    notes.append(role_line((), zip(scalars, scalars, strict=True)))
+    columns = [chain.values, *scalars.values()]
     values = np.column_stack([column[:length] for column in columns])
-    return FileChain(chain.label, (*chain.names, *scalars), [values])
+    return FileChain(chain.label, (*chain.names, *scalars), values)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,22 +12,31 @@ import numpy as np
 from streamdiag.formats.delimited import (
     Layout,
     Line,
+    LineError,
     RowParser,
-    count_rows,
     damaged,
-    find_layout,
     is_blank,
     is_comment,
+    is_content,
 )
-from streamdiag.model.draws import Array, Mask
-from streamdiag.model.text import listing, plural
+from streamdiag.formats.layout import LayoutSearch
+from streamdiag.formats.options import ReadOptions
+from streamdiag.model.draws import Array, Indices, Mask
+from streamdiag.model.text import plural
 
 _STARTS_A_NUMBER = frozenset("-0123456789")
 
 
+class Label(NamedTuple):
+    """Which of a file's chains. The walkers of one `chain` are an ensemble."""
+
+    chain: str = ""
+    walker: str = ""
+
+
 class Block(NamedTuple):
     values: Array  # (draws, columns)
-    chain: str = ""  # its label, in a file that holds several
+    label: Label = Label()
     warmup: bool = False
     restart: bool = False  # a rerun begins: the file's earlier blocks no longer count
 
@@ -35,24 +44,31 @@ class Block(NamedTuple):
 class Reader(ABC):
     """Takes whole lines in any batches, and gives the same draws."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, options: ReadOptions | None = None) -> None:
         self.path = path
+        self.options = options or ReadOptions()
         self.names: tuple[str, ...] | None = None  # known by the first block
+        self.unjudged: tuple[str, ...] = ()  # those of the names that are counters
+        self.max_treedepth: int | None = None  # the sampler's limit, if the file gives it
+        self.is_long_form = False  # then every row is held until the file ends
         self.finished = False  # the file says that its sampler is done
         self.lines_seen = 0
         self.ignored_lines = 0  # rows up to this line are not draws
         self._notes: list[str] = []
 
-    def feed(self, lines: list[str]) -> list[Block]:
+    def feed(self, lines: list[str]) -> Iterator[Block]:
         first = self.lines_seen + 1
         self.lines_seen += len(lines)
-        return list(self._take(first, lines))
+        return self._take(first, lines)
 
-    def finish(self, rest: str = "") -> list[Block]:
+    def finish(self, rest: str = "") -> Iterator[Block]:
         """The file has ended, with `rest` after its last line end."""
-        if not (is_blank(rest) or is_comment(rest)):
+        if is_content(rest):
             self._notes.append(f"The last line of {self.path.name} is cut short and is left out.")
-        return []
+        return iter(())
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if the rows so far put the reading in doubt. Most formats leave none."""
 
     def notes(self) -> list[str]:
         """What was cut, skipped or noticed, in sentences."""
@@ -63,53 +79,56 @@ class Reader(ABC):
         """Read lines that are numbered from `first`."""
 
 
-class TableReader(Reader):
+class RowReader(Reader):
     """A file of comments, perhaps a header, and rows."""
 
-    rows_to_judge = 8  # a growing file is held until it has this many
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, options: ReadOptions | None = None) -> None:
+        super().__init__(path, options)
         self._row_parser: RowParser | None = None
-        self._held: list[Line] = []
+        self._search = LayoutSearch(path, self.options)
+        self._held: list[Line] = []  # until the layout is known
         self._recent: deque[str] = deque(maxlen=200)
 
-    def finish(self, rest: str = "") -> list[Block]:
-        return [*self._release(), *super().finish(rest)]
+    def finish(self, rest: str = "") -> Iterator[Block]:
+        if not self._row_parser and (layout := self._search.finish()):
+            yield from self._release(layout)
+        yield from super().finish(rest)
 
     @abstractmethod
     def _open(self, layout: Layout) -> RowParser:
-        """Choose the columns and set `names`."""
+        """Prepare for the rows."""
 
     @abstractmethod
     def _blocks(self, values: Array, numbers: Sequence[int]) -> Iterator[Block]:
         """Make draws of the rows on these lines."""
 
+    @abstractmethod
     def _comment(self, line: Line) -> None:
-        """Most formats have nothing to say in comments."""
+        """Act on a comment, after the rows above it."""
 
+    @abstractmethod
     def _header_again(self, line: Line) -> None:
         """A resumed log may repeat its header."""
 
-    def _is_ready(self) -> bool:
-        return len(self._held) > 10_000 or count_rows(self._held) >= self.rows_to_judge
-
-    def _layout(self) -> Layout | None:
-        return find_layout(self.path, self._held)
+    def _layout(self, line: Line) -> Layout | None:
+        """The layout, once this further line settles it."""
+        return self._search.add(line)
 
     def _take(self, first: int, lines: list[str]) -> Iterator[Block]:
+        taken = 0
+        while not self._row_parser and taken < len(lines):
+            self._held.append(Line(first + taken, lines[taken]))
+            taken += 1
+            if layout := self._layout(self._held[-1]):
+                yield from self._release(layout)
         if self._row_parser:
-            yield from self._read(self._row_parser, first, lines)
-        else:
-            self._held += [Line(*numbered) for numbered in enumerate(lines, first)]
-            if self._is_ready():
-                yield from self._release()
+            yield from self._read(self._row_parser, first + taken, lines[taken:])
 
-    def _release(self) -> Iterator[Block]:
-        if not self._row_parser and self._held and (layout := self._layout()):
-            self._row_parser = self._open(layout)
-            held, self._held = self._held, []
-            yield from self._read(self._row_parser, held[0].number, [line.text for line in held])
+    def _release(self, layout: Layout) -> Iterator[Block]:
+        self._row_parser = self._open(layout)
+        held, self._held = self._held, []
+        first = held[0].number if held else 0
+        yield from self._read(self._row_parser, first, [line.text for line in held])
 
     def _read(self, parser: RowParser, first: int, lines: list[str]) -> Iterator[Block]:
         header = parser.layout.header
@@ -121,7 +140,7 @@ class TableReader(Reader):
         def flush() -> Iterator[Block]:
             if rows:
                 self._recent += rows[-200:] if parser.layout.width < 1000 else rows[-20:]
-                yield from self._blocks(parser.parse(numbers, rows), numbers)
+                yield from self._parse(parser, numbers, rows)
                 numbers.clear()
                 rows.clear()
 
@@ -142,31 +161,29 @@ class TableReader(Reader):
                 rows.append(line)
         yield from flush()
 
-    def _name(self, labels: Sequence[str]) -> None:
-        """Set `names`, keeping apart any columns that share one."""
-        seen: Counter[str] = Counter()
-        names, taken = [], set(labels)
-        for label in labels:
-            seen[label] += 1
-            name = label
-            while seen[label] > 1 and name in taken:
-                name = f"{label} ({seen[label]})" if name == label else name + "'"
-            taken.add(name)
-            names.append(name)
-        if renamed := [name for name, label in zip(names, labels, strict=True) if name != label]:
-            self._notes.append(f"Columns that repeat a name are kept as {listing(renamed)}.")
-        self.names = tuple(names)
+    def _parse(self, parser: RowParser, numbers: list[int], rows: list[str]) -> Iterator[Block]:
+        """The rows above a bad one come before the error, so that a pipe does not lose them."""
+        try:
+            values = parser.parse(numbers, rows)
+        except LineError as error:
+            if good := numbers.index(error.line):
+                yield from self._parse(parser, numbers[:good], rows[:good])
+            raise
+        yield from self._blocks(values, numbers)
 
 
 class Iterations:
-    def __init__(self, path: Path, label: str) -> None:
-        self._path = path
-        self._label = label
+    """One chain's counter. With `may_repeat`, a resumed log may go back and count up again."""
+
+    def __init__(self, path: Path, label: str, remedy: str, *, may_repeat: bool = True) -> None:
+        self._path, self._label, self._remedy = path, label, remedy
+        self._may_repeat = may_repeat
         self._seen = array("d")
+        self._last = np.array([-np.inf, -2e300, -1e300])  # the three counts before the next
         self._first_row: Array | None = None
         self._repeats = 0
 
-    def fresh(self, counts: Array, rows: Array, numbers: Sequence[int]) -> Mask:
+    def fresh(self, counts: Array, rows: Array, numbers: Sequence[int] | Indices) -> Mask:
         """Which rows are new. A repeat keeps its first value, which may already be judged."""
         if not np.isfinite(counts).all():
             line = numbers[int(np.argmin(np.isfinite(counts)))]
@@ -176,20 +193,24 @@ class Iterations:
         reached = np.maximum.accumulate(np.r_[self._seen[-1] if self._seen else -np.inf, counts])
         new: Mask = counts > reached[:-1]
         self._seen.frombytes(counts[new].tobytes())
+        recent = np.r_[self._last, counts]
+        self._last = recent[-3:]
         if not new.all():
             seen = np.array(self._seen)
             known = seen[np.searchsorted(seen, counts)] == counts
             # Back at the start is another chain or a rerun, unless the first row was just doubled.
             doubled = (reached[:-1] == seen[0]) & (rows == self._first_row).all(axis=1)
-            wrong = ~new & (~known | ((counts == seen[0]) & ~doubled))
+            stays = np.diff(recent) <= 0
+            wanders = stays[:-2] & stays[1:-1] & stays[2:]
+            is_resumed = known & ~wanders & ((counts != seen[0]) | doubled)
+            wrong = ~(new | is_resumed) if self._may_repeat else ~new
             if wrong.any():
                 at = int(np.argmax(wrong))
                 raise damaged(
                     self._path,
                     numbers[at],
-                    f"{self._label} is {counts[at]:.0f} after {reached[at]:.0f}, so the rows are "
-                    "not one chain in order. Give each chain or run its own file, or add a "
-                    "'chain' column; sort rows that are out of order.",
+                    f"{self._label} is {counts[at]:.15g} after {reached[at]:.15g}, so the rows "
+                    f"are not one chain in order. {self._remedy}",
                 )
             self._repeats += int((~new).sum())
         return new
@@ -205,7 +226,7 @@ class Iterations:
             before, after = self._seen[gaps[0]], self._seen[gaps[0] + 1]
             notes.append(
                 f"{self._path.name} has {plural(len(gaps), 'gap')} in {self._label}, the first "
-                f"from {before:.0f} to {after:.0f}. No draws are filled in."
+                f"from {before:.15g} to {after:.15g}. No draws are filled in."
             )
         return notes
 
@@ -213,8 +234,6 @@ class Iterations:
 class FileChain(NamedTuple):
     label: str  # the file, and the chain if the file holds several
     names: tuple[str, ...]
-    parts: list[Array]  # consecutive (draws, columns) blocks
-
-    @property
-    def length(self) -> int:
-        return sum(map(len, self.parts))
+    values: Array  # (draws, columns)
+    ensemble: str | None = None  # the same for the walkers that move together
+    max_treedepth: int | None = None

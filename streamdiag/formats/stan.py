@@ -13,13 +13,14 @@ from streamdiag.formats.delimited import (
     Line,
     Lines,
     RowParser,
-    content,
     damaged,
-    is_blank,
     is_comment,
+    is_content,
 )
+from streamdiag.formats.options import ReadOptions
 from streamdiag.formats.paths import check_distinct, check_free, staged
-from streamdiag.formats.reader import Block, TableReader
+from streamdiag.formats.reader import Block, RowReader
+from streamdiag.formats.roles import distinct, refuse_approximations, role_line
 from streamdiag.model.draws import Array
 from streamdiag.model.errors import InputError
 from streamdiag.model.names import stan_name
@@ -37,43 +38,40 @@ _TEXT_SETTINGS = re.compile(r"stan_\w+|model_name|init|\w*file|stancflags")
 
 
 def is_stan(lines: Sequence[str]) -> bool:
-    marks = (line for line in lines[:5000] if "stan_version_major" in line or ADAPTED in line)
+    marks = (line for line in lines if "stan_version_major" in line or ADAPTED in line)
     return any(map(is_comment, marks))
 
 
-class StanReader(TableReader):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+class StanReader(RowReader):
+    def __init__(self, path: Path, options: ReadOptions | None = None) -> None:
+        super().__init__(path, options)
         self.settings: dict[str, str] = {}
         self._warmup_left = 0
         self._draws = 0
 
-    def _is_ready(self) -> bool:
-        return self._as_written() is not None or super()._is_ready()
-
-    def _layout(self) -> Layout | None:
-        # A file that a spreadsheet saved again needs the general search.
-        return self._as_written() or super()._layout()
-
-    def _as_written(self) -> Layout | None:
-        for header in content(self._held)[:1]:
-            if re.fullmatch(r"lp__(,[\w.:]+)+", header.text):
-                labels = header.text.split(",")
-                return Layout(Dialect(), len(labels), labels, header)
-        return None
+    def _layout(self, line: Line) -> Layout | None:
+        if not self._search.content and re.fullmatch(r"lp__(,[\w.:]+)+", line.text):
+            labels = line.text.split(",")
+            return Layout(Dialect(), len(labels), labels, line)
+        return super()._layout(line)  # a spreadsheet may have saved the file again
 
     def _open(self, layout: Layout) -> RowParser:
         if layout.labels is None:
             cause = "the header of column names is missing. Restore it from another chain's file."
-            raise damaged(self.path, content(self._held)[0].number, cause)
+            raise damaged(self.path, self._search.content[0].number, cause)
         for line in self._held[: layout.header.number]:
             if is_comment(line.text) and (found := SETTING.match(line.text)):
                 self.settings.setdefault(found[1], found[2])
                 if found[1] == "method" and found[2] in _NOT_MCMC:
                     cause = f"Stan's {found[2]} method makes no chains. Give the output of sample."
                     raise damaged(self.path, line.number, cause)
+        depth = self.settings.get("max_depth") or self.settings.get("max_treedepth", "")  # RStan's
+        self.max_treedepth = int(depth) or None if depth.isdecimal() else None
         self._columns = [column for column, label in enumerate(layout.labels) if label]
-        self._name([stan_name(layout.labels[column]) for column in self._columns])
+        refuse_approximations(self.path, layout.labels, ())
+        names = [stan_name(layout.labels[column]) for column in self._columns]
+        self._notes += filter(None, [role_line((), zip(names, names, strict=True))])
+        self.names = distinct(names, self._notes)
         # Without a step size the sampler is fixed_param, which has no warm-up whatever is set.
         if "stepsize__" in layout.labels:
             self._warmup_left = self._saved_warmup()
@@ -226,7 +224,7 @@ def _mend(
             elif is_comment(line) and row < 0:
                 adaptation.append(line)
                 target.write(line)
-            elif not (is_comment(line) or is_blank(line)):
+            elif is_content(line):
                 row += 1
                 if burn_in <= row < stop or row < -chain.warmup or (warmup and row < 0):
                     target.write(line)

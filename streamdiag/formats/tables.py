@@ -1,156 +1,342 @@
-"""Tables of draws: CSV, the logs of BEAST, RevBayes and MrBayes, weighted chains, and pipes."""
+"""Tables of draws, from any program: each column and row is used as its role says."""
 
 import csv
 import re
+import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from streamdiag.formats import programs
 from streamdiag.formats.delimited import (
-    Dialect,
+    FEWEST_ROWS,
     Layout,
     Line,
-    Lines,
     RowParser,
-    content,
     damaged,
-    find_layout,
-    is_blank,
-    is_comment,
+    is_content,
     is_missing,
-    is_numeric,
 )
-from streamdiag.formats.reader import Block, Iterations, TableReader
-from streamdiag.model.draws import Array, Draws
+from streamdiag.formats.interleaving import OneChainTest
+from streamdiag.formats.options import ReadOptions
+from streamdiag.formats.paths import uncompressed
+from streamdiag.formats.reader import Block, Iterations, Label, Reader, RowReader
+from streamdiag.formats.roles import Roles, TooFewRows, long_form
+from streamdiag.formats.stan import ADAPTED
+from streamdiag.model.draws import Array, Draws, Indices
 from streamdiag.model.errors import InputError
 from streamdiag.model.names import numbered_names
-from streamdiag.model.record import LARGEST_FRAME
 from streamdiag.model.text import listing, plural
 
-_CHAIN = re.compile(r"\.?chain(__|[ _]?id)?|replicate_id", re.IGNORECASE)
-_COUNTER = re.compile(r"\.?(iteration|iter|draw)(__)?", re.IGNORECASE)
-# These could name parameters, so they count rows only in first place and while they rise.
-_LEADING_COUNTER = re.compile(r"state|gen|generation|sample|step", re.IGNORECASE)
-_ROW_NAME = re.compile(r"|X|index|row|id|Unnamed: 0|\.\.\.1", re.IGNORECASE)
 _HEAVIEST = 1_000_000
-_DIALECTS = (*map(Dialect, (None, ",", "\t", ";", "|")), Dialect(";", ","), Dialect("\t", ","))
 _FORMULA = r"'*\s*[-=+@]"
 _R_SPELLING = {"nan": "NaN", "inf": "Inf"}
+_NONMEM_RESULT = re.compile(r"\s*-1\d{9}\b")
+NONMEM_TITLE = "TABLE NO."
 
 
-class CsvReader(TableReader):
-    _is_log = False
+class TableReader(RowReader):
+    """Roles are decided at 8, 16, 32... rows, so they do not depend on how the rows arrive."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._columns: list[int] = []
-        self._chain: int | None = None
-        self._counter: int | None = None
-        self._counter_label = ""
-        self._iterations: dict[str, Iterations] = {}
+    def __init__(self, path: Path, options: ReadOptions | None = None) -> None:
+        super().__init__(path, options)
+        self._program = programs.PLAIN
+        self._roles: Roles | None = None
+        self._waiting: list[tuple[Array, Indices]] = []  # rows and their lines, until the roles
+        self._waiting_rows, self._due = 0, FEWEST_ROWS
+        self._repeated_header: Line | None = None
+        self._rows: Counter[str] = Counter()  # of each chain whose walkers take turns
+        self._first_count: float | None = None
+        self._starts = self._warmup_rows = 0
+        self._iterations: dict[tuple[Label, int], Iterations] = {}
+        self._tested: tuple[Label, OneChainTest] | None = None
 
-    def finish(self, rest: str = "") -> list[Block]:
-        if is_blank(rest) or is_comment(rest):
-            return super().finish()
-        if self._row_parser:
-            layout, earlier = self._row_parser.layout, list(self._recent)
-        elif found := find_layout(self.path, [*self._held, Line(self.lines_seen + 1, rest)]):
-            layout, earlier = found, [line.text for line in content(self._held)[-1:]]
-        else:
-            return super().finish()
-        if _looks_whole(rest, earlier, layout):
-            return [*self.feed([rest]), *super().finish()]
-        return super().finish(rest)
+    def finish(self, rest: str = "") -> Iterator[Block]:
+        if not self._row_parser:
+            # The only row may be the one with no line end.
+            last = Line(self.lines_seen + 1, rest)
+            if layout := self._search.finish() or self._search.add(last) or self._search.finish():
+                yield from self._release(layout)
+        if is_content(rest) and self._row_parser and self._is_whole(rest, self._row_parser.layout):
+            yield from self.feed([rest])
+            rest = ""
+        if self._waiting:
+            yield from self._decide(is_all=True)
+        self.check()
+        yield from super().finish(rest)
+
+    def check(self) -> None:
+        if self._tested:
+            self._tested[1].check()
 
     def notes(self) -> list[str]:
-        counted = (note for chain in self._iterations.values() for note in chain.notes())
-        return [*super().notes(), *counted]
+        notes = [*super().notes()]
+        if self._warmup_rows:
+            notes.append(f"{self.path.name} has {plural(self._warmup_rows, 'row')} of warm-up.")
+        first = self._roles.counters[:1] if self._roles else ()
+        counted = (chain for (_, column), chain in self._iterations.items() if column in first)
+        return [*notes, *dict.fromkeys(note for chain in counted for note in chain.notes())]
+
+    def _is_whole(self, rest: str, layout: Layout) -> bool:
+        # A spreadsheet's table may start as a log does, and it need not end its last line.
+        is_saved = uncompressed(self.path).suffix in (".csv", ".tsv")
+        return (is_saved or not self._program.is_log) and _looks_whole(rest, self._recent, layout)
 
     def _open(self, layout: Layout) -> RowParser:
-        if layout.labels is None:
-            labels = numbered_names(layout.width)
-        else:
+        if layout.labels:
             labels = [re.sub(f"^'(?={_FORMULA})", "", label) for label in layout.labels]
-        cells = [[row[column] for row in layout.sample] for column in range(layout.width)]
-        whole = [_whole_numbers(layout, column) for column in cells]
-        chains = [
-            column
-            for column, label in enumerate(labels)
-            if _CHAIN.fullmatch(label) and (whole[column] or column in layout.text_columns)
-        ]
-        counters = [c for c, label in enumerate(labels) if whole[c] and _COUNTER.fullmatch(label)]
-        rising = len(set(whole[0])) > len(whole[0]) // 2
-        if _LEADING_COUNTER.fullmatch(labels[0]) and whole[0] and (rising or self._is_log):
-            counters.insert(0, 0)
-        unused = {*chains, *counters}
-        if _ROW_NAME.fullmatch(labels[0]) and (rising or 0 in layout.text_columns):
-            unused.add(0)
-        unused |= {
-            column
-            for column, label in enumerate(labels)
-            if all(map(is_missing, cells[column])) and (not label or layout.labels is None)
-        }
-        if text := [labels[column] for column in sorted(layout.text_columns - unused)]:
-            self._notes.append(f"Columns of text are left out: {listing(text)}.")
-        self._columns = sorted(set(range(layout.width)) - unused - layout.text_columns)
-        if not self._columns:
-            raise InputError(f"{self.path} has no column of draws, only {listing(labels)}.")
-        self._name([labels[column] or f"column {column + 1}" for column in self._columns])
-        self._chain = chains[0] if chains else None
-        if counters:
-            self._counter, self._counter_label = counters[0], labels[counters[0]]
-        return RowParser(self.path, layout, coded=self._chain)
+            layout = layout._replace(labels=labels)
+        format = self.options.format or ""
+        self._program = programs.PROGRAMS.get(format) or programs.recognised(
+            layout.labels or (), layout.comments
+        )
+        is_bare = self._program is programs.PLAIN and not is_content(layout.header.text)
+        if format == "getdist" or (is_bare and not format and paramnames_of(self.path)):
+            self._program = programs.PROGRAMS["getdist"]
+            layout = layout._replace(labels=_getdist_labels(self.path, layout.width))
+        if format == "cobaya" and "weight" not in (layout.labels or ()):
+            raise InputError(
+                f"{self.path} does not start with Cobaya's header, '# weight minuslogpost ...', "
+                f"naming its {layout.width} columns. Restore it, or give another format."
+            )
+        if (above := sum(line.number < layout.header.number for line in self._search.content)) > 1:
+            self._notes.append(f"{self.path.name} has {above:,} lines of text above its table.")
+        if columns := long_form(layout):
+            # An index may be missing in all the first rows, and a word later.
+            keys = (programs.COUNTER, programs.CHAIN, programs.WALKER, programs.ROW_NAME)
+            indices = {
+                column
+                for column, label in enumerate(layout.labels or ())
+                if column != columns[1] and not any(key.fullmatch(label) for key in keys)
+            }
+            self.is_long_form = True
+            layout = layout._replace(text_columns=layout.text_columns | indices)
+        return RowParser(self.path, layout)
+
+    def _comment(self, line: Line) -> None:
+        if ADAPTED in line.text and (self._waiting or self._roles):
+            cause = "Stan's warm-up ends here. Restore its opening comments, or cut the rows above."
+            raise damaged(self.path, line.number, cause)
 
     def _header_again(self, line: Line) -> None:
-        if self._counter is None and self._chain is None:
+        self._repeated_header = self._repeated_header or line
+        roles = self._roles
+        if roles and not roles.counters and roles.chain is None:
             raise damaged(
                 self.path,
-                line.number,
+                self._repeated_header.number,
                 "the header comes again, so what follows could be more of this chain or another "
                 "one. Delete the line, or give each chain its own file.",
             )
 
     def _blocks(self, values: Array, numbers: Sequence[int]) -> Iterator[Block]:
-        for chain, rows, lines in self._by_chain(values, numbers):
-            draws = rows[:, self._columns]
-            if self._counter is not None:
-                if chain not in self._iterations:
-                    self._iterations[chain] = Iterations(self.path, self._counter_label)
-                draws = draws[self._iterations[chain].fresh(rows[:, self._counter], draws, lines)]
-            yield Block(draws, chain)
+        if self._roles:
+            yield from self._draws(self._roles, values, np.array(numbers))
+            return
+        self._waiting.append((values, np.array(numbers)))
+        self._waiting_rows += len(values)
+        if self._waiting_rows >= self._due and not self.is_long_form:
+            yield from self._decide(is_all=False)
+
+    def _decide(self, *, is_all: bool) -> Iterator[Block]:
+        assert self._row_parser
+        parser, layout = self._row_parser, self._row_parser.layout
+        values, lines = (np.concatenate(parts) for parts in zip(*self._waiting, strict=True))
+        while not self._roles:
+            if len(values) < self._due and not is_all:
+                return
+            rows = values if is_all else values[: self._due]
+            texts = {
+                c: list(cells)[: int(rows[:, c].max()) + 1] for c, cells in parser.texts.items()
+            }
+            try:
+                self._roles = Roles(
+                    self.path, layout, self._program, self.options, rows, texts, is_all=is_all
+                )
+            except TooFewRows:
+                self._due *= 2
+        roles, self._waiting = self._roles, []
+        if self._repeated_header:
+            self._header_again(self._repeated_header)
+        blocks = list(self._widened(roles, values, lines)) if roles.long_form else []
+        self.names = roles.names
+        self._notes[:0] = roles.notes
+        if not roles.long_form:
+            self.unjudged = tuple(roles.labels[column] for column in roles.kept_counters)
+            few = [c for c in roles.possible_labels if len(texts.get(c, ())) < len(rows)]
+            parser.keep_texts({roles.chain, roles.walker, *few})
+        yield from blocks or self._draws(roles, values, lines)
+
+    def _draws(self, roles: Roles, values: Array, lines: Indices) -> Iterator[Block]:
+        walkers: Iterator[tuple[str, Indices | slice]]
+        for chain, rows, numbers in self._by_chain(roles, values, lines):
+            if roles.walkers:
+                self._test(roles, Label(chain), rows)
+                turns = (self._rows[chain] + np.arange(len(rows))) % roles.walkers
+                self._rows[chain] += len(rows)
+                walkers = ((str(turn), chosen) for turn, chosen in _grouped(turns))
+            else:
+                walkers = self._by_label(roles.walker, rows, numbers)
+            for walker, chosen in walkers:
+                label = Label(chain, walker)
+                yield from self._of_one_chain(roles, label, rows[chosen], numbers[chosen])
 
     def _by_chain(
-        self, values: Array, numbers: Sequence[int]
-    ) -> Iterator[tuple[str, Array, Sequence[int]]]:
-        if self._chain is None or self._row_parser is None:
-            yield "", values, numbers
+        self, roles: Roles, rows: Array, lines: Indices
+    ) -> Iterator[tuple[str, Array, Indices]]:
+        chains: Iterator[tuple[str, Indices | slice]]
+        is_stacked = (self.options.chains or 1) > 1 and len(roles.draws) == 1
+        if roles.chain is None and is_stacked and roles.counters and not roles.has_walkers:
+            counts = rows[:, roles.counters[0]]
+            self._first_count = counts[0] if self._first_count is None else self._first_count
+            starts = self._starts + np.cumsum(counts == self._first_count)
+            self._starts = int(starts[-1])
+            chains = ((str(start), chosen) for start, chosen in _grouped(starts))
+        else:
+            chains = self._by_label(roles.chain, rows, lines)
+        return ((chain, rows[chosen], lines[chosen]) for chain, chosen in chains)
+
+    def _by_label(
+        self, column: int | None, rows: Array, lines: Indices
+    ) -> Iterator[tuple[str, Indices | slice]]:
+        if column is None:
+            yield "", slice(None)
             return
-        keys, labels = values[:, self._chain], list(self._row_parser.codes)
-        if np.isnan(keys).any():
-            line = numbers[int(np.argmax(np.isnan(keys)))]
-            raise damaged(self.path, line, "the chain is missing. Mend or delete the line.")
-        for key in np.unique(keys):
-            chosen = np.flatnonzero(keys == key)
-            label = labels[int(key)] if labels else f"{key:.15g}"
-            yield label, values[chosen], [numbers[row] for row in chosen.tolist()]
+        assert self._row_parser
+        keys, texts = rows[:, column], list(self._row_parser.texts.get(column, ()))
+        for key, chosen in _grouped(keys):
+            label = texts[int(key)] if texts else f"{key:.15g}"
+            if is_missing(label) or label == "nan":
+                cause = "the chain is missing. Mend or delete the line."
+                raise damaged(self.path, lines[chosen[0]], cause)
+            yield label, chosen
+
+    def _of_one_chain(
+        self, roles: Roles, label: Label, rows: Array, lines: Indices
+    ) -> Iterator[Block]:
+        is_warmup = np.zeros(len(rows), np.bool_)
+        if roles.warmup is not None:
+            is_warmup = rows[:, roles.warmup] == 1
+        elif self._program.last_warmup is not None and roles.counters:
+            is_warmup = rows[:, roles.counters[0]] <= self._program.last_warmup
+        if is_warmup.any():
+            self._warmup_rows += int(is_warmup.sum())
+            yield from _side_by_side(roles, label, rows[is_warmup], warmup=True)
+            rows, lines = rows[~is_warmup], lines[~is_warmup]
+        for column in roles.counters if len(rows) else ():
+            iterations = self._iterations_of(roles, label, column)
+            fresh = iterations.fresh(rows[:, column], rows[:, roles.drawn], lines)
+            if not fresh.all():
+                rows, lines = rows[fresh], lines[fresh]
+            if not len(rows):
+                return
+        if not roles.walkers:
+            self._test(roles, label, rows)
+        if roles.weight is not None:
+            rows = np.repeat(rows, self._repeats(rows[:, roles.weight], lines), axis=0)
+        yield from _side_by_side(roles, label, rows, warmup=False)
+
+    def _iterations_of(self, roles: Roles, label: Label, column: int) -> Iterations:
+        if (label, column) not in self._iterations:
+            name = roles.labels[column]
+            may_repeat = roles.may_repeat and column == roles.counters[0]
+            remedy = (
+                "Sort rows that are out of order. Otherwise give --chain-column NAME if a column "
+                "labels the chains, --chains N if each starts the count again, --walkers N if "
+                "walkers take turns, or --counter none if it is a parameter."
+            )
+            if not roles.may_repeat:
+                remedy += f" For a resumed log, give --counter {shlex.quote(name)}."
+            self._iterations[label, column] = Iterations(
+                self.path, name, remedy, may_repeat=may_repeat
+            )
+        return self._iterations[label, column]
+
+    def _test(self, roles: Roles, label: Label, rows: Array) -> None:
+        """The chains of a file are laid out alike, so the first stands for all."""
+        if self.options.walkers == 1:
+            return
+        self._tested = self._tested or (
+            label,
+            OneChainTest(self.path, roles.drawn, roles.possible_labels, roles.walkers),
+        )
+        if label == self._tested[0]:
+            self._tested[1].add(rows)
+
+    def _repeats(self, weights: Array, lines: Indices) -> Indices:
+        usable = (weights == np.round(weights)) & (weights >= 0) & (weights <= _HEAVIEST)
+        if not usable.all():
+            at = int(np.argmin(usable))
+            raise damaged(
+                self.path,
+                lines[at],
+                f"the weight {weights[at]:g} is not a count of repeats. Reweighted or nested "
+                "samples are not a Markov chain; give the sampler's original chains.",
+            )
+        return weights.astype(np.intp)
+
+    def _widened(self, roles: Roles, rows: Array, lines: Indices) -> Iterator[Block]:
+        """A column for each name in a table of the long form."""
+        assert roles.long_form and self._row_parser
+        columns = [roles.long_form[0], *roles.indices]
+        texts = [list(self._row_parser.texts[column]) for column in columns]
+        keys, firsts, elements = np.unique(
+            rows[:, columns].astype(np.intp), axis=0, return_index=True, return_inverse=True
+        )
+        names = [_element_name([*map(list.__getitem__, texts, key)]) for key in keys.tolist()]
+        order = np.argsort(firsts).tolist()
+        for chain, of_chain in self._by_label(roles.chain, rows, lines):
+            for walker, of_walker in self._by_label(roles.walker, rows[of_chain], lines[of_chain]):
+                places = np.arange(len(rows))[of_chain][of_walker]
+                counts = rows[places, roles.counters[0]] if roles.counters else places
+                places = places[np.lexsort((counts, elements[places]))]
+                self._check_complete(roles, names, rows[places], elements[places], lines[places])
+                values = rows[places, roles.long_form[1]].reshape(len(names), -1)[order].T
+                if not roles.names:
+                    roles.name_long_form([names[element] for element in order], values)
+                yield Block(values, Label(chain, walker))
+
+    def _check_complete(
+        self, roles: Roles, names: list[str], rows: Array, elements: Indices, lines: Indices
+    ) -> None:
+        """One chain's rows, by name and then by count, must have each name once at each count."""
+        lengths = np.bincount(elements, minlength=len(names))
+        uneven = lengths != lengths.max()
+        if roles.counters and not uneven.any():
+            counts = rows[:, roles.counters[0]].reshape(len(names), -1)
+            uneven = (counts != counts[0]).any(axis=1)
+            if (again := np.flatnonzero(np.diff(counts[0]) == 0)).size:
+                cause = (
+                    f"{names[0]} has a second value at {roles.labels[roles.counters[0]]} "
+                    f"{counts[0, again[0]]:.15g}. If a column labels the chains, give "
+                    "--chain-column NAME."
+                )
+                raise damaged(self.path, lines[again[0] + 1], cause)
+        if uneven.any():
+            raise InputError(
+                f"{self.path} has a row for each value, but {listing([*np.array(names)[uneven]])} "
+                "and the other names do not have the same draws. Save the whole table again."
+            )
 
 
-class LogReader(CsvReader):
-    """A phylogenetic sampler's log. It ends every row, so a row with no end is cut."""
-
-    rows_to_judge = 4
-    _is_log = True
-
-    def finish(self, rest: str = "") -> list[Block]:
-        return TableReader.finish(self, rest)
+def _grouped(keys: Array | Indices) -> Iterator[tuple[float, Indices]]:
+    """Each key with its places, in order of first appearance."""
+    order = np.argsort(keys, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+    return ((keys[places[0]], places) for places in sorted(groups, key=lambda places: places[0]))
 
 
-def _whole_numbers(layout: Layout, cells: list[str]) -> list[float]:
-    """The column's values if all that can be read are integers, else nothing."""
-    values = [layout.dialect.number(cell) for cell in cells if not is_missing(cell)]
-    numbers = [value for value in values if value is not None]
-    return numbers if all(number.is_integer() for number in numbers) else []
+def _side_by_side(roles: Roles, label: Label, rows: Array, *, warmup: bool) -> Iterator[Block]:
+    for chain, columns in roles.draws.items():
+        yield Block(rows[:, columns], label._replace(chain=chain or label.chain), warmup)
+
+
+def _element_name(cells: list[str]) -> str:
+    name, indices = cells[0], [cell for cell in cells[1:] if not is_missing(cell)]
+    return f"{name}[{','.join(indices)}]" if indices else name
 
 
 def _looks_whole(rest: str, earlier: Sequence[str], layout: Layout) -> bool:
@@ -165,155 +351,86 @@ def _looks_whole(rest: str, earlier: Sequence[str], layout: Layout) -> bool:
     return len(cells[-1]) >= (min(lengths) if len(lengths) >= 20 else min([1, *lengths]))
 
 
-class CobayaReader(TableReader):
-    rows_to_judge = 2
-
-    def _open(self, layout: Layout) -> RowParser:
-        labels = self._labels(layout)
-        self._name(labels[1:])
-        return RowParser(self.path, layout._replace(labels=labels, text_columns=frozenset()))
-
-    def _labels(self, layout: Layout) -> list[str]:
-        if not layout.labels or layout.labels[0] != "weight":
-            raise InputError(
-                f"{self.path} does not start with Cobaya's header, '# weight minuslogpost ...', "
-                f"naming its {layout.width} columns. Restore it, or give another --format."
-            )
-        return layout.labels
-
-    def _blocks(self, values: Array, numbers: Sequence[int]) -> Iterator[Block]:
-        weights = values[:, 0]
-        usable = (weights == np.round(weights)) & (weights >= 0) & (weights <= _HEAVIEST)
-        if not usable.all():
-            at = int(np.argmin(usable))
-            raise damaged(
-                self.path,
-                numbers[at],
-                f"the weight {weights[at]:g} is not a count of repeats. Reweighted or nested "
-                "samples are not a Markov chain; give the sampler's original chains.",
-            )
-        yield Block(np.repeat(values[:, 1:], weights.astype(np.intp), axis=0))
-
-
-class GetDistReader(CobayaReader):
-    def _labels(self, layout: Layout) -> list[str]:
-        source = paramnames_of(self.path)
-        if source is None:
-            names = numbered_names(layout.width - 2)
-        else:
-            lines = source.read_text("utf-8-sig", "backslashreplace").splitlines()
-            # A star marks a derived parameter.
-            names = [line.split()[0].removesuffix("*") for line in lines if line.strip()]
-        if len(names) != layout.width - 2:
-            raise InputError(
-                f"{self.path} has {layout.width} columns, but a weight, a log-likelihood and the "
-                f"names in {source} make {len(names) + 2}. Use the names written with this chain."
-            )
-        return ["weight", "minusloglike__", *names]
-
-
 def paramnames_of(chain: Path) -> Path | None:
-    roots = (re.sub(r"[._]\d+$", "", chain.stem), chain.stem)
+    stem = uncompressed(chain).stem
+    roots = (re.sub(r"[._]\d+$", "", stem), stem)
     candidates = (chain.with_name(f"{root}.paramnames") for root in roots)
     return next((path for path in candidates if path.is_file()), None)
 
 
-class _PartialRowParser(RowParser):
-    """Gives the rows above a bad one before it complains, so that they are not lost."""
-
-    fault: InputError | None = None
-
-    def parse(self, numbers: Sequence[int], lines: Sequence[str]) -> Array:
-        try:
-            return super().parse(numbers, lines)
-        except InputError as error:
-            self.fault = error
-        good = 0
-        try:
-            for good in range(len(lines)):
-                super().parse(numbers[good : good + 1], lines[good : good + 1])
-        except InputError:
-            pass
-        return super().parse(numbers[:good], lines[:good])
+def _getdist_labels(path: Path, width: int) -> list[str]:
+    names = numbered_names(width - 2)
+    if source := paramnames_of(path):
+        lines = source.read_text("utf-8-sig", "backslashreplace").splitlines()
+        # A star marks a derived parameter.
+        names = [line.split()[0].removesuffix("*") for line in lines if line.strip()]
+    if len(names) != width - 2:
+        raise InputError(
+            f"{path} has {width} columns, but a weight, a log-likelihood and the names in "
+            f"{source} make {len(names) + 2}. Use the names written with this chain."
+        )
+    return ["weight", "minusloglike__", *names]
 
 
-class PipeReader(CsvReader):
-    """The text that a sampler prints, read as a growing CSV file is."""
+class NonmemReader(Reader):
+    """NONMEM writes a table for each method that it runs. The last Bayesian one has the draws."""
 
-    def __init__(self, names: Sequence[str] | None) -> None:
-        """`names` stand for the header, whether or not one comes."""
-        super().__init__(Path("standard input"))
-        self._given = names
-        self._lines = Lines(self.path)
+    def __init__(self, path: Path, options: ReadOptions | None = None) -> None:
+        super().__init__(path, options)
+        self._table: TableReader | None = None
+        self._is_in_table = False
+        self._titles = 0
 
-    @property
-    def labels_chains(self) -> bool:
-        """Whether a column says which chain each row belongs to."""
-        return self._chain is not None
+    def finish(self, rest: str = "") -> Iterator[Block]:
+        if self._table is None:
+            raise InputError(
+                f"{self.path} has no table of a Bayesian analysis, and NONMEM's other methods "
+                "make no chains. Give the .ext file of METHOD=BAYES or METHOD=NUTS."
+            )
+        yield from self._named(self._table, self._table.finish())
+        yield from super().finish(rest if self._is_in_table else "")
 
-    def read(self, data: bytes) -> Iterator[Block]:
-        """The draws that these bytes complete. No bytes mean the end."""
-        lines = self._lines.feed(data, final=not data)
-        first, self.lines_seen = self.lines_seen + 1, self.lines_seen + len(lines)
-        yield from self._take(first, lines)
-        if len(self._lines.rest) > LARGEST_FRAME:
-            raise damaged(self.path, self.lines_seen + 1, "it never ends. Print one draw a line.")
-        if not data:
-            if self._given:
-                yield from self._release()
-                if not self._row_parser:  # the only row has no line end
-                    yield from self.feed([self._lines.rest])
-                    self._lines.rest = ""
-            yield from self.finish(self._lines.rest)
+    def check(self) -> None:
+        if self._table:
+            self._table.check()
 
-    def _layout(self) -> Layout | None:
-        return self._named_layout(list(self._given)) if self._given else super()._layout()
+    def notes(self) -> list[str]:
+        notes = [*(self._table.notes() if self._table else ()), *self._notes]
+        if self._titles > 1:
+            notes.append(
+                f"{self.path.name} has {self._titles} tables; the last Bayesian one is used."
+            )
+        return notes
 
-    def _named_layout(self, names: list[str]) -> Layout | None:
-        """With the width known, the rows begin at the first line of that many numbers."""
-        lines, header = content(self._held), Line(0, "")
+    def _take(self, first: int, lines: list[str]) -> Iterator[Block]:
+        start = 0
         for place, line in enumerate(lines):
-            splits = [(dialect, _cells(dialect, line.text)) for dialect in _DIALECTS]
-            rows = [(d, cells) for d, cells in splits if _are_numbers(d, cells)]
-            if fit := next((d for d, cells in rows if len(cells) == len(names)), None):
-                sample = [fit.split(later.text)[: len(names)] for later in lines[place:]]
-                whole = [cells for cells in sample if len(cells) == len(names)]
-                return Layout(fit, len(names), names, header, sample=whole)
-            if rows:
-                found = plural(len(rows[0][1]), "number")
-                cause = f"this row has {found}, but --names has {len(names):,}. Name each column."
-                raise damaged(self.path, line.number, cause)
-            if any(len(c) == len(names) and is_numeric(c[0]) for _, c in splits):
-                cause = f"{line.text[:40]!r} is not all numbers. Print a number for each name."
-                raise damaged(self.path, line.number, cause)
-            if any(cells != names and sorted(cells) == sorted(names) for _, cells in splits):
-                cause = "this header has the --names in another order. Leave --names out."
-                raise damaged(self.path, line.number, cause)
-            header = line
-            if place >= self.rows_to_judge and self._is_ready():
-                cause = f"no line so far is a row of {plural(len(names), 'number')}. Check --names."
-                raise damaged(self.path, line.number, cause)
-        return None
+            if line.startswith(NONMEM_TITLE) or _NONMEM_RESULT.match(line):
+                yield from self._pass_on(first + start, lines[start:place])
+                start = place + 1
+                yield from self._turn(first + place, line)
+        yield from self._pass_on(first + start, lines[start:])
 
-    def _open(self, layout: Layout) -> RowParser:
-        super()._open(layout)
-        return _PartialRowParser(self.path, layout, coded=self._chain)
+    def _turn(self, number: int, line: str) -> Iterator[Block]:
+        """A title starts a table, and the rows of its final estimates end it."""
+        self.finished |= self._is_in_table and number > self.ignored_lines
+        self._is_in_table = "bayes" in line.lower()
+        if self._is_in_table:
+            if self._table:
+                yield Block(np.empty((0, 0)), restart=True)
+            self._table = TableReader(self.path, replace(self.options, format="nonmem"))
+            self.finished = False
+        self._titles += line.startswith(NONMEM_TITLE)
 
-    def _blocks(self, values: Array, numbers: Sequence[int]) -> Iterator[Block]:
-        if len(values):
-            yield from super()._blocks(values, numbers[: len(values)])
-        if isinstance(self._row_parser, _PartialRowParser) and self._row_parser.fault:
-            raise self._row_parser.fault
+    def _pass_on(self, first: int, lines: list[str]) -> Iterator[Block]:
+        if self._table and self._is_in_table:
+            self._table.lines_seen, self._table.ignored_lines = first - 1, self.ignored_lines
+            yield from self._named(self._table, self._table.feed(lines))
 
-
-def _cells(dialect: Dialect, text: str) -> list[str]:
-    """Without the empty cell after a last delimiter."""
-    cells = dialect.split(text)
-    return cells if cells[-1] else cells[:-1]
-
-
-def _are_numbers(dialect: Dialect, cells: list[str]) -> bool:
-    return any(map(is_numeric, cells)) and None not in map(dialect.number, cells)
+    def _named(self, table: TableReader, blocks: Iterator[Block]) -> Iterator[Block]:
+        for block in blocks:
+            self.names = table.names
+            yield block
 
 
 def write_csv(draws: Draws, path: Path) -> None:

@@ -56,14 +56,15 @@ def write_report(
     burn_in: int | str = "auto",
     until: int | str | None = None,
     progress: Progress = iter,
+    **options: Any,
 ) -> Summary:
     """Write the report on anything that `summary` takes, and return that summary.
 
     `parameters` chooses what is plotted, by name or pattern. The verdict always covers them all.
-    `out` must end in .html. `names`, `burn_in` and `until` are as for `summary`.
+    `out` must end in .html. The other arguments are as for `summary`.
     """
     path = page_path(out)
-    result = summary(draws, names, burn_in=burn_in, until=until)
+    result = summary(draws, names, burn_in=burn_in, until=until, **options)
     patterns = [parameters] if isinstance(parameters, str) else list(parameters or ())
     plotted = _plotted(result, patterns)
     table = contents.estimates(result, result.worst_first[:MOST_ROWS], "")
@@ -177,12 +178,13 @@ def figures(
     names: Iterable[str] | None = None,
     burn_in: int | str = "auto",
     until: int | str | None = None,
+    **options: Any,
 ) -> dict[str, Figure]:
     """One column's trace, density, rank, autocorrelation, gelman and geweke plots.
 
-    `draws`, `names`, `burn_in` and `until` are as for `summary`. An undefined plot says why.
+    The other arguments are as for `summary`. An undefined plot says why.
     """
-    kept = KeptDraws(as_draws(draws, names), burn_in, until=until)
+    kept = KeptDraws(as_draws(draws, names, **options), burn_in, until=until)
     series = _series(kept, parameter)
     found = {}
     for kind, (title, _, _) in KINDS.items():

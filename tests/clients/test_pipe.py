@@ -9,7 +9,8 @@ import pytest
 from support import COMMAND, ROOT, ar, cli, eventually, need_program
 
 import streamdiag as sd
-from streamdiag.formats.tables import PipeReader
+from streamdiag.formats.files import Parser
+from streamdiag.formats.options import ReadOptions
 from streamdiag.model.names import split_names
 
 DRAWS = ar(chains=1, draws=40)[0]
@@ -20,9 +21,12 @@ def text_of(draws, between=",", end="\n"):
 
 
 def read(text, names, piece):
-    reader, data = PipeReader(names), text.encode()
+    reader = Parser(ROOT / "piped", ReadOptions(names=names and tuple(names)))
+    data = text.encode()
     pieces = [*(data[at : at + piece] for at in range(0, len(data), piece)), b""]
-    values = np.concatenate([block.values for part in pieces for block in reader.read(part)])
+    values = np.concatenate(
+        [b.values for part in pieces for b in reader.feed(part, final=not part)]
+    )
     return reader.names, values
 
 
@@ -55,7 +59,7 @@ def test_rows_read_the_same_however_they_are_spelt_and_cut(between, end, naming)
             "b[1,1],b[1,2]",
             [[1.5, -np.inf], [np.nan, 2]],
         ),
-        ("1 0.5\n2 0.7\n", "iter,a", [[0.5], [0.7]]),
+        ("1 0.5\n2 0.7\n", "iter,a", [[0.5, 1], [0.7, 2]]),
     ],
 )
 def test_names_settle_what_the_rows_alone_would_leave_open(text, names, expected):
@@ -172,6 +176,30 @@ def test_one_pipe_carries_all_chains_with_a_chain_column():
     expected = sd.replay(draws)
     kept = draws[:, expected.burn_in : expected.draws]
     assert sd.open("column").draws().tobytes() == kept.tobytes()
+
+
+def test_no_name_that_is_given_is_dropped():
+    counts = np.random.default_rng(0).poisson(9, 3000)
+    rows = np.column_stack([np.arange(3000), counts, ar(0, chains=1, draws=3000)[0] ** 2])
+    done = cli("pipe", "--name", "given", "--names", "iter,x,weight,time", input=text_of(rows))
+    assert done.returncode == 0 and "iter (counter)" in done.stderr
+    run, names = sd.open("given"), ("x", "weight", "time", "iter")
+    assert (run.names, run.rule.ignore) == (names, ("iter",))
+    np.testing.assert_array_equal(run.draws()[0], np.roll(rows, -1, 1)[: run.verdict.draws])
+
+
+@pytest.mark.parametrize("told", ["option", "column", "nothing"])
+def test_piped_walkers_are_one_group_or_are_refused(told):
+    x = ar(0.6, chains=6, draws=6000)
+    rows = np.column_stack([np.arange(36_000) % 6, x.swapaxes(0, 1).reshape(-1, 2)])
+    text = "walker,a,b\n" + text_of(rows) if told == "column" else "a,b\n" + text_of(rows[:, 1:])
+    done = cli("pipe", "--name", told, *["--walkers", 6] * (told == "option"), input=text)
+    if told == "nothing":
+        assert done.returncode == 1 and "--walkers 6" in done.stderr
+        return
+    expected, run = sd.replay(x, groups=[0] * 6), sd.open(told)
+    assert (run.groups, run.verdict.status) == ((0,) * 6, expected.status)
+    np.testing.assert_array_equal(run.draws(), x[:, expected.burn_in : expected.draws])
 
 
 def test_the_c_example_stops_with_the_right_posterior(tmp_path, confirm):

@@ -35,7 +35,7 @@ def saved_at_random(rng):
     delimiter = str(rng.choice([",", ";", "\t", " ", "|"]))
     width, length = int(rng.integers(1, 4)), rng.choice([2, 9, 70])
     names, values = NAMES[:width], VALUES[:length, :width]
-    decimal = rng.choice([".", ","])
+    decimal = rng.choice([".", ","]) if width > 1 else "."
     lines = table(delimiter, decimal, values, names, quote=rng.random() < 0.2)
     if rng.random() < 0.2 and delimiter != " ":
         lines = [line + delimiter for line in lines]
@@ -146,15 +146,15 @@ def test_damage_is_named_by_file_line_and_cause(read, line, row, cause):
     [
         ("", "no rows"),
         ("a,b\n", "no rows"),
-        ("a,b\n0,5,1,5\n0,25,1,75\n", "line 1: .*decimal commas"),
-        ("0,5\n1,25\n", "could part cells or mark decimals"),
+        ("a,b\n0,5,1,5\n0,25,1,75\n", "line 2: .*--decimal"),
+        ("0,5\n1,25\n", "could part cells or be decimal commas"),
         ("a\tb\n1,234\t2,345\n3,456\t4,567\n", "decimals or thousands"),
         ("a,b\nkg,m\n1.5,2.5\n", "line 2: .*could be the header"),
         ("a,b\n-,-\n1.5,2.5\n2.5,1.5\n3.5,1.5\n", "line 2: '-'"),
         ("a,b\n1.5,2.5\na,b\n2.5,1.5\n", "line 3: the header comes again"),
-        ("draw,a\n1,0.5\n2,0.7\n1,0.1\n2,0.2\n", "line 4: .*'chain' column"),
+        ("draw,a\n1,0.5\n2,0.7\n1,0.1\n2,0.2\n", "line 4: .*--chain-column"),
         ("draw,a\n3,0.5\n2,0.7\n1,0.1\n", "line 3: .*out of order"),
-        ("draw,name,value\n1,a,0.5\n1,b,0.7\n2,a,0.1\n2,b,0.2\n", "line 3: .*not one chain"),
+        ("draw,name,value\n1,a,0.5\n1,b,0.7\n2,a,0.1\n", "b and the other names"),
         ("a,b\n1.5,2.5\n".encode("utf-16"), "not UTF-8"),
     ],
 )

@@ -71,6 +71,48 @@ def test_a_rewritten_file_is_noticed_whether_shorter_or_longer(tmp_path, text):
         follower.poll()
 
 
+@pytest.mark.parametrize("rest_shows", [False, True])
+def test_nul_bytes_are_waited_through(tmp_path, rest_shows):
+    path, data = tmp_path / "a.log", (HEADER + log(NEW)).encode()
+    path.write_bytes(data[:3000] + bytes(1000) + data[4000:] * rest_shows)
+    follower = Follower(path)
+    rows, before = drained(follower), path.stat()
+    assert rows == NEW[: len(rows)].tolist()
+    with path.open("r+b") as file:
+        file.write(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert rows + drained(follower) == NEW.tolist()
+
+
+def test_nul_bytes_that_stay_are_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr("streamdiag.formats.follower._NUL_NOTICE", 0)
+    monkeypatch.setattr("streamdiag.formats.follower._NUL_PATIENCE", 0.1)
+    (path := tmp_path / "a.log").write_text(HEADER + log(OLD) + "\0" * 9 + log(NEW, 300))
+    follower = Follower(path)
+    assert drained(follower) == OLD.tolist()
+    assert follower.finish() == []
+    assert ["NUL bytes" in sentence for sentence in follower.news] == [True, True]
+
+
+@pytest.mark.parametrize("how", ["was renamed", "was renamed and left empty", "is gone"])
+def test_a_file_that_leaves_its_path_is_still_followed(tmp_path, how):
+    path = tmp_path / "a.log"
+    with path.open("w", buffering=1) as sampler:
+        sampler.write(HEADER + log(OLD))
+        follower = Follower(path)
+        drained(follower)
+        path.unlink() if how == "is gone" else path.rename(tmp_path / "a.log.1")
+        if "empty" in how:
+            path.touch()
+        sampler.write(log(NEW, 300))
+        assert drained(follower) == NEW.tolist()
+    assert len(follower.news) == 1 and how[:7] in follower.news[0]
+    assert drained(follower.afresh()) == [*OLD.tolist(), *NEW.tolist()]
+    path.write_text(HEADER + log(NEW))
+    with pytest.raises(Replaced):
+        follower.poll()
+
+
 def test_a_longer_copy_moved_into_place_is_growth(tmp_path):
     path, copy = tmp_path / "a.log", tmp_path / "copy"
     path.write_text(HEADER + log(OLD))

@@ -127,8 +127,8 @@ def test_queso_with_its_siblings_and_a_rerun(read):
     for draws in (read(files), read(files, "ip_raw_chain.m")):
         assert draws.names == ("x[1]", "x[2]", "loglik__", "lp__")
         np.testing.assert_array_equal(draws.values[0], np.hstack(X))
-        assert "the last is used" in draws.notes[0]
-        assert "rejection proportion of 0.25" in draws.notes[1]
+        assert "the last is used" in str(draws.notes)
+        assert "rejection proportion of 0.25" in str(draws.notes)
 
 
 def test_queso_periodic_scalars_repeat_and_stay_unfilled(read):
@@ -162,7 +162,7 @@ def test_log_with_text_cells_and_comments(read, end):
     draws = read({"a.log": text})
     assert draws.names == ("tree height", "kappa.1")
     np.testing.assert_array_equal(draws.values[0], X[0])
-    assert draws.notes == ("Columns of text are left out: set, model.",)
+    assert draws.notes == ("Not parameters: state (counter); set, model (bookkeeping, text).",)
 
 
 @pytest.mark.parametrize("counts", [range(0, 3000, 100), [1, *range(100, 3000, 100)], range(7, 37)])

@@ -175,7 +175,7 @@ def test_a_data_frame_reads_as_its_csv(tmp_path, index):
     columns = {"chain": chain, "draw": draw, "model": "HKY"}
     columns |= dict(zip(["posterior", "b[0, 1]"], values.reshape(-1, 2).T, strict=True))
     frame = need_module("pandas").DataFrame(columns)
-    frame.to_csv(tmp_path / "a.csv")
+    frame.to_csv(tmp_path / "a.csv", index=False)
     draws, saved = (
         as_draws(frame.set_index(index) if index else frame),
         as_draws(tmp_path / "a.csv"),

@@ -1,5 +1,6 @@
 """`watch` with real processes and a real monitor."""
 
+import os
 import re
 import shlex
 import signal
@@ -10,12 +11,20 @@ import numpy as np
 import psutil
 import pytest
 from stan_support import compiled
-from support import COMMAND, ar, cli, eventually, need_module, shared
+from support import COMMAND, ar, cli, eventually, need_module, need_program, shared
 
 import streamdiag as sd
 from streamdiag.analysis.sources import load
 
 SLEEP = [sys.executable, "-c", "import time; time.sleep(120)"]
+# Copies a file in pieces that are cut anywhere, and then goes on running.
+TRICKLE = """
+import sys, time
+with open(sys.argv[1], "rb") as source, open(sys.argv[2], "wb", 0) as copy:
+    while copy.write(source.read(9973)):
+        time.sleep(0.005)
+time.sleep(120)
+"""
 
 
 @pytest.fixture
@@ -48,6 +57,7 @@ def write(folder, x, stem="chain", start=0):
 def until(process, words):
     while words not in (line := process.stdout.readline()):
         assert line, f"watch ended before it said {words!r}"
+    return line
 
 
 def outcome(verdict):
@@ -169,6 +179,153 @@ def test_late_and_replaced_files_and_another_signal(tmp_path, spawn):
     assert [(path.read_bytes(), path.stat().st_mtime_ns) for path in paths] == before
 
 
+@pytest.mark.parametrize(
+    ("header", "options"),
+    [("#a\tb\n#walkers=24\n", []), ("a\tb\n", ["--walkers", 24]), ("a\tb\n", [])],
+)
+def test_growing_walkers_get_replays_verdict_or_no_signal(tmp_path, spawn, header, options):
+    x = ar(0.8, chains=24, draws=8000).round(4)
+    rows = x.swapaxes(0, 1).reshape(-1, 2)
+    expected = sd.replay(x, groups=[0] * 24)
+    assert sd.replay(rows[None]).draws < 24 * expected.draws  # one chain would stop too soon
+    (tmp_path / "all").write_text(header + "".join(f"{a}\t{b}\n" for a, b in rows.tolist()))
+    writer = [sys.executable, "-c", TRICKLE, "all", "walkers.txt"]
+    watch = spawn(
+        *COMMAND, "watch", "walkers.txt", *options, "--name", tmp_path.name, "--", *writer
+    )
+    if "walkers" in f"{header}{options}":
+        until(watch, "Sent SIGTERM")
+        assert outcome(sd.open(tmp_path.name).wait(1)) == outcome(expected)
+        assert sd.open(tmp_path.name).groups == (0,) * 24
+    else:
+        pid = int(until(watch, "left running").rpartition("-")[2])
+        until(watch, "--walkers 24")
+        assert watch.wait(30) == 1 and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        os.kill(pid, signal.SIGKILL)
+
+
+def test_rows_past_the_verdict_are_tested_before_the_signal(tmp_path, spawn):
+    rows = ar(0.9, chains=150, draws=2).swapaxes(0, 1).reshape(-1, 2)[:250]
+    (path,), sampler = write(tmp_path, rows[None]), spawn(*SLEEP)
+    done = cli("watch", path, "--pid", sampler.pid, "--max-draws", 100, "--min-draws", 0)
+    assert "--walkers 150" in done.stderr and sampler.poll() is None
+
+
+@pytest.mark.parametrize("sought", ["out/*.log", "out"])
+def test_a_glob_or_folder_finds_the_files_of_this_run_alone(tmp_path, sought):
+    (out := tmp_path / "out").mkdir()
+    write(out, ar(draws=3000, seed=1) + 9, "earlier")
+    write(tmp_path, x := ar(draws=3000))
+    script = "echo 1 > out/0-stdout.txt; for n in 0 1 2 3; do cp chain$n.log out/$$-$n.log; done"
+    options = ["--chains", 4, "--name", tmp_path.name, "--", "sh", "-c", script]
+    assert cli("watch", sought, *options, cwd=tmp_path).returncode == 0
+    expected = sd.replay(x)
+    kept = x[:, expected.burn_in : expected.draws]
+    np.testing.assert_array_equal(sd.open(tmp_path.name).draws(), kept)
+    assert "8 files match" in cli("watch", sought, "--chains", 4, cwd=tmp_path).stderr
+
+
+def test_files_older_than_the_sampler_do_not_stop_it(tmp_path, spawn):
+    for path in write(tmp_path, ar(draws=3000), "earlier"):
+        os.utime(path, (1, 1))
+    sampler = spawn(*SLEEP)
+    watch = spawn(*COMMAND, "watch", "*.log", "--chains", 4, "--pid", sampler.pid)
+    until(watch, "Waiting for 4 new files")
+    write(tmp_path, (x := ar(draws=3000))[:, :100])
+    until(watch, "as the run 'chain'")
+    write(tmp_path, x[:, 100:], start=100)
+    assert (watch.wait(60), sampler.wait(10)) == (0, -signal.SIGTERM)
+
+
+def test_cmdstans_chains_one_after_another(tmp_path):
+    (tmp_path / "data.json").write_text('{"N": 2}')
+    words = "sample num_samples=6000 num_chains=3 algorithm=hmc engine=nuts max_depth=9"
+    words += " random seed=1 data file=data.json output refresh=0 file=out.csv"
+    options = ["--chains", 3, "--sequential", "--name", "in turn", "--", compiled(), *words.split()]
+    done = cli("watch", "out_*.csv", *options, cwd=tmp_path)
+    draws = load([str(tmp_path / "out_*.csv")])
+    expected = sd.replay(draws.values, names=draws.names, sequential=True)
+    assert outcome(sd.open("in turn").wait(1)) == outcome(expected)
+    assert done.returncode == 0 and "no draws yet" not in done.stderr
+    assert sd.open("in turn").load().max_treedepth == 9
+
+
+def stopped_at_the_verdict(tmp_path, sought, options, command):
+    """Watch a program that would run for ever. Returns its draws, from all the files it leaves."""
+    home = os.environ | {"HOME": str(tmp_path), "JAVA_TOOL_OPTIONS": f"-Duser.home={tmp_path}"}
+    words = ["watch", sought, *options, "--name", tmp_path.name, "--max-time", 100, "--", *command]
+    done = cli(*words, cwd=tmp_path, env=home, stdin=subprocess.DEVNULL)
+    assert re.search(r"Sent SIG\w+ to the sampler\.", done.stderr), done.stdout + done.stderr
+    draws = load([str(tmp_path / "run*")])
+    expected = sd.replay(draws.values, names=draws.names)
+    assert outcome(sd.open(tmp_path.name).wait(1)) == outcome(expected)
+    assert (done.returncode, expected.status) == (0, "converged")
+    return sd.summary(draws)
+
+
+def mean_of(summary, name):
+    return summary["mean"][summary.names.index(name)]
+
+
+def test_mrbayes_is_stopped_at_the_verdict(tmp_path):
+    """With no data it samples the prior, in which each of the four base frequencies is 1/4."""
+    (tmp_path / "run.nex").write_text(
+        """#NEXUS
+        begin data; dimensions ntax=4 nchar=4; format datatype=dna;
+        matrix
+          a ACGT
+          b ACGA
+          c ACCA
+          d AGCA;
+        end;
+        begin mrbayes; set autoclose=yes nowarn=yes seed=1 swapseed=1;
+        prset brlenspr=unconstrained:exp(10);
+        mcmc data=no ngen=2000000000 samplefreq=400 nruns=2 nchains=1 printfreq=10000000; end;
+        """
+    )
+    options, command = ["--chains", 2, "--signal", "KILL"], [need_program("mb"), "run.nex"]
+    summary = stopped_at_the_verdict(tmp_path, "run.nex.run*.p", options, command)
+    assert summary.chains == 2
+    assert mean_of(summary, "pi(A)") == pytest.approx(0.25, abs=0.04)
+    assert mean_of(summary, "TL") == pytest.approx(0.5, abs=0.04)  # five branches of mean 0.1
+
+
+def test_beast_is_stopped_at_the_verdict(tmp_path):
+    (tmp_path / "run.xml").write_text(
+        """<beast version="2.7" namespace="beast.base.inference:beast.base.inference.parameter:\
+beast.base.inference.distribution:beast.base.inference.operator">
+        <run spec="MCMC" chainLength="2000000000">
+          <state><stateNode id="mu" spec="RealParameter" dimension="2" value="0"/></state>
+          <distribution id="posterior" spec="Prior" x="@mu">
+            <distr spec="Normal" mean="3" sigma="1"/>
+          </distribution>
+          <operator spec="RealRandomWalkOperator" parameter="@mu" windowSize="3" weight="1"/>
+          <logger fileName="run.log" logEvery="200" model="@posterior">
+            <log idref="posterior"/><log idref="mu"/>
+          </logger>
+        </run></beast>"""
+    )
+    command = [need_program("beast2-mcmc"), "-seed", 1, "run.xml"]
+    summary = stopped_at_the_verdict(tmp_path, "run.log", [], command)
+    assert summary.names == ("posterior", "mu.1", "mu.2")
+    assert mean_of(summary, "mu.2") == pytest.approx(3, abs=0.2)
+
+
+def test_cobaya_is_stopped_at_the_verdict(tmp_path):
+    need_module("cobaya")
+    (tmp_path / "model.yaml").write_text(
+        """
+        likelihood: {normal: "lambda a: -(a - 3) ** 2 / 2"}
+        params: {a: {prior: {min: -10, max: 10}, ref: 3, proposal: 1}}
+        sampler: {mcmc: {Rminus1_stop: 0, output_every: 200, seed: 1}}
+        output: run
+        """
+    )
+    command = [sys.executable, "-m", "cobaya", "run", "model.yaml"]
+    summary = stopped_at_the_verdict(tmp_path, ".", ["--chains", 1], command)
+    assert mean_of(summary, "a") == pytest.approx(3, abs=0.2)
+
+
 def test_a_damaged_row_or_an_interrupt_leaves_the_sampler_running(tmp_path, spawn):
     paths, sampler = write(tmp_path, ar(draws=100)), spawn(*SLEEP)
     watches = [spawn(*COMMAND, "watch", *paths, "--pid", sampler.pid) for _ in range(2)]
@@ -197,6 +354,9 @@ def test_an_interrupt_reaches_the_launched_command(spawn):
         ("a.csv --pid 99999999", "no process"),
         ("a.csv --signal BOOM", "no signal"),
         ("a.csv --format coda", "cannot be followed"),
+        ("a.csv.gz", "cannot be followed"),
+        ("*.csv", "--chains N"),
+        ("a.csv b.csv --chains 1", "--chains is 1"),
         ("a.csv -- ./absent", "Cannot run"),
         ("a.csv -- false", "ended with exit code 1 without writing draws to a.csv"),
         ("-- true", "Name the files"),
