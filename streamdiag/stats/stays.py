@@ -17,6 +17,7 @@ from streamdiag.stats.movement import independent_stretches
 WINDOW = 16  # draws, whose median stands for them
 _FEWEST_WINDOWS = 3
 _FEWEST_STRETCHES = 10
+_ODD_BLOCK = 30  # times the variance of the kept blocks' means
 _FAR_SHARE = 0.005  # of the kept draws, at either end
 
 
@@ -25,24 +26,27 @@ def draws_apart(early: Blocks, kept: Blocks) -> Array:
 
     One outlier moves a block's mean and its variance alike, so it counts as one.
     """
-    low, high = kept.chain_range
+    low, high = kept.chain_range[0].min(axis=0), kept.chain_range[1].max(axis=0)
     counts, distances = early.counts[:, None, None], (early.means - kept.mean) ** 2
-    is_beyond = (early.low < low.min(axis=0)) | (early.high > high.max(axis=0))
-    is_out = (is_beyond & (distances > 0)) | (distances > 4 * kept.variance)
-    return np.where(is_out, counts * distances / (distances + early.squares / counts), 0)
+    is_at_end = (early.low < low) | (early.high > high) | (distances > 4 * kept.variance)
+    # The calmest chain sets the scale, since one outlier inflates the variance of any other.
+    is_odd = distances > _ODD_BLOCK * (kept.levels**2).mean(axis=0).min(axis=0)
+    is_by_zero = (early.low > 0) & (early.low < low / 10)
+    is_apart = (is_at_end & is_odd) | is_by_zero | (early.low > high) | (early.high < low)
+    return np.where(is_apart, counts * distances / (distances + early.squares / counts), 0)
 
 
 class Stay(NamedTuple):
     chain: int
     windows: Indices
     stretches: float  # how many independent draws it is worth
+    is_beyond: bool  # whether it lies past the kept draws, and not only in their far tail
 
 
-def level_stays(windows: Array, before: int, kept: Array, long: float) -> Iterator[Stay]:
+def level_stays(windows: Array, before: int, kept: Array) -> Iterator[Stay]:
     """The stays at one level, away from `kept`, in the first `before` windows of each chain.
 
-    `windows` is (chains, windows, WINDOW). A stay that the kept draws' far tail just reaches
-    counts only if it lasts `long` windows.
+    `windows` is (chains, windows, WINDOW).
     """
     for early, later, must_mix in _ends(windows, np.sort(kept, axis=None)):
         centre, sd = later[len(later) // 2], later.std()
@@ -52,14 +56,13 @@ def level_stays(windows: Array, before: int, kept: Array, long: float) -> Iterat
             candidates = np.sort(distances[chain, :before][is_far[chain]])
             for level, stay in _levels(distances[chain], before, candidates):
                 values = early[chain, stay].ravel()
-                if (values > later[-1]).mean() < 0.3 and len(stay) < long:
-                    continue
+                is_beyond = bool((values > later[-1]).mean() >= 0.3)
                 values = values[values - centre > level / 2]  # without the ways there and back
                 steps, variance = (np.diff(values) ** 2).mean(), values.var()
                 stretches = float(independent_stretches(steps, variance, len(values)))
                 # A pause in a random walk is wider than the kept draws, and does not mix.
                 if stretches >= _FEWEST_STRETCHES or (variance <= 2 * sd**2 and not must_mix):
-                    yield Stay(chain, stay, stretches)
+                    yield Stay(chain, stay, stretches, is_beyond)
 
 
 def _ends(early: Array, ordered: Array) -> Iterator[tuple[Array, Array, bool]]:

@@ -85,9 +85,9 @@ class Diagnosis:
         dropped, is_clear = check.stats.burn_in()
         start = max(start, dropped * check.accumulator.width)
         # No burn-in may be able to drop a stay yet, or the choice of one may have missed it.
-        later = [quarters * check.count // 4 for quarters in (2, 3)]
-        starts = [start, *(draw for draw in later if draw > start)]
-        lost = next(filter(None, (lost_mode(check, draw) for draw in starts)), None)
+        lost = lost_mode(check, max(start, check.count // 2), None if self._result else unmixed)
+        if not lost and len(unmixed):
+            lost = lost_mode(check, max(start, 3 * check.count // 4), unmixed)
         if lost:
             unmixed = unmixed[~np.isin(check.spec.named(unmixed), lost.parameters)]
             unmixed = unmixed[:0] if check.density and [*unmixed] == [check.density[0]] else unmixed

@@ -15,6 +15,7 @@ from streamdiag.stats.ranks import normal_scores
 from streamdiag.stats.stays import WINDOW, draws_apart, is_on_way_in, level_stays
 from streamdiag.tracking.draws_so_far import DrawsSoFar, thinned
 from streamdiag.tracking.mixing_findings import against, height, trap_depth
+from streamdiag.tracking.running_stats import RunningStats
 
 _FEWEST_APART = 8  # draws; the screen undercounts a stay that is shallow or spans blocks
 _MOST_COLUMNS = 64
@@ -34,11 +35,15 @@ class _Evidence(NamedTuple):
 
 
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
-def lost_mode(draws: DrawsSoFar, burn_in: int) -> Finding | None:
-    """A way in may be dropped, and so may a trap whose log density is clearly lower."""
+def lost_mode(draws: DrawsSoFar, burn_in: int, among: Indices | None = None) -> Finding | None:
+    """A way in may be dropped, and so may a trap whose log density is clearly lower.
+
+    All watched columns are searched, or those `among` them that are given.
+    """
     if not 3 * WINDOW <= burn_in <= draws.count - 3 * WINDOW:
         return None
-    if not (stays := sorted(_stays(draws, burn_in), key=lambda stay: -len(stay.draws))):
+    found = _stays(draws, burn_in, draws.spec.watched if among is None else np.sort(among))
+    if not (stays := sorted(found, key=lambda stay: -len(stay.draws))):
         return None
     names = draws.at_fault(np.array([*dict.fromkeys(stay.column for stay in stays)]))
     stay = next(stay for stay in stays if draws.spec.names[stay.column] == names[0])
@@ -67,8 +72,8 @@ def lost_mode(draws: DrawsSoFar, burn_in: int) -> Finding | None:
     )
 
 
-def _stays(draws: DrawsSoFar, burn_in: int) -> Iterator[_Evidence]:
-    columns, span = _candidates(draws, burn_in)
+def _stays(draws: DrawsSoFar, burn_in: int, among: Indices) -> Iterator[_Evidence]:
+    columns, span = _candidates(draws, burn_in, among)
     if not len(columns):
         return
     chains, later = draws.spec.chains, thinned(range(burn_in, draws.count), _KEPT_DRAWS)
@@ -83,11 +88,12 @@ def _stays(draws: DrawsSoFar, burn_in: int) -> Iterator[_Evidence]:
     distances = np.abs(samples.mean(axis=3) - centres) / sds
     before = int((places[:, 0] < burn_in).sum())
     for column, windows, kept in zip(columns.tolist(), samples, kept_samples, strict=True):
-        time = _autocorrelation_time(kept)
+        stays = list(level_stays(windows, before, kept))
+        time = _autocorrelation_time(kept) if stays else 1
         if kept.size < _FEWEST_KEPT * time:  # draws that have not mixed may yet go anywhere
             continue
         long = _LONG_STAY * time * later.step / (WINDOW * span.step)
-        for stay in level_stays(windows, before, kept, long):
+        for stay in (stay for stay in stays if stay.is_beyond or len(stay.windows) >= long):
             chain, gap = stay.chain, None
             if density is not None and kept_density is not None:
                 own = density[chain].reshape(-1, WINDOW)[stay.windows]
@@ -105,7 +111,7 @@ def _stays(draws: DrawsSoFar, burn_in: int) -> Iterator[_Evidence]:
             yield _Evidence(column, chain, covered, *levels, gap)
 
 
-def _candidates(draws: DrawsSoFar, burn_in: int) -> tuple[Indices, range]:
+def _candidates(draws: DrawsSoFar, burn_in: int, among: Indices) -> tuple[Indices, range]:
     """The columns with the most early draws apart, and the draws in which to look for a stay."""
     dropped, width = draws.first_block(burn_in), draws.accumulator.width
 
@@ -118,7 +124,7 @@ def _candidates(draws: DrawsSoFar, burn_in: int) -> tuple[Indices, range]:
             "last": dropped - is_marked[::-1].argmax(axis=0).astype(float),
         }
 
-    figures = draws.stats.figures(0, screen)
+    figures = RunningStats(draws.accumulator, among, None).figures(0, screen)
     places = np.flatnonzero(figures["apart"] >= _FEWEST_APART)
     if not len(places := places[np.argsort(-figures["apart"][places], kind="stable")]):
         return places, range(0)
@@ -126,7 +132,7 @@ def _candidates(draws: DrawsSoFar, burn_in: int) -> tuple[Indices, range]:
     first, last = int(figures["first"][places].min()), int(figures["last"][places].max())
     margin = max(width, 8 * WINDOW)  # to take in the way there and back
     span = range(max(0, first * width - margin), min(draws.count, last * width + margin))
-    return draws.spec.watched[places], span
+    return among[places], span
 
 
 def _autocorrelation_time(kept: Array) -> float:

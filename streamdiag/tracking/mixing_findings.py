@@ -7,6 +7,7 @@ first quarter of the run is left out, since it may hold the way in.
 import math
 import re
 from collections import defaultdict
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -106,9 +107,16 @@ class _Sample:
         most = min(_MOST_COLUMNS, max(8, _SAMPLE_VALUES // (chains * length)))
         self.columns = unmixed[np.sort(np.argsort(turns, kind="stable")[:most])]
         self.values = draws.read(self.span, self.columns)
-        self.level, self.spread = _scores(self.values)
         self.members = group_members(self.spec.groups or range(chains))
         self.density = draws.read_density(self.span)
+
+    @cached_property
+    def scores(self) -> tuple[Movement, Movement]:
+        return _scores(self.values)
+
+    @property
+    def level(self) -> Movement:
+        return self.scores[0]
 
     def causes(self) -> list[Cause]:
         places, gaps, is_spread = self._places()
@@ -130,7 +138,8 @@ class _Sample:
         unit = units_for(np.abs(self.values).max(axis=(1, 2), keepdims=True))
         errors = _GAP_ERRORS + math.log(self.candidates) / 2
         places, gaps = Movement(self.values / unit).places(errors)
-        for scores in (self.level, self.spread):
+        is_new = np.zeros(len(gaps), np.bool_)
+        for scores in () if gaps.all() else self.scores:
             other_places, other_gaps = scores.places(errors)
             is_new = (gaps == 0) & (other_gaps > 0)
             places[is_new], gaps[is_new] = other_places[is_new], other_gaps[is_new]
@@ -246,7 +255,7 @@ class _Sample:
         if (drifts := left & goes_on).any():
             found.append(self._drift(drifts, direction, is_climbing))
         elif not found:
-            direction, goes_on = self.spread.trend(self.members, self.candidates)
+            direction, goes_on = self.scores[1].trend(self.members, self.candidates)
             if (widens := left & goes_on & (direction > 0) & ~wanders).any():
                 found.append(self._widening(widens))
         return found
