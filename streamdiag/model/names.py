@@ -5,6 +5,7 @@ Stan, R or a text file keeps the name that it has there: `beta[1,2]`.
 """
 
 import difflib
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -73,16 +74,29 @@ def folded(names: Sequence[str]) -> str:
         indices[variable, bool(element)].append(index)
     parts = []
     for (variable, is_array), own in indices.items():
-        numbers = sorted(int(index) for index in own if index.isascii() and index.isdigit())
         if not is_array:
             parts.append(variable)
-        elif len(own) == len(numbers) > 1 and numbers[-1] - numbers[0] == len(own) - 1:
-            parts.append(f"{variable}[{numbers[0]}..{numbers[-1]}]")
+        elif len(own) > 1 and (ranges := _ranges(own)):
+            parts.append(f"{variable}[{ranges}]")
         elif len(own) > 2:
             parts.append(f"{len(own):,} elements of {variable}")
         else:
             parts += [f"{variable}[{index}]" for index in own]
     return joined_by_and(parts)
+
+
+def _ranges(indices: list[str]) -> str:
+    """As `1..8` or `1..2,1..3`, if the indices are whole numbers that fill such a range."""
+    if not all(re.fullmatch(r"[0-9]+(, ?[0-9]+)*", index) for index in indices):
+        return ""
+    rows = [index.split(",") for index in indices]
+    if len(set(map(len, rows))) > 1:
+        return ""
+    axes = [sorted({*map(int, axis)}) for axis in zip(*rows, strict=True)]
+    if math.prod(axis[-1] - axis[0] + 1 for axis in axes) != len(indices):
+        return ""
+    separator = ", " if ", " in indices[0] else ","
+    return separator.join(f"{a[0]}..{a[-1]}" if len(a) > 1 else str(a[0]) for a in axes)
 
 
 def checked_names(names: Iterable[str]) -> tuple[str, ...]:

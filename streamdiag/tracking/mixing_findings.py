@@ -64,8 +64,8 @@ def mixing_causes(draws: DrawsSoFar, unmixed: Indices) -> list[Cause]:
 
 
 def _variable(name: str) -> str:
-    """`mu` for `mu[1]`, and for `mu1` or `mu.1` too."""
-    return re.sub(r"(\[.*\]|\(.*\)|[._]?\d+)$", "", name, flags=re.DOTALL)
+    """`mu` for `mu[1]`, and for `mu1`, `mu.1` or `mu_a` too."""
+    return re.sub(r"(\[.*\]|\(.*\)|[._]?\d+|[._][A-Za-z])$", "", name, flags=re.DOTALL)
 
 
 def _scores(values: Array) -> tuple[Movement, Movement]:
@@ -76,7 +76,7 @@ def _scores(values: Array) -> tuple[Movement, Movement]:
 
 def against(one: float, other: float) -> str:
     """Two values, with the digits that show their difference."""
-    spread = 5 * abs(one - other)
+    spread = 2 * abs(one - other)
     return f"{estimate(one, spread, 10)} against {estimate(other, spread, 10)}"
 
 
@@ -165,13 +165,12 @@ class _Sample:
         if chains:
             verb = "has" if len(chains) == 1 else "have"
             message = (
-                f"{chain_list(chains).capitalize()} {verb} the elements of {folded(names)} in "
+                f"{chain_list(chains).capitalize()} {verb} {folded(names)} in "
                 f"another order than {self._others(chains)}; sorted, all chains agree."
             )
         else:
             message = (
-                f"The elements of {folded(names)} swap places now and then within chains; "
-                "sorted, they mix well."
+                f"Within chains, {folded(names)} swap places now and then; sorted, they mix well."
             )
         remedy = (
             "The components' labels are arbitrary, so their means are meaningless. Order the "
@@ -272,11 +271,18 @@ class _Sample:
         related = self.level.correlations()
         np.fill_diagonal(related, 0)
         is_named = stretches < limit
-        is_named |= (np.abs(related[is_named]) > _TOGETHER).any(axis=0)
+        closest = np.nan_to_num(np.abs(related[is_named])).max(axis=0)
+        is_named |= (closest > _TOGETHER) | ((closest > 0.5) & (stretches < 3 * limit))
         names = self.draws.at_fault(self.columns[is_named])
         is_named &= np.isin(self.spec.named(self.columns), names)
         related = np.nan_to_num(related[is_named][:, is_named])
-        pair = np.unravel_index(np.abs(related).argmax(), related.shape)
+        # Elements of one variable moving together say less than two variables do.
+        variables = np.array([*map(_variable, names)])
+        is_across = (variables[:, None] != variables) & (np.abs(related) > _TOGETHER)
+        strength = (
+            np.abs(related) if not is_across.any() else np.where(is_across, np.abs(related), 0)
+        )
+        pair = np.unravel_index(strength.argmax(), related.shape)
         it = "it" if len(names) == 1 else "them"
         message = f"The chains wander in {folded(names)}, with no sign of a limit"
         remedy = (

@@ -96,6 +96,7 @@ def _location(draws: DrawsSoFar, found: Indices, start: int) -> tuple[list[str],
     least = -ndtri(_LOCATION_LEVEL / 2 / len(spec.watched)) / math.sqrt(12 * len(points))
     order = np.argsort(-np.abs(leans), kind="stable")
     order = order[np.abs(leans[order]) > max(least, 0.15, 0.85 * np.abs(leans).max())]
+    order = order[: max(1, (np.abs(leans[order]) > 0.25).sum())]  # the runners-up must be clear
     if not len(order):
         return [], "", False
     names, best = spec.named(spec.watched[places[order]]), order[0]

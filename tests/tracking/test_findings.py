@@ -454,6 +454,10 @@ def test_summary_names_the_same_cause_and_prints_it_first():
     ("names", "text"),
     [
         (["mu", *(f"theta[{index}]" for index in (3, 1, 2))], "mu and theta[1..3]"),
+        (
+            ["m[0, 1]", "m[1, 1]", "L[1,1]", "L[1,2]", "L[2,1]", "L[2,2]"],
+            "m[0..1, 1] and L[1..2,1..2]",
+        ),
         (["b[1]", "b[7]", "c"], "b[1], b[7] and c"),
         (["z[a, 1]", "z[a, 2]", "z[b, 1]"], "3 elements of z"),
         (["\x1b[2J"], "\\x1b[2J"),
