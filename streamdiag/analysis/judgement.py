@@ -10,6 +10,7 @@ import numpy as np
 from streamdiag.model.draws import Draws, Figures
 from streamdiag.model.errors import InputError
 from streamdiag.model.finding import Finding
+from streamdiag.model.names import UNJUDGED_DENSITY, log_density
 from streamdiag.model.rule import Rule
 from streamdiag.model.spec import INTERFACE, DrawSpec
 from streamdiag.model.text import diagnostic, listing, plural, printable, target
@@ -120,8 +121,16 @@ class KeptDraws:
 def _watched_alone(draws: Draws, spec: DrawSpec) -> tuple[Draws, DrawSpec]:
     if not len(left_out := np.setdiff1d(spec.parameters, spec.watched)):
         return draws, spec
+    density = log_density(draws.names)
     kept = np.setdiff1d(np.arange(len(draws.names)), left_out)
-    draws = replace(draws, values=draws.values[:, :, kept], names=tuple(spec.named(kept)))
+    names, values = tuple(spec.named(kept)), draws.values[:, :, kept]
+    if density and density[0] in left_out:  # the findings still need it, as a statistic
+        column, factor = density
+        names, values = (
+            (*names, UNJUDGED_DENSITY),
+            np.dstack([values, factor * draws.values[..., column]]),
+        )
+    draws = replace(draws, values=values, names=names)
     changed = {"names": draws.names, "rule": spec.rule.changed(ignore=())}
     return draws, DrawSpec.model_validate(spec.model_dump() | changed)
 

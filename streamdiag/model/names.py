@@ -31,8 +31,10 @@ ARVIZ_STATISTICS = {
     "tree_depth": "treedepth__",
     "n_steps": "n_leapfrog__",
 }
+UNJUDGED_DENSITY = "log_density__"
 # The factor that makes each a log density. Posteriors come first, and likelihoods stand in.
 LOG_DENSITIES = {
+    UNJUDGED_DENSITY: 1.0,
     **dict.fromkeys(("lp__", "lp", "logjoint", "log_density", "log_prob", "lnprob", "logp"), 1.0),
     **dict.fromkeys(("posterior", "Posterior", "joint", "post", "logpost", "log_posterior"), 1.0),
     **dict.fromkeys(("minuslogpost", "minusloglike__"), -1.0),

@@ -40,7 +40,9 @@ def joined_by_and(items: Sequence[str], most: int = 5) -> str:
 
 
 def chain_list(chains: Sequence[int]) -> str:
-    """Name some chains: "chain 2", "chains 0, 1 and 3"."""
+    """Name some chains: "chain 2", "chains 0, 1 and 3", "chains 8 to 15"."""
+    if len(chains) > 4 and chains[-1] - chains[0] == len(chains) - 1:
+        return f"chains {chains[0]} to {chains[-1]}"
     return f"chain{'' if len(chains) == 1 else 's'} {joined_by_and([*map(str, chains)], 8)}"
 
 

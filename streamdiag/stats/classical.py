@@ -241,6 +241,7 @@ class Dic(NamedTuple):
     dic: float
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def dic(deviance: Array) -> Dic:
     """From the deviance at each draw, pooled over chains."""
     if deviance.size < 2 or not np.isfinite(deviance).all():

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from streamdiag.model.draws import Indices
+from streamdiag.model.draws import Array, Indices
 from streamdiag.model.finding import NO_PROGRESS, Finding, gravest_first
 from streamdiag.model.names import folded
 from streamdiag.model.rule import Rule
@@ -41,27 +41,34 @@ class Diagnosis:
         if result and result.passed:
             start = result.burn_in
             return [*cautions(check, start), *self._of_sampler(start), check.heavy_tails(start)]
-        if not result and check.count < min(EARLIEST, check.spec.rule.min_draws):
-            return [
-                *faults.findings(check.spec, faults.non_finite(check.accumulator, check.spec, 0))
-            ]
+        spec, accumulator = check.spec, check.accumulator
+        if not result and check.count < min(EARLIEST, spec.rule.min_draws):
+            return [*faults.findings(spec, faults.non_finite(accumulator, spec, 0))]
         start = result.burn_in if result else self._chosen_burn_in()
-        found: list[Finding | None] = [diverging := sampler_findings.divergences(check, start)]
-        found += self._of_sampler(start)
-        is_ready = bool(result) or check.count >= USUAL_LENGTH
-        if is_ready:
-            window = start if result else energy_start(check, start)
-            found.append(sampler_findings.low_energy(check, window))
-        blockers = faults.chain_faults(check.accumulator, check.spec)
-        blockers += faults.non_finite(check.accumulator, check.spec, start)
-        found += (broken := faults.findings(check.spec, blockers))
+        blockers = faults.chain_faults(accumulator, spec) + faults.non_finite(
+            accumulator, spec, start
+        )
+        broken = faults.findings(spec, blockers)
         self.final_from |= {f.kind: SURE_FROM for f in broken if f.kind != "duplicate"}
+        is_ready = bool(result) or check.count >= USUAL_LENGTH
+        window = start if result else energy_start(check, start)
+        energy = sampler_findings.low_energy(check, window) if is_ready else None
         # A chain that stands still, or a copy, would explain any disagreement.
-        if is_ready and all(finding.kind == "non_finite" for finding in broken):
-            # Where divergences gather, they are why the chains are slow.
-            is_explained = bool(broken or (diverging and diverging.parameters))
-            found += self._of_mixing(start, with_forecast=not is_explained)
-        return found
+        can_compare = is_ready and all(finding.kind == "non_finite" for finding in broken)
+        mixing = [*filter(None, self._of_mixing(start))] if can_compare else []
+        depth, lagging = self._of_sampler(start)
+
+        # One cause gives one finding.
+        wanders = any(finding.kind == "unidentified" for finding in mixing)
+        diverging = sampler_findings.divergences(check, start, locate=not wanders)
+        if wanders:
+            remedy = "That follows from the wandering, so mend that first."
+            depth, lagging = depth and depth.model_copy(update={"remedy": remedy}), None
+        neck = set(diverging.parameters if diverging else ())
+        if broken or neck:
+            mixing = [finding for finding in mixing if finding.kind != "slow_mixing"]
+        mixing = [f for f in mixing if f.kind != "lost_mode" or neck.isdisjoint(f.parameters)]
+        return [*broken, *mixing, diverging, energy, depth, lagging]
 
     def _chosen_burn_in(self) -> int:
         """Choosing takes a pass over all blocks, which the rule makes from `min_draws` on."""
@@ -77,7 +84,7 @@ class Diagnosis:
             sampler_findings.slow_chain(check, start),
         ]
 
-    def _of_mixing(self, start: int, *, with_forecast: bool) -> list[Finding | None]:
+    def _of_mixing(self, start: int) -> list[Finding | None]:
         check = self._check
         unmixed = unmixed_columns(check)
         if not (len(unmixed) or self._result):
@@ -97,7 +104,7 @@ class Diagnosis:
             return [lost, *(cause.finding for cause in causes)]
         # A way in that may not be over would inflate a forecast.
         is_settling = not self._result and is_clear and 2 * start >= check.count
-        slow = self._slow_mixing(start) if with_forecast and not is_settling else None
+        slow = None if is_settling else self._slow_mixing(start)
         # Chains that have not mixed give no fair sample of a tail.
         is_fair = not (is_settling or (slow and (slow.value or 0) > 3 * check.count))
         heavy = check.heavy_tails(start) if is_fair else None
@@ -108,7 +115,7 @@ class Diagnosis:
 
     def _slow_mixing(self, start: int) -> Finding | None:
         check, result, spec = self._check, self._result, self._check.spec
-        if check.count - start < FEWEST_BLOCKS:
+        if check.count < EARLIEST:
             return None
         figures = check.stats.figures(check.first_block(start), mixing_figures)
         factors, columns = length_factor(figures["ess"], figures["rhat"], spec), spec.watched
@@ -125,7 +132,8 @@ class Diagnosis:
         elif needed <= usual:  # the run is merely short
             return None
         order = np.argsort(-np.nan_to_num(factors), kind="stable")[:_MOST_SLOW]
-        names = check.at_fault(columns[order[factors[order] > max(1, np.nanmax(factors) / 4)]])
+        worst = order[factors[order] > max(1, np.nanmax(factors) / 4)]
+        names = check.at_fault(np.sort(columns[worst]))
         most = spec.rule.max_draws
         remedy = "Sample for longer, or reparameterise so that the sampler moves more freely."
         if most is not None and needed > most:
@@ -166,8 +174,8 @@ def draws_needed(check: RuleCheck, burn_in: int, factor: float) -> int:
 
 
 def _shortfalls(
-    result: CheckResult, check: RuleCheck, columns: Indices, estimates: np.ndarray
-) -> tuple[Indices, np.ndarray]:
+    result: CheckResult, check: RuleCheck, columns: Indices, estimates: Array
+) -> tuple[Indices, Array]:
     """The columns that miss a threshold, and how many times its length each needs.
 
     A transient inflates the figures of the whole range, so after one the estimates are used.

@@ -14,7 +14,7 @@ import numpy as np
 
 from streamdiag.model.draws import Array, Figures, Indices, Mask
 from streamdiag.model.finding import Finding
-from streamdiag.model.names import folded
+from streamdiag.model.names import folded, is_log_density
 from streamdiag.model.text import chain_list, estimate, printable
 from streamdiag.stats.blocks import Blocks
 from streamdiag.stats.degenerate import units_for
@@ -125,12 +125,16 @@ class _Sample:
         is_switched = np.isin(self.columns, switched)
         found = []
         if len(switched):
-            found.append(self._label_switching(switched, places[is_switched & apart]))
             # What follows the labels without being a vector, such as a weight, is no other cause.
-            apart &= self._density_gap(_minority(places[apart], self.density)) != 0
+            is_level = not self._density_gap(_minority(places[apart], self.density))
+            followers = self.columns[apart & ~is_switched] if is_level else switched[:0]
+            found.append(self._label_switching(switched, places[is_switched & apart], followers))
+            apart &= not is_level
         if apart.any():
             found.append(self._separate_modes(apart, places, gaps, is_spread))
-        left = ~is_switched & (gaps == 0)
+        variables = {*map(_variable, self.spec.named(switched))}
+        is_related = [_variable(name) in variables for name in self.spec.named(self.columns)]
+        left = ~np.array(is_related) & (gaps == 0)
         return found + (self._moving(left) if left.any() else [])
 
     def _places(self) -> tuple[Indices, Array, Mask]:
@@ -147,7 +151,7 @@ class _Sample:
 
     def _switched(self) -> Indices:
         """The elements of each variable whose chains agree once every draw of it is sorted."""
-        found: list[int] = []
+        found: dict[bool, list[int]] = {False: [], True: []}
         for name in dict.fromkeys(map(_variable, self.spec.named(self.columns))):
             if not 2 <= len(elements := np.array(self.variables[name])) <= _MOST_ELEMENTS:
                 continue
@@ -157,10 +161,11 @@ class _Sample:
             halves = after.draws.reshape(len(elements), 2 * self.spec.chains, -1)
             agreement = rhat(halves.mean(axis=2).T, halves.var(axis=2).T, halves.shape[2])
             if (is_slow & (before.slow_share > 0.25)).sum() >= 2 and not (agreement > 1.1).any():
-                found += sorted(elements[is_slow].tolist())
-        return np.array(found, np.intp)
+                found[bool((values == values.round()).all())] += elements[is_slow].tolist()
+        # Whole numbers are likely allocations, which only follow the components.
+        return np.sort(np.array(found[False] or found[True], np.intp))
 
-    def _label_switching(self, columns: Indices, places: Indices) -> Cause:
+    def _label_switching(self, columns: Indices, places: Indices, followers: Indices) -> Cause:
         names, chains = self.spec.named(columns), _minority(places, None)
         if chains:
             verb = "has" if len(chains) == 1 else "have"
@@ -172,6 +177,8 @@ class _Sample:
             message = (
                 f"Within chains, {folded(names)} swap places now and then; sorted, they mix well."
             )
+        if others := [n for n in self.spec.named(np.sort(followers)) if not is_log_density(n)]:
+            message += f" The same chains differ in {folded(others)}."
         remedy = (
             "The components' labels are arbitrary, so their means are meaningless. Order the "
             "components in the model, or judge only quantities that no label affects."
@@ -208,6 +215,7 @@ class _Sample:
             figures = against(float(np.median(own)), float(np.median(others)))
         if len(names) > 1:
             figures = f"{printable(names[0])}: {figures}"
+        names = self.draws.at_fault(np.sort(self.columns[apart]))
         one = len(chains) == 1
         message = (
             f"{chain_list(chains).capitalize()} {'sits' if one else 'sit'} apart from "
@@ -248,9 +256,12 @@ class _Sample:
         is_climbing = self._is_climbing()
         found = []
         if stretches.min() < strict / (1 if self.draws.count >= SURE_FROM else 2):
+            # Beside a clear case, less evidence is enough.
+            is_named = left & (direction == 0) & self.level.diffuses
+            is_named &= self.level.late_stretches < 1.5 * limit
             if not is_climbing:
-                found.append(self._unidentified(stretches, limit))
-            left &= stretches >= limit
+                found.append(self._unidentified(is_named, float(stretches.min())))
+            left &= ~is_named
         if (drifts := left & goes_on).any():
             found.append(self._drift(drifts, direction, is_climbing))
         elif not found:
@@ -267,21 +278,18 @@ class _Sample:
         noise = self.density.reshape(self.spec.chains, BLOCKS, -1).std(axis=2).mean(axis=1)
         return bool(((last > middle + noise) & (last > first + 5 + 2 * noise)).any())
 
-    def _unidentified(self, stretches: Array, limit: float) -> Cause:
-        related = self.level.correlations()
+    def _unidentified(self, is_named: Mask, fewest: float) -> Cause:
+        related = np.nan_to_num(self.level.correlations())
         np.fill_diagonal(related, 0)
-        is_named = stretches < limit
-        closest = np.nan_to_num(np.abs(related[is_named])).max(axis=0)
-        is_named |= (closest > _TOGETHER) | ((closest > 0.5) & (stretches < 3 * limit))
-        names = self.draws.at_fault(self.columns[is_named])
-        is_named &= np.isin(self.spec.named(self.columns), names)
-        related = np.nan_to_num(related[is_named][:, is_named])
+        is_named = is_named | (np.abs(related[is_named]) > _TOGETHER).any(axis=0)
+        names = self.draws.at_fault(np.sort(self.columns[is_named]))
+        sampled = self.spec.named(self.columns)
+        places = [sampled.index(name) for name in names]
+        related = related[places][:, places]
         # Elements of one variable moving together say less than two variables do.
         variables = np.array([*map(_variable, names)])
         is_across = (variables[:, None] != variables) & (np.abs(related) > _TOGETHER)
-        strength = (
-            np.abs(related) if not is_across.any() else np.where(is_across, np.abs(related), 0)
-        )
+        strength = np.where(is_across | ~is_across.any(), np.abs(related), 0)
         pair = np.unravel_index(strength.argmax(), related.shape)
         it = "it" if len(names) == 1 else "them"
         message = f"The chains wander in {folded(names)}, with no sign of a limit"
@@ -297,7 +305,6 @@ class _Sample:
                 "Only a combination of them seems to be identified. Fix one, add a proper prior "
                 "or a constraint, or sample that combination instead."
             )
-        fewest = float(stretches.min())
         finding = Finding(
             kind="unidentified",
             message=f"{message}.",

@@ -34,7 +34,7 @@ def counted_from(draws: DrawsSoFar, burn_in: int) -> int:
     return burn_in if burn_in and draws.stats.burn_in()[1] else 0
 
 
-def divergences(draws: DrawsSoFar, burn_in: int) -> Finding | None:
+def divergences(draws: DrawsSoFar, burn_in: int, *, locate: bool = True) -> Finding | None:
     if not draws.divergent().size:
         return None
     start = counted_from(draws, burn_in)
@@ -51,13 +51,14 @@ def divergences(draws: DrawsSoFar, burn_in: int) -> Finding | None:
     )
     if alone:
         message += f", {by_chain.max():,} of them in {chain_list(alone)}"
-    names, place, is_low = _location(draws, found, start)
+    names, place, is_low = _location(draws, found, start) if locate else ([], "", False)
     if names:
         message += f". They gather {place}"
     if is_low:
         remedy = (
-            f"The draws may be biased. If {printable(names[0])} is a scale, this is a funnel: give "
-            "what depends on it a non-centred form. Otherwise raise the target acceptance rate."
+            f"The draws may be biased. If {printable(names[0])} is a scale or its log, this is a "
+            "funnel: give what depends on it a non-centred form. Otherwise raise the target "
+            "acceptance rate."
         )
     return Finding(
         kind="divergences",
@@ -71,7 +72,7 @@ def divergences(draws: DrawsSoFar, burn_in: int) -> Finding | None:
 
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
 def _location(draws: DrawsSoFar, found: Indices, start: int) -> tuple[list[str], str, bool]:
-    """The parameters at an end of whose range divergences gather, where, and if it is near 0."""
+    """The parameters at an end of whose range divergences gather, where, and if at the low end."""
     spec = draws.spec
     _, visits = np.unique(found[1] // _SEPARATE * spec.chains + found[0], return_index=True)
     if len(visits) < _FEWEST_LOCATED:
@@ -96,7 +97,7 @@ def _location(draws: DrawsSoFar, found: Indices, start: int) -> tuple[list[str],
     least = -ndtri(_LOCATION_LEVEL / 2 / len(spec.watched)) / math.sqrt(12 * len(points))
     order = np.argsort(-np.abs(leans), kind="stable")
     order = order[np.abs(leans[order]) > max(least, 0.15, 0.85 * np.abs(leans).max())]
-    order = order[: max(1, (np.abs(leans[order]) > 0.25).sum())]  # the runners-up must be clear
+    order = order[: max(1, (np.abs(leans[order]) > 0.3).sum())]  # the runners-up must be clear
     if not len(order):
         return [], "", False
     names, best = spec.named(spec.watched[places[order]]), order[0]
@@ -108,7 +109,8 @@ def _location(draws: DrawsSoFar, found: Indices, start: int) -> tuple[list[str],
         f"where {printable(names[0])} is {end} (median {estimate(typical, 10 * spread, 10)}, "
         f"against {estimate(usual, 10 * spread, 10)} in all draws)"
     )
-    return names, f"{place}, and at an end of {folded(names[1:])}" if names[1:] else place, is_small
+    also = f", and at an end of {folded(names[1:])}" if names[1:] else ""
+    return names, place + also, bool(leans[best] < 0)
 
 
 def _shares(ordered: Array, points: Array) -> Array:
@@ -188,7 +190,8 @@ def lagging(figures: Array, what: str, *, is_low: bool) -> Finding | None:
     return Finding(
         kind="slow_chain",
         message=f"{chain_list(chains).capitalize()} {'has' if len(chains) == 1 else 'have'} "
-        f"{what.format(f'{figures[worst]:.3g}')}, against {usual:.3g} in the others.",
+        f"{what.format(f'{figures[worst]:.3g}')}, against {usual:.3g} in the others"
+        f"{f', at worst (chain {worst})' if len(chains) > 1 else ''}.",
         remedy="The run waits for its slowest chain. Start again from other initial values, or "
         "lengthen the warm-up.",
         chains=chains,

@@ -277,6 +277,13 @@ def test_a_trap_or_a_frozen_start_may_be_dropped():
     assert (replay(run).status, replay(run).findings) == ("converged", [])
 
 
+def test_a_log_density_that_is_not_judged_still_tells_a_trap():
+    run, rule = visit(0, 1, slice(700), -30), sd.Rule(only="a")
+    assert replay(run, rule).status == "converged"
+    result = summary(run, rule=rule)
+    assert (result.names, result.judgement.status) == (("a",), "converged")
+
+
 def test_metropolis_from_far_away_has_no_lost_mode():
     rng = np.random.default_rng(0)
     point, path = 100 * rng.standard_normal((40, 3)), []
