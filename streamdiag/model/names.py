@@ -7,6 +7,7 @@ Stan, R or a text file keeps the name that it has there: `beta[1,2]`.
 import difflib
 import math
 import re
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -231,6 +232,26 @@ def matcher(patterns: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"(?:{'|'.join(choices) or '(?!)'}){_PARTS}")
 
 
+def matches(patterns: Sequence[str], names: Sequence[str]) -> list[list[int]]:
+    """For each pattern, the places of the names that it matches.
+
+    A pattern is tried only on names that hold its plain text, so that long lists stay quick.
+    """
+    places = sorted(range(len(names)), key=(texts := list(map(compact, names))).__getitem__)
+    ordered, found = [texts[place] for place in places], []
+    for pattern in map(compact, patterns):
+        # Without a last bracket, since `z[1]` also means `z[1,real]`.
+        head, *parts = re.split(r"[*?]", pattern.removesuffix("]"))
+        first, part = bisect_left(ordered, head), max(parts, key=len, default="")
+        last = bisect_right(ordered, head, first, key=lambda text: text[: len(head)])
+        likely = [places[at] for at in range(first, last) if part in ordered[at]]
+        if [texts[place] for place in likely] != [pattern]:  # compiling one takes a millisecond
+            match = matcher([pattern]).match
+            likely = [place for place in likely if match(names[place])]
+        found.append(likely)
+    return found
+
+
 def compact(name: str) -> str:
     """Without the spaces after commas, which never matter in what a user types."""
     return re.sub(", +", ",", name) if ", " in name else name
@@ -275,8 +296,7 @@ def columns_matching(names: Sequence[str], patterns: Iterable[str]) -> set[int]:
     known = set(map(compact, names))
     for given in patterns:
         for pattern in [given] if compact(given) in known else split_names(given) or [given]:
-            matches = matcher([pattern]).match
-            if not (found := {column for column, name in enumerate(names) if matches(name)}):
+            if not (found := set(matches([pattern], names)[0])):
                 raise InputError(f"{pattern!r} matches no parameter. {suggestion(pattern, names)}")
             chosen |= found
     return chosen

@@ -16,7 +16,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from streamdiag.model.draws import Indices
 from streamdiag.model.errors import InputError
-from streamdiag.model.names import checked_names, is_parameter, matcher, suggestion
+from streamdiag.model.names import checked_names, is_parameter, matches, suggestion
 from streamdiag.model.record import (
     LONGEST_NAME,
     MOST_CHAINS,
@@ -81,10 +81,11 @@ class DrawSpec(Record):
         """The columns that the rule judges."""
         if not (self.rule.only or self.rule.ignore):
             return self.parameters
-        only, ignore = matcher(self.rule.only or ["*"]), matcher(self.rule.ignore)
-        named = [(column, self.names[column]) for column in self.parameters.tolist()]
-        chosen = [column for column, name in named if only.match(name) and not ignore.match(name)]
-        return np.array(chosen, np.intp)
+        chosen = np.full(len(self.parameters), not self.rule.only)
+        for setting in ("only", "ignore"):
+            for places in self._matches(setting):
+                chosen[places] = setting == "only"
+        return np.extract(chosen, self.parameters)
 
     @cached_property
     def _statistics(self) -> dict[str, int]:
@@ -129,11 +130,15 @@ class DrawSpec(Record):
 
     def warnings(self) -> list[str]:
         """Settings that have no effect, and so are likely mistakes."""
-        return [self._unmatched("ignore", pattern) for pattern in self._idle(self.rule.ignore)]
+        return [self._unmatched("ignore", pattern) for pattern in self._idle("ignore")]
 
-    def _idle(self, patterns: tuple[str, ...]) -> list[str]:
-        names = self.named(self.parameters) if patterns else []
-        return [pattern for pattern in patterns if not any(map(matcher([pattern]).match, names))]
+    def _matches(self, setting: str) -> list[list[int]]:
+        patterns = getattr(self.rule, setting)
+        return matches(patterns, self.named(self.parameters)) if patterns else []
+
+    def _idle(self, setting: str) -> list[str]:
+        found = zip(getattr(self.rule, setting), self._matches(setting), strict=True)
+        return [pattern for pattern, places in found if not places]
 
     def _unmatched(self, setting: str, pattern: str) -> str:
         remedy = suggestion(pattern, self.named(self.parameters))
@@ -147,7 +152,7 @@ class DrawSpec(Record):
                 f"There are only sampler statistics ({listing(self.names)}), whose names end in "
                 "'__'. Add a parameter."
             )
-        for pattern in self._idle(self.rule.only):
+        for pattern in self._idle("only"):
             raise ValueError(self._unmatched("only", pattern))
         if not len(self.watched):
             raise ValueError("No parameter is left to judge: all are ignored. Ignore fewer.")

@@ -12,7 +12,15 @@ from streamdiag.model.verdict import Blocker, Status, Verdict
 State = Literal["waiting", "warmup", "sampling", "idle", "abandoned", "newer", "damaged"] | Status
 Phase = Literal["waiting", "warmup", "sampling", "silent", "failed", "closed"]
 # The conditions of blockers that no figure or finding shows.
-OUTSIDE_THE_DRAWS = ("monitor", "disk_full", "silent", "never_started", "max_time")
+OUTSIDE_THE_DRAWS = (
+    "monitor",
+    "disk_full",
+    "silent",
+    "never_started",
+    "max_time",
+    "chain_failed",
+    "abandoned",
+)
 
 
 class Condition(Record):

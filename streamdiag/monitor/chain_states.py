@@ -1,17 +1,14 @@
-"""What each chain has sent, who writes it, and whether it has gone quiet."""
+"""What each chain has sent, who writes it, and whether its sampler has reported an error."""
 
-from collections.abc import Iterator
+import time
 from dataclasses import dataclass, field
 
-from streamdiag.model.events import ChainClosed, ChainStarted, Event, Trouble
-from streamdiag.model.spec import RunSpec
-from streamdiag.model.text import duration, plural
+from streamdiag.model.events import ChainClosed, ChainStarted, Event, Rejoined, Trouble
+from streamdiag.model.text import plural, printable
 from streamdiag.store.folder import ChainFiles, Journal
 from streamdiag.wire.messages import Push, Refusal
 
 _RATE_SECONDS, _RATE_DRAWS = 10.0, 10  # the least that a speed is measured over
-_LONGER_THAN_USUAL = 5  # times the chain's longest pause so far
-_SOONER_WHEN_AHEAD = 0.2  # of the patience, once another chain has the draws for a verdict
 
 
 @dataclass
@@ -19,8 +16,13 @@ class ChainState:
     draws: int
     warmup: int
     last_grew: float  # or when the run was loaded
+    loaded_at: float = 0.0
+    began: float | None = None  # when its first draws came, if that was since then
     closed: bool = False
     writer: str | None = None
+    sampler: bytes | None = None  # the routing id of that writer's sockets, if it chose one
+    failure: Trouble | None = None  # the error that its sampler reported, until it rejoins
+    failed_at: float = 0.0
     displaced: set[str] = field(default_factory=set)
     longest_pause: float = 0.0
     _marks: list[tuple[float, int]] = field(default_factory=list)
@@ -46,6 +48,8 @@ class ChainState:
     def grow(self, rows: int, warmup: bool, now: float) -> None:
         if self._marks:
             self.longest_pause = max(self.longest_pause, now - self.last_grew)
+        if not self.total:
+            self.began = now
         self.last_grew = now
         if warmup:
             self.warmup += rows
@@ -65,22 +69,33 @@ class ChainStates:
 
     def __init__(self, chains: int, files: ChainFiles, journal: Journal, now: float) -> None:
         self.chains = [
-            ChainState(files.length(chain, False), files.length(chain, True), now)
+            ChainState(files.length(chain, False), files.length(chain, True), now, now)
             for chain in range(chains)
         ]
         self._closed_at: dict[int, int] = {}
         self.cap: int | None = None  # the length of the shortest closed chain
+        self.rows = sum(state.total for state in self.chains)
+        self._reported: set[tuple[str, int, int, bool]] = set()  # errors, which a resend repeats
         self._files = files
         self._journal = journal
         for event in journal.events:
             if isinstance(event, ChainClosed) and event.chain < chains:
                 self._close(event.chain, event.draws)
+            elif isinstance(event, Trouble) and event.kind == "chain_failed":
+                for state in self.chains[event.chain :][:1]:
+                    state.failure, state.failed_at = event, now - max(0, time.time() - event.time)
+            elif isinstance(event, Rejoined) and event.chain is not None:
+                for state in self.chains[event.chain :][:1]:
+                    state.failure = None
 
     def counts(self) -> list[int]:
         return [state.draws for state in self.chains]
 
-    def record(self, push: Push, payload: memoryview, now: float) -> None:
-        """Store a batch. A refused one may be stored in part, which its repeat then overlaps."""
+    def record(self, push: Push, payload: memoryview, now: float) -> bool:
+        """Store a batch, and return whether a chain has failed or rejoined.
+
+        A refused one may be stored in part, which its repeat then overlaps.
+        """
         each = push.rows * self._files.row_bytes
         if push.chain + push.chains > len(self.chains):
             last = len(self.chains) - 1
@@ -99,6 +114,7 @@ class ChainStates:
         finally:
             if events:
                 self._journal.add(events)
+        return any(isinstance(event, Trouble | Rejoined) for event in events)
 
     def _record_chain(
         self, chain: int, push: Push, rows: memoryview, now: float, events: list[Event]
@@ -113,25 +129,46 @@ class ChainStates:
                 f"Go on from draw {stored:,} or earlier.",
             )
         if state.writer not in (None, push.writer):
-            if push.close and not push.rows:
-                return  # a handle that was passed on; the chain is no longer its to close
+            if (push.close or push.error) and not push.rows:
+                return  # a handle that was passed on; the chain is no longer its to end
             self._check_takeover(chain, push)
         repeated = min(push.rows, stored - push.start)
         if repeated:
             self._check_repeat(chain, push, rows[: repeated * self._files.row_bytes], repeated)
         if state.writer not in (None, push.writer):
             state.displaced.add(state.writer)
-        state.writer = push.writer
+        is_new_writer = state.writer != push.writer and not push.error
+        if push.rows or not push.error:  # a sampler that failed before any draw may just be rerun
+            state.writer = push.writer
         if fresh := push.rows - repeated:
             self._check_open(chain, push, stored + fresh)
             self._files.append(chain, push.warmup, stored, rows[repeated * self._files.row_bytes :])
             if not state.total:
                 events.append(chain_started(chain))
             state.grow(fresh, push.warmup, now)
+            self.rows += fresh
+        if state.failure and (fresh or push.close or is_new_writer):
+            state.failure = None
+            events.append(Rejoined(chain=chain, message=f"Chain {chain} has rejoined."))
+        if push.error and chain == push.chain and not state.closed:
+            self._fail(push, now, events)
         if push.close and not state.closed:
             self._close(chain, state.draws)
             message = f"Chain {chain} closed with {state.draws:,} draws."
             events.append(ChainClosed(chain=chain, draws=state.draws, message=message))
+
+    def _fail(self, push: Push, now: float, events: list[Event]) -> None:
+        """Chains that share a sampler have one failure, under the first of them."""
+        if (report := (push.writer, push.chain, push.start, push.warmup)) in self._reported:
+            return
+        self._reported.add(report)
+        state, error = self.chains[push.chain], printable(push.error or "").rstrip(".")
+        message = f"Chain {push.chain} failed after {plural(state.draws, 'draw')}: {error}."
+        state.failure = Trouble(
+            kind="chain_failed", chain=push.chain, draws=state.draws, message=message
+        )
+        state.failed_at = now
+        events.append(state.failure)
 
     def _close(self, chain: int, draws: int) -> None:
         self.chains[chain].closed = True
@@ -166,59 +203,3 @@ class ChainStates:
                 f"Chain {chain} was closed at {self._closed_at[chain]:,} draws and takes no more. "
                 "Start a new run.",
             )
-
-
-def _hint(spec: RunSpec) -> str:
-    """What to do about a chain that has not started."""
-    if spec.sequential:
-        return "Check its sampler."
-    setting = spec.setting("sequential", True)
-    if spec.interface == "command":
-        return f"If the chains run one after another, start them together, or pipe with {setting}."
-    return f"If the chains run one after another, start the run with {setting}."
-
-
-class QuietChains:
-    """Chains that never start or that go quiet. These troubles depend on the clock."""
-
-    def __init__(self, spec: RunSpec, chains: list[ChainState], patience: float) -> None:
-        self.troubles: dict[int, Trouble] = {}
-        self._spec, self._chains, self._patience = spec, chains, patience
-        self._first_draw: float | None = None
-
-    @property
-    def notice(self) -> str | None:
-        """Words for the samplers that are running, which will otherwise run for ever."""
-        absent = (t.message for t in self.troubles.values() if t.kind == "never_started")
-        return next(absent, None)
-
-    def check(self, now: float, limit: int | None) -> list[Trouble]:
-        """Bring `troubles` up to date, and return the new ones."""
-        before, self.troubles = self.troubles, dict(self._find(now, limit))
-        return [trouble for chain, trouble in self.troubles.items() if chain not in before]
-
-    def _find(self, now: float, limit: int | None) -> Iterator[tuple[int, Trouble]]:
-        overdue = self._start_is_overdue(now, limit)
-        hint = _hint(self._spec)
-        for chain, state in enumerate(self._chains):
-            if state.finished(limit):
-                continue
-            pause, usual = now - state.last_grew, _LONGER_THAN_USUAL * state.longest_pause
-            if overdue and not state.total:
-                text = f"Chain {chain} has not started, and no verdict can come without it. {hint}"
-                yield chain, Trouble(kind="never_started", chain=chain, draws=0, message=text)
-            elif state.total and pause > max(self._patience, usual):
-                text = f"Chain {chain} has been silent for {duration(pause)}. Check its sampler."
-                yield chain, Trouble(kind="silent", chain=chain, draws=state.total, message=text)
-
-    def _start_is_overdue(self, now: float, limit: int | None) -> bool:
-        started = [state for state in self._chains if state.total]
-        if not started:
-            return False
-        if self._spec.sequential:  # a later chain is only due once the earlier ones have finished
-            waited = now - max(state.last_grew for state in started)
-            return waited > self._patience and all(state.finished(limit) for state in started)
-        if self._first_draw is None:
-            self._first_draw = now
-        ahead = max(state.draws for state in started) >= self._spec.rule.min_draws
-        return now - self._first_draw > self._patience * (_SOONER_WHEN_AHEAD if ahead else 1)

@@ -6,25 +6,37 @@ tried again until it succeeds:
 1. a tracking job returns it, and it is held in memory;
 2. a sync that began after that has put its draws on the disk, and its event is written;
 3. a sync that began after that has put its event on the disk, and it is published.
+
+An unfinished run with no sampler and no work left is put to rest: the monitor gives up its lock,
+and loads it afresh when a sampler comes.
 """
 
 import contextlib
 import logging
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from streamdiag.model.events import Event, RunStarted, VerdictReached
+from streamdiag.model.events import Abandoned, Event, Rejoined, RunStarted, Trouble, VerdictReached
+from streamdiag.model.spec import RunSpec
 from streamdiag.model.text import duration, plural, printable
 from streamdiag.model.verdict import MOST_BLOCKERS, Blocker, Status, Verdict
-from streamdiag.monitor.chain_states import ChainStates, QuietChains, chain_started
+from streamdiag.monitor.chain_states import ChainStates, chain_started
 from streamdiag.monitor.latest_draws import LatestDraws
-from streamdiag.monitor.sockets import Peer
-from streamdiag.monitor.workers import RunFigures, TrackingJob, TrackingResult, Workers
+from streamdiag.monitor.presence import MissingChains, Samplers, SavedSamplers
+from streamdiag.monitor.sockets import Listener, Peer
+from streamdiag.monitor.workers import (
+    TRACKER_CACHE,
+    RunFigures,
+    TrackingJob,
+    TrackingResult,
+    Workers,
+)
 from streamdiag.stats.checkpoints import next_checkpoint
 from streamdiag.store.folder import ChainFiles, Journal, RunFolder, Unsynced
-from streamdiag.wire.messages import Ack, Refusal
+from streamdiag.wire.messages import Ack, Push, Refusal
 
 if TYPE_CHECKING:
     from streamdiag.tracking.tracker import Tracker
@@ -36,6 +48,17 @@ _SYNC_SECONDS = 5.0
 _EARLY_SYNC_BYTES = 16 << 20  # leaves little for the sync that a verdict waits on
 _SYNC_RETRY_SECONDS = 1.0
 _TRACKING_RETRY_SECONDS = 30.0
+_NO_ROWS = memoryview(b"")
+_SUSPENDED_SECONDS = 2.0  # between two ticks
+_IMMINENT_SECONDS = 60.0  # a run that the clock ends this soon is not called abandoned first
+
+
+class Service(NamedTuple):
+    """What the monitor gives all its runs."""
+
+    workers: Workers
+    listeners: Sequence[Listener]
+    patience: float  # seconds before a chain is called silent, or a run abandoned
 
 
 class Ending(NamedTuple):
@@ -48,24 +71,45 @@ class Ending(NamedTuple):
 
 
 class ServedRun:
-    def __init__(self, folder: RunFolder, workers: Workers, patience: float, adopt: bool) -> None:
-        """Load a run. An unfinished one is judged here if `adopt` and no other monitor has it."""
-        self.folder = folder
-        self.label, self.spec = folder.label(), folder.spec()
-        self.loaded_at = self.asked_at = now = time.monotonic()
+    def __init__(
+        self,
+        folder: RunFolder,
+        service: Service,
+        *,
+        adopt: bool,
+        unheard_since: float | None = None,
+        spec: RunSpec | None = None,
+    ) -> None:
+        """Load a run, on any thread. An unfinished one is judged here if `adopt` and no other
+        monitor has it. `spec`, if it is known already, spares checking it again.
+        """
+        self.folder, self.label, workers = folder, folder.label(), service.workers
+        folder.check_format(self.label)
+        self.spec = spec or folder.spec()
+        self.loaded_at = self.asked_at = self._ticked_at = now = time.monotonic()
         self.owned = adopt and folder.lock()  # first, or the files could grow after they are read
+        self.locked_out = adopt and not self.owned
         try:
             self.journal = Journal(folder)
+            if not self.journal.verdict:
+                folder.check_settings()
             self.files = ChainFiles(folder, len(self.spec.names))
             self.states = ChainStates(self.spec.chains, self.files, self.journal, now)
         except BaseException:
             folder.unlock()
             raise
-        self.quiet = QuietChains(self.spec, self.states.chains, patience)
+        chains, patience = self.states.chains, service.patience
+        saved = folder.load_record("samplers", SavedSamplers) or SavedSamplers()
+        self._born = now - max(0.0, time.time() - self.label.started)
+        self.samplers = Samplers(chains, service.listeners, saved, patience, unheard_since or now)
+        self.quiet = MissingChains(self.spec, chains, self.samplers, patience, self._born)
+        self._abandoned = _abandonment(self.journal.events)
+        if self._abandoned:
+            self.quiet.excuse()
+        self.resting = self.unloaded = False
         self.latest = LatestDraws(self.spec, self.files, self.states.chains, workers)
         self.figures = RunFigures.load(folder, finished=bool(self.verdict))
         self.has_final_figures = bool(self.verdict and self.verdict.draws == self.figures.draws)
-        self.samplers: dict[Peer, float] = {}  # whom to tell of a stop, and when each last called
         self.ending: Ending | None = None
         self.decided = bool(self.verdict or self.journal.unsynced_verdict)  # published or not
         self.disk_full = False
@@ -74,13 +118,13 @@ class ServedRun:
         self.bytes_since_sync = 0
         self._workers = workers
         self._tracker: Tracker | None = None  # None while a job has it
-        self._tracking = self._syncing = self._unloaded = False
+        self._tracking = self._syncing = self._figures_are_saved = False
         self._tracked: tuple[int, ...] | None = (0,)  # the counts judged; None if partway
         self._release: int | None = None  # the length that the first of sequential chains has set
         self._held: tuple[Event, ...] = ()  # a verdict's events, until its draws are synced
         self._sync_error: BaseException | None = None
         self._synced_at = self._refresh_at = self._retry_tracking_at = now
-        self._announced = (False, self.limit)
+        self._announced = self._news()
         self._grace_until = now + _RESEND_GRACE if self.journal.events else now
         if self.verdict:
             folder.unlock()
@@ -89,8 +133,9 @@ class ServedRun:
             self.journal.recover()
             # A crash may have come between a chain's first draw and its event.
             begun = [chain for chain, state in enumerate(self.states.chains) if state.total]
-            chains = plural(self.spec.chains, "chain")
-            message = f"Run {printable(self.spec.name)} started, with {chains}."
+            message = (
+                f"Run {printable(self.spec.name)} started, with {plural(len(chains), 'chain')}."
+            )
             self.journal.add([RunStarted(message=message), *map(chain_started, begun)])
 
     @property
@@ -118,15 +163,83 @@ class ServedRun:
     @property
     def seconds_left(self) -> float | None:
         most = self.spec.rule.max_time
-        return None if most is None else max(0.0, self.label.started + most - time.time())
+        if most is None:
+            return None
+        # The wall clock may step back, and the other stands still while a laptop sleeps.
+        return max(0.0, most - max(time.time() - self.label.started, time.monotonic() - self._born))
+
+    @property
+    def deadline(self) -> float | None:
+        """When the clock will end the run, by `time.monotonic`."""
+        deadlines = list(self.quiet.deadlines.values())
+        if (left := self.seconds_left) is not None:
+            deadlines.append(time.monotonic() + left)
+        return min(deadlines, default=None)
+
+    @property
+    def abandoned(self) -> Abandoned | None:
+        """The event that says so, while the run is abandoned."""
+        is_over = self.decided or self.ending or self._ends_within(0)
+        return None if is_over else self._abandoned
+
+    @property
+    def owes_draws(self) -> bool:
+        """Whether a chain has begun and has not finished."""
+        limit = self.limit
+        return any((s.total or s.failure) and not s.finished(limit) for s in self.states.chains)
+
+    @property
+    def bytes_on_disk(self) -> int:
+        return self.states.rows * self.files.row_bytes
+
+    @property
+    def is_beyond_help(self) -> bool:
+        """Whether waiting for its verdict may be in vain."""
+        return bool(self.tracking_problem or (self.ending and self.write_error))
+
+    def problems(self) -> list[Blocker]:
+        """What keeps the monitor itself from giving a verdict."""
+        found = []
+        if self.tracking_problem:
+            found.append(Blocker(condition="monitor", message=self.tracking_problem))
+        if error := self.write_error:
+            cause = getattr(error, "strerror", None) or error
+            message = (
+                f"The monitor cannot write to its disk ({cause}), so it can record no verdict. "
+                "It keeps trying; free some space, or repair the disk."
+            )
+            found.append(Blocker(condition="monitor", message=message))
+        if self.disk_full:
+            message = "The monitor's disk is nearly full, so it stores no draws. Free some space."
+            found.append(Blocker(condition="disk_full", message=message))
+        return found
+
+    def unrecorded(self) -> Verdict | None:
+        """What to tell whoever has stopped the run, while the disk refuses its verdict."""
+        if self.verdict or not (self.ending and self.write_error):
+            return None
+        return self._unjudged(self.ending)
 
     def orders(self, reply_to: int = 0) -> Ack:
         """Every acknowledgement repeats the stop, so a lost one costs only a delay."""
-        stop = bool(self.verdict or self.ending)
-        notice = None if stop else self.quiet.notice
+        stop, limit, notice = self._news()
         return Ack(
-            id=reply_to, stop=stop, limit=self.limit, seconds_left=self.seconds_left, notice=notice
+            id=reply_to, stop=stop, limit=limit, seconds_left=self.seconds_left, notice=notice
         )
+
+    def hear(
+        self, peer: Peer, now: float, push: Push | None = None, rows: memoryview = _NO_ROWS
+    ) -> None:
+        """Take a sampler's ping or push."""
+        self.samplers.note(peer, now)
+        if push:
+            if self.states.record(push, rows, now):
+                self.quiet.note_failures()
+            self.samplers.note_push(
+                peer, range(push.chain, push.chain + push.chains), push.writer, now
+            )
+        if self._abandoned and (push or self.samplers.present(self.limit)):
+            self._rejoin()
 
     def absences(self) -> list[Blocker]:
         """Chains that hold back the common length by sending nothing."""
@@ -137,6 +250,7 @@ class ServedRun:
             elif not state.total:
                 message = f"Chain {chain} has not started."
                 found.append(Blocker(condition="never_started", chain=chain, message=message))
+        found.sort(key=lambda blocker: blocker.chain not in self.quiet.deadlines)  # the dead first
         return found[:MOST_BLOCKERS]
 
     def end(self, status: Status, *blockers: Blocker) -> None:
@@ -144,28 +258,79 @@ class ServedRun:
         if not self.ending:
             counts = tuple(self.states.counts())
             self.ending = Ending(status, (*blockers, *self.absences()), counts, self._caps())
+            self._retry_tracking_at = 0.0
 
     def tick(self, now: float) -> None:
         """Act on the passing of time."""
         self.journal.add([])  # writes any events that are waiting
+        gap, self._ticked_at = now - self._ticked_at, now
         if self.decided or self.ending or not self.owned:
             return
+        if gap > _SUSPENDED_SECONDS:
+            self.samplers.skip(gap)
+            self.quiet.skip(gap, now)
+        self.samplers.probe(self.orders, limit := self.limit, now)
         if not self.disk_full:
-            self.journal.add([*self.quiet.check(now, self.limit), *self.latest.troubles()])
-        if self.seconds_left == 0 and now >= self._grace_until:
+            self.journal.add([*self.quiet.check(now, limit), *self.latest.troubles()])
+        if now < self._grace_until and (self.seconds_left == 0 or self._failed_before_loading()):
+            return
+        if self.seconds_left == 0:
             most = self.spec.rule.max_time
             message = f"The run has used its max_time of {duration(most)}."
             spent = Blocker(condition="max_time", value=most, target=most, message=message)
             self.end("out_of_budget", spent)
+        elif self._ends_within(0) and not self.disk_full:  # which would refuse its rejoining
+            self.end("failed")
+        elif self.samplers.all_gone(now):
+            self._abandon()
+        elif self._abandoned and self.samplers.present(limit):
+            self._rejoin()
+
+    def may_rest(self, now: float) -> bool:
+        has_left = self.samplers.all_gone(now) or not self.states.rows
+        has_figures = self.tracking_problem or self.figures.draws >= min(self.states.counts())
+        return bool(
+            has_left
+            and has_figures
+            and self._is_dormant()
+            and not (self.busy or self.folder.unsynced)
+        )
+
+    def was_at_rest(self) -> bool:
+        """For a run just loaded: whether there is nothing to do, and its saved figures serve."""
+        tracked, self._tracked = self._tracked, tuple(self.states.counts())
+        if self._is_dormant() and self.figures.draws == min(self._tracked):
+            self._figures_are_saved = True
+            return True
+        self._tracked = tracked
+        return False
+
+    def give_way(self) -> bool:
+        """The monitor needs its lock for another run. Returns whether it may rest."""
+        self.samplers.tell(self.orders())
+        if not (self.samplers.heard or self.decided or self.ending):
+            self._abandon()
+        return self._is_dormant()
+
+    def rest(self) -> None:
+        """Give the run up. This object goes on answering observers, until the folder changes."""
+        self.owned, self.resting = False, True
+        self.folder.unlock()
+        if self.figures.draws and not self._figures_are_saved:
+            self._workers.save(
+                partial(self.figures.save, self.folder, finished=False, resting=True)
+            )
+
+    def announce(self) -> None:
+        if (news := self._news()) != self._announced:
+            self._announced = news
+            self.samplers.tell(self.orders())
 
     def advance(self, now: float) -> None:
         """Act on whatever has changed: tell the samplers, and start the work that is due."""
-        if self._unloaded:
+        if self.unloaded:
             return
-        if (news := (bool(self.verdict or self.ending), self.limit)) != self._announced:
-            self._announced = news
-            for sampler in self.samplers:
-                sampler.send(self.orders())
+        self.announce()
         if not self._tracking and now >= self._retry_tracking_at:
             self._start_tracking(now)
         if not self._syncing and self._sync_is_due(now):
@@ -174,7 +339,7 @@ class ServedRun:
 
     def unload(self) -> None:
         """Let the run go. A job that is still running has no effect."""
-        self._unloaded = True
+        self.unloaded = True
         self.folder.unlock()
 
     def sync_at_exit(self) -> None:
@@ -182,35 +347,90 @@ class ServedRun:
         with contextlib.suppress(OSError):  # the next monitor syncs everything again
             self.folder.sync(self.folder.unsynced)
 
+    def _news(self) -> tuple[bool, int | None, str | None]:
+        """Whether samplers are to stop, their limit, and what their users should know."""
+        if self.verdict or self.ending:
+            return True, self.limit, None
+        problems = (problem.message for problem in self.problems())
+        return False, self.limit, self.quiet.notice or next(problems, None)
+
+    def _ends_within(self, seconds: float) -> bool:
+        return (deadline := self.deadline) is not None and deadline <= time.monotonic() + seconds
+
+    def _failed_before_loading(self) -> bool:
+        """If so, the chain may have been trying to rejoin while the monitor was away."""
+        chains = (self.states.chains[chain] for chain in self.quiet.deadlines)
+        return any(state.failure and state.failed_at < state.loaded_at for state in chains)
+
+    def _is_judged(self) -> bool:
+        """Whether the stored draws are known to give no verdict, or cannot be judged."""
+        return not self._tracking and bool(self.tracking_problem or not self._check_is_due())
+
+    def _is_dormant(self) -> bool:
+        """Whether nothing will happen soon unless a sampler comes."""
+        if not self.live or self.decided or self.ending or self.write_error or self.samplers.heard:
+            return False
+        is_unattended = self._abandoned or not self.owes_draws
+        return (
+            bool(is_unattended) and self._is_judged() and not self._ends_within(_IMMINENT_SECONDS)
+        )
+
+    def _abandon(self) -> None:
+        soon = time.monotonic() + _IMMINENT_SECONDS
+        if self._abandoned or any(at < soon for at in self.quiet.deadlines.values()):
+            return
+        if self.owes_draws and self._is_judged():
+            draws = min(self.states.counts())
+            errors = [state.failure.message for state in self.states.chains if state.failure]
+            gone = f"All the samplers have gone, after {plural(draws, 'draw')} a chain."
+            message = " ".join([gone, *errors[:1], "Rejoin the run, or stop it for a verdict."])
+            self._abandoned = Abandoned(draws=draws, message=message)
+            self.journal.add([self._abandoned])
+            self.quiet.excuse()
+
+    def _rejoin(self) -> None:
+        self._abandoned = None
+        if not (self.decided or self.ending):
+            self.journal.add([Rejoined(message="A sampler has rejoined the run.")])
+
+    def _unjudged(self, end: Ending) -> Verdict:
+        """An end without any check of the draws, and why there was none."""
+        draws = min(each for each in (*end.counts, self.limit) if each is not None)
+        blockers = [*self.problems(), *end.blockers]
+        return Verdict(status=end.status, burn_in=0, draws=draws, blockers=blockers)
+
     def _caps(self) -> tuple[int, ...]:
         """Chains that close once time is up do not make the run merely `ended`."""
         return () if self.states.cap is None or self.seconds_left == 0 else (self.states.cap,)
 
     def _start_tracking(self, now: float) -> None:
         if self.verdict and not self.has_final_figures:
-            work = partial(self._take_job().final_figures, self.verdict, self.folder)
+            work = partial(self._take_job().final_figures, self.verdict)
             self._workers.track(work, self._on_final_figures)
         elif self.owned and not self.decided and (self.ending or self._tracking_is_due(now)):
             job = self._take_job()
-            self._workers.track(job.track, partial(self._on_tracked, job.counts))
+            self._workers.track(job.track, partial(self._on_tracked, job.counts, self.ending))
 
-    def _tracking_is_due(self, now: float) -> bool:
-        """Whether a checkpoint, the limit or a refresh of the figures has come."""
+    def _check_is_due(self) -> bool:
+        """Whether a checkpoint or the limit has come."""
         counts, limit = self.states.counts(), self.limit
         if self._tracked is None or (common := min(counts)) >= next_checkpoint(min(self._tracked)):
             return True
         if limit is not None and common >= limit and self.seconds_left != 0:
             return True
-        if self.spec.sequential and counts[0] >= next_checkpoint(self._tracked[0]):
-            return True
+        return self.spec.sequential and counts[0] >= next_checkpoint(self._tracked[0])
+
+    def _tracking_is_due(self, now: float) -> bool:
         shown = self.figures.draws
-        return common > shown and (self.wanted > shown or now >= self._refresh_at)
+        is_wanted = self.wanted > shown or now >= self._refresh_at
+        return self._check_is_due() or (is_wanted and min(self.states.counts()) > shown)
 
     def _take_job(self) -> TrackingJob:
         tracker, self._tracker, self._tracking = self._tracker, None, True
         end = self.ending
         return TrackingJob(
             self.spec,
+            self.folder,
             self.files,
             tracker,
             self.figures,
@@ -221,7 +441,9 @@ class ServedRun:
             wanted=self.wanted,
         )
 
-    def _on_tracked(self, counts: tuple[int, ...], outcome: Future[TrackingResult]) -> None:
+    def _on_tracked(
+        self, counts: tuple[int, ...], end: Ending | None, outcome: Future[TrackingResult]
+    ) -> None:
         if self._tracking_succeeded(outcome.exception()):
             result = outcome.result()
             self._tracker, self.figures = result.tracker, result.figures
@@ -229,10 +451,14 @@ class ServedRun:
             self._tracked = counts if result.caught_up else None
             if result.tracker.release is not None:  # a tracker that starts afresh finds the same
                 self._release = result.tracker.release
-            if verdict := result.tracker.verdict:
+            if verdict := result.verdict:
                 self._held, self.decided = (*result.events, VerdictReached.of(verdict)), True
             else:
                 self.journal.add(result.events)
+                if result.state and not self.journal.error:
+                    self._workers.save(partial(self.folder.save_cache, TRACKER_CACHE, result.state))
+        elif end and not self.unloaded:  # a run must be able to end, whatever its check needs
+            self._held, self.decided = (VerdictReached.of(self._unjudged(end)),), True
         self.advance(time.monotonic())
 
     def _on_final_figures(self, outcome: Future[RunFigures]) -> None:
@@ -242,13 +468,16 @@ class ServedRun:
     def _tracking_succeeded(self, error: BaseException | None) -> bool:
         """A job that fails does not give its tracker back, so the next one starts afresh."""
         self._tracking, self.tracking_problem = False, None
-        if error and not self._unloaded:
-            if not isinstance(error, Refusal):
+        if error and not self.unloaded:
+            if not isinstance(error, Refusal | MemoryError | OSError):
                 log.error("Cannot judge run %s", self.folder.id, exc_info=error)
-            self.tracking_problem = f"The monitor cannot judge this run: {error}"
+            self.tracking_problem = _cannot_judge(error)
+            if not self.verdict:
+                draws, message = self.figures.draws, self.tracking_problem
+                self.journal.add([Trouble(kind="cannot_judge", draws=draws, message=message)])
             self._tracked = None
             self._retry_tracking_at = time.monotonic() + _TRACKING_RETRY_SECONDS
-        return not (error or self._unloaded)
+        return not (error or self.unloaded)
 
     def _sync_is_due(self, now: float) -> bool:
         waited = now - self._synced_at
@@ -267,7 +496,7 @@ class ServedRun:
 
     def _on_synced(self, unsynced: Unsynced, held: bool, written: bool, job: Future[None]) -> None:
         """`held` and `written` say how far a verdict had come when the sync began."""
-        if self._unloaded:
+        if self.unloaded:
             return
         if (error := job.exception()) and not self._sync_error:
             log.warning("Cannot sync run %s: %s", self.folder.id, error)
@@ -281,3 +510,17 @@ class ServedRun:
             self.journal.publish()
             self.folder.unlock()
         self.advance(time.monotonic())
+
+
+def _abandonment(events: list[Event]) -> Abandoned | None:
+    """The event that called the run abandoned, unless a sampler has come since."""
+    last = next((e for e in reversed(events) if isinstance(e, Abandoned | Rejoined)), None)
+    return last if isinstance(last, Abandoned) else None
+
+
+def _cannot_judge(error: BaseException) -> str:
+    cause = "it has too little memory" if isinstance(error, MemoryError) else str(error)
+    return (
+        f"The monitor cannot judge this run: {cause.rstrip('.') or type(error).__name__}. It keeps "
+        "the draws and tries again, but until that works only a stop or the budget ends the run."
+    )

@@ -1,11 +1,12 @@
 """The socket loop: it answers requests, stores draws, and hands everything slow to workers."""
 
-import contextlib
 import errno
 import logging
 import shutil
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -13,38 +14,32 @@ import zmq
 
 from streamdiag.model.errors import InputError
 from streamdiag.model.events import Trouble
-from streamdiag.model.record import MOST_LIVE_RUNS
-from streamdiag.model.status import RunOverview
-from streamdiag.model.text import listing, size
+from streamdiag.model.text import size
+from streamdiag.monitor.registry import NotYet, Registry
 from streamdiag.monitor.run import ServedRun
 from streamdiag.monitor.settings import Settings
 from streamdiag.monitor.sockets import Listener, Peer
-from streamdiag.monitor.status import overview, status
+from streamdiag.monitor.status import status
 from streamdiag.monitor.warmup_traces import warmup_traces
 from streamdiag.monitor.workers import RunFigures, Workers
-from streamdiag.store.folder import Label, RunFolder
 from streamdiag.store.home import Home
+from streamdiag.wire import first_release
 from streamdiag.wire import messages as m
-from streamdiag.wire.messages import Answer, Refusal, Start
+from streamdiag.wire.messages import Answer, Refusal
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.25
-_BURST = 64  # messages taken from one socket before anything else gets a turn
+_BURST, _BURST_SECONDS = 64, 0.02  # of messages from one socket, before anything else gets a turn
 _LONG_POLL = 2.0
 _MOST_WAITING = 10_000
 _MOST_EVENTS = 1_000  # in one reply
 _BETWEEN_DISK_CHECKS = 1 << 20  # bytes
-_SAVE_SECONDS = 5.0
-_FORGET_SAMPLER = 600.0
-_IDLE_WITH_RUNS = 20  # times as long, while a run is unfinished
-_KEEP_FINISHED = 3.0  # seconds after the last request
-_KEEP_FOREIGN = 1.0  # seconds after loading; another host's run changes under us
-_KEEP_ABANDONED = 3600.0
+_IDLE_WITH_RUNS = 20  # times as long, while a run has work left
 
 
 class _Later(NamedTuple):
-    """A reply that the loop makes once `ready`, or after `seconds`."""
+    """A reply that the loop makes once `ready`, or `seconds` after the request came."""
 
     make: Callable[[], "_Response"]
     ready: Callable[[], bool]
@@ -53,130 +48,48 @@ class _Later(NamedTuple):
 
 _WithDraws = tuple[m.Reply, memoryview]
 _Slow = Callable[[], m.Reply | _WithDraws]  # a worker makes the reply
-_Response = m.Reply | _WithDraws | _Slow | _Later | None
+_Response = m.Reply | bytes | _WithDraws | _Slow | _Later | None
 
 
-class Registry:
-    """Every run in a home: found by name or id, loaded on first use, let go when done with."""
+@dataclass
+class _Call:
+    """A request, and all that is needed to answer it later."""
 
-    def __init__(self, home: Home, settings: Settings, workers: Workers) -> None:
-        self.root = home.private("runs")
-        self.loaded: dict[str, ServedRun] = {}
-        self._host = home.host
-        self._settings, self._workers = settings, workers
-        self._labels: dict[str, Label | Refusal] = {}
+    peer: Peer
+    may_write: bool
+    encode: Callable[[m.Reply], bytes]
+    received: float
+    request: m.Request = field(init=False)
+    payload: memoryview = field(init=False)
+    warnings: list[str] = field(default_factory=list)  # for a start
+    run: ServedRun | None = None  # that a `_Later` waits on
 
-    def start(self, request: Start) -> ServedRun:
-        for run_id, label in self._scan().items():
-            if isinstance(label, Label) and label.key == request.key:
-                return self.get(run_id, writing=True)
-        if sum(run.live for run in self.loaded.values()) >= MOST_LIVE_RUNS:
-            raise Refusal(
-                "invalid",
-                f"This monitor has {MOST_LIVE_RUNS:,} unfinished runs, which is its limit. "
-                "Stop some, or use another monitor.",
-            )
-        folder = RunFolder.create(self.root, request.spec, request.key, self._host)
-        return self.get(folder.id, writing=True)
+    def decode(self, frames: list[memoryview]) -> None:
+        self.request, self.payload = m.decode_request(frames)
+        if isinstance(self.request, m.Start):
+            self.warnings = self.request.spec.warnings()
 
-    def get(self, name: str, *, writing: bool) -> ServedRun:
-        run = self.loaded.get(name) or self.loaded.get((folder := self.find(name)).id)
-        if run is None or (writing and not (run.owned or run.verdict)):
-            folder = run.folder if run else folder
-            adopt = writing or bool(self._settings.bind) or folder.label().host == self._host
-            run = ServedRun(folder, self._workers, self._settings.silent_after, adopt)
-            self.loaded[folder.id] = run
-        if writing and not (run.owned or run.verdict):
-            raise Refusal(
-                "busy", f"The monitor on {run.label.host} has this run. Send the request there."
-            )
-        return run
-
-    def find(self, name: str) -> RunFolder:
-        """What is received is only ever compared with the folders that exist."""
-        labels = self._scan()
-        if name in labels:
-            return RunFolder(self.root / name)
-        whole = [
-            (x.started, run_id, x.name) for run_id, x in labels.items() if isinstance(x, Label)
-        ]
-        newest_first = sorted(whole, reverse=True)
-        for _, run_id, known in newest_first:
-            if known == name:
-                return RunFolder(self.root / run_id)
-        names = list(dict.fromkeys(known for *_, known in newest_first))
-        choices = f"The latest are {listing(names)}." if names else "This monitor has none yet."
-        raise Refusal("unknown_run", f"There is no run {name!r}. {choices}")
-
-    def overviews(self) -> list[RunOverview]:
-        found = [self._overview(run_id, label) for run_id, label in self._scan().items()]
-        return sorted(found, key=lambda run: run.started, reverse=True)
-
-    def release_idle(self, now: float) -> None:
-        for run in list(self.loaded.values()):
-            if run.busy or run.write_error or run.folder.unsynced:
-                continue
-            if run.verdict or run.live:
-                expired = now - run.asked_at > (_KEEP_ABANDONED if run.live else _KEEP_FINISHED)
-            else:
-                expired = now - run.loaded_at > _KEEP_FOREIGN
-            if expired:
-                self.save(run)
-                self.release(run.folder.id)
-
-    def save(self, run: ServedRun) -> None:
-        if run.owned:
-            run.folder.save_cache("overview", overview(run))
-        if run.live:
-            run.figures.save(run.folder, finished=False)
-
-    def release(self, run_id: str) -> None:
-        if run := self.loaded.pop(run_id, None):
-            run.unload()
-
-    def _overview(self, run_id: str, label: Label | Refusal) -> RunOverview:
-        if run := self.loaded.get(run_id):
-            return overview(run)
-        if isinstance(label, Refusal):
-            return RunOverview(id=run_id, name=run_id, state="damaged", reason=str(label))
-        saved = RunFolder(self.root / run_id).load_record("overview", RunOverview)
-        if saved is None:
-            try:
-                return overview(self.get(run_id, writing=False))
-            except (Refusal, OSError) as error:
-                return RunOverview(id=run_id, name=label.name, state="damaged", reason=str(error))
-        if saved.state not in ("waiting", "warmup", "sampling") or label.host != self._host:
-            return saved
-        idle = {"state": "idle", "reason": "Unfinished, and no sampler is connected."}
-        return saved.model_copy(update={**idle, "draws_per_second": None, "seconds_left": None})
-
-    def _scan(self) -> dict[str, Label | Refusal]:
-        labels: dict[str, Label | Refusal] = {}
-        with contextlib.suppress(FileNotFoundError):
-            for path in self.root.iterdir():
-                if isinstance(known := self._labels.get(path.name), Label):
-                    labels[path.name] = known
-                elif not path.name.startswith(".") and path.is_dir():
-                    try:
-                        labels[path.name] = RunFolder(path).label()
-                    except Refusal as damage:
-                        labels[path.name] = damage
-        self._labels = labels
-        return labels
+    def send(self, reply: m.Reply, *payload: memoryview) -> None:
+        self.peer.send(self.encode(reply), *payload)
 
 
 class Server:
-    def __init__(self, home: Home, settings: Settings, listeners: list[Listener]) -> None:
+    def __init__(
+        self,
+        home: Home,
+        settings: Settings,
+        listeners: list[Listener],
+        is_found: Callable[[], bool],
+    ) -> None:
+        """`is_found` says whether clients can still find this monitor; if not, it ends."""
         self.running = True
-        self._settings, self._listeners = settings, listeners
+        self._settings, self._listeners, self._is_found = settings, listeners, is_found
         self._workers = Workers()
-        self._registry = Registry(home, settings, self._workers)
+        self._registry = Registry(home, settings, self._workers, listeners)
         self._changed: set[ServedRun] = set()  # to advance once a burst of requests is answered
-        self._waiting: list[tuple[float, Peer, int, _Later]] = []  # deadline, and a request's id
+        self._waiting: list[tuple[_Call, _Later]] = []
         self._unchecked_bytes = _BETWEEN_DISK_CHECKS
-        self._asked_at = self._saved_at = time.monotonic()
-        for removed in self._registry.root.glob(".old-*"):  # a crash kept it from being deleted
-            self._workers.read(partial(shutil.rmtree, removed, ignore_errors=True), lambda _: None)
+        self._asked_at = time.monotonic()
 
     def serve(self) -> None:
         poller = zmq.Poller()
@@ -184,7 +97,9 @@ class Server:
             poller.register(source, zmq.POLLIN)
         next_tick = 0.0
         while self.running:
-            wake = min([next_tick, *(deadline for deadline, *_ in self._waiting)])
+            wake = min(
+                [next_tick, *(call.received + later.seconds for call, later in self._waiting)]
+            )
             ready = dict(poller.poll(max(1, int(1000 * (wake - time.monotonic())))))
             for listener in self._listeners:
                 if listener.socket in ready:
@@ -192,131 +107,171 @@ class Server:
             if self._workers.wakeup.fileno() in ready:
                 self._workers.collect()
             if (now := time.monotonic()) >= next_tick:
-                next_tick = now + _TICK
                 self._tick(now)
+                next_tick = time.monotonic() + _TICK
             while self._changed:
                 self._changed.pop().advance(now)
             self._answer_waiting(now)
-        for run in self._registry.loaded.values():
-            run.sync_at_exit()
-            self._registry.save(run)
+        self._registry.close()
 
     def _receive(self, listener: Listener) -> None:
-        self._asked_at = time.monotonic()
+        began = time.monotonic()
         for _ in range(_BURST):
-            if not (received := listener.receive()):
+            self._asked_at = time.monotonic()
+            if self._asked_at - began > _BURST_SECONDS or not (received := listener.receive()):
                 return
             peer, frames, may_write = received
-            try:
-                request, payload = m.decode_request(frames)
-            except Refusal as refusal:
-                peer.send(_failure(m.version_and_id(bytes(frames[0])).id, refusal))
+            header = bytes(frames[0])
+            encode = first_release.encode_reply if first_release.sent_it(header) else m.encode
+            call = _Call(peer, may_write, encode, self._asked_at)
+            if b'"spec"' in header:  # checking a million names, or a thousand patterns, is slow
+                self._workers.open(
+                    partial(call.decode, frames), partial(self._on_decoded, call, header)
+                )
                 continue
-            handle = partial(self._handle, request, payload, peer, may_write)
-            self._answer(peer, request.id, handle)
+            try:
+                call.decode(frames)
+            except Refusal as refusal:
+                call.send(_failure(m.version_and_id(header).id, refusal))
+            else:
+                self._answer(call)
 
-    def _answer(self, peer: Peer, request_id: int, make: Callable[[], _Response]) -> None:
+    def _on_decoded(self, call: _Call, header: bytes, job: Future[None]) -> None:
+        if error := job.exception():
+            call.send(_failure(m.version_and_id(header).id, error))
+        else:
+            self._answer(call)
+
+    def _answer(self, call: _Call, make: Callable[[], _Response] | None = None) -> None:
         """No request, however wrong, takes the monitor down."""
         try:
-            response = make()
+            response = make() if make else self._handle(call)
             if isinstance(response, _Later) and len(self._waiting) >= _MOST_WAITING:
                 raise Refusal("busy", "Too many requests are waiting. Try again.")
+        except NotYet as wait:
+            wait.waiting.append(partial(self._retry, call))
+            return
         except Exception as error:
-            response = _failure(request_id, error)
+            response = _failure(call.request.id, error)
         if isinstance(response, _Later):
-            self._waiting.append((self._asked_at + response.seconds, peer, request_id, response))
+            self._waiting.append((call, response))
         elif callable(response):
-            self._workers.read(response, lambda job: self._answer(peer, request_id, job.result))
+            self._workers.read(response, lambda job: self._answer(call, job.result))
         elif isinstance(response, tuple):
-            peer.send(*response)
+            call.send(*response)
+        elif isinstance(response, bytes):
+            call.peer.send(response)
         elif response:
-            peer.send(response)
+            call.send(response)
+
+    def _encode_slowly(self, call: _Call, make: Callable[[], m.Reply]) -> None:
+        self._workers.open(lambda: call.encode(make()), lambda job: self._answer(call, job.result))
+
+    def _retry(self, call: _Call, error: BaseException | None) -> None:
+        """A run that could not be loaded may yet be removed."""
+        request = call.request
+        is_damaged = isinstance(request, m.Remove) and getattr(error, "code", "") == "damaged"
+        if error and not is_damaged:
+            call.send(_failure(call.request.id, error))
+        else:
+            self._answer(call)
 
     def _answer_waiting(self, now: float) -> None:
         before, self._waiting = self._waiting, []
-        for waiting in before:
-            deadline, peer, request_id, later = waiting
-            if now >= deadline or later.ready():
-                self._answer(peer, request_id, later.make)
+        for call, later in before:
+            if call.run and call.run.unloaded:  # as when a sampler has come to a run at rest
+                self._answer(call)
+            elif now >= call.received + later.seconds or later.ready():
+                self._answer(call, later.make)
             else:
-                self._waiting.append(waiting)
+                self._waiting.append((call, later))
 
     def _tick(self, now: float) -> None:
+        if not self._is_found():
+            self.running = False
+            return
         registry, runs = self._registry, self._registry.loaded.values()
-        if saving := now - self._saved_at >= _SAVE_SECONDS:
-            self._saved_at = now
-        for run in runs:
-            run.tick(now)
-            self._changed.add(run)
-            if saving and run.live:
-                registry.save(run)
-                called = run.samplers.items()
-                run.samplers = {peer: at for peer, at in called if now - at < _FORGET_SAMPLER}
-        registry.release_idle(now)
-        if self._settings.on_demand:
-            patience = self._settings.idle_after * (_IDLE_WITH_RUNS if runs else 1)
-            idle = now - self._asked_at > patience and not any(run.busy for run in runs)
-            if idle or not registry.root.exists():
+        registry.tick(now)
+        self._changed.update(runs)
+        if self._settings.on_demand and now - self._asked_at > self._settings.idle_after:
+            live = [run for run in runs if run.live]
+            patience = self._settings.idle_after * (_IDLE_WITH_RUNS if live else 1)
+            is_needed = registry.busy or any(run.samplers.heard for run in live)
+            if now - self._asked_at > patience and not is_needed:
                 self.running = False
 
-    def _handle(
-        self, request: m.Request, payload: memoryview, peer: Peer, may_write: bool
-    ) -> _Response:
+    def _handle(self, call: _Call) -> _Response:
+        request, registry = call.request, self._registry
         writing = isinstance(request, m.Writing)
-        if writing and not may_write:
+        if writing and not call.may_write:
             raise Refusal("denied", "These keys can only observe. Use monitor.json to do that.")
         if isinstance(request, m.Leave):
             if self._settings.on_demand:
                 self.running = False
             return None
+        if isinstance(request, m.Start | m.Open | m.GetRuns) and not self._is_found():
+            self.running = False  # its home has just been deleted; the next monitor will answer
+            return None
         if isinstance(request, m.GetRuns):
-            return Answer(id=request.id, runs=self._registry.overviews())
-        if isinstance(request, m.Remove):
-            return self._remove(request)
+            runs = registry.overviews(request.name, call.received)
+            self._encode_slowly(call, lambda: Answer(id=request.id, runs=runs()))
+            return None
         if isinstance(request, m.Start):
-            return self._start(request, peer)
-        run = self._registry.get(request.run, writing=writing)
+            self._check_space(_BETWEEN_DISK_CHECKS)
+            run = registry.start(request)
+            return m.Opened(
+                id=request.id,
+                run=run.folder.id,
+                orders=run.orders(),
+                warnings=call.warnings,
+                notice=registry.space_notice(),
+            )
+        run_id = registry.find(request.run, call.received)
+        if isinstance(request, m.Remove):
+            done = m.Ack(id=request.id, stop=True)
+            registry.remove(
+                run_id,
+                force=request.force,
+                done=lambda error: call.send(_failure(request.id, error) if error else done),
+            )
+            return None
+        call.run = run = registry.get(run_id, writing=writing, ending=isinstance(request, m.Stop))
         run.asked_at = time.monotonic()
         self._changed.add(run)
-        if not isinstance(request, m.Push | m.Ping | m.Stop):
-            return _observe(run, request)
         if isinstance(request, m.Stop):
             run.end("stopped")
+        elif isinstance(request, m.Ping):
+            run.hear(call.peer, run.asked_at)
+        elif isinstance(request, m.Push):
+            self._push(run, request, call)
         else:
-            run.samplers[peer] = run.asked_at
-        if isinstance(request, m.Push):
-            self._push(run, request, payload)
+            return _observe(run, request)
         return run.orders(request.id)
 
-    def _start(self, request: m.Start, peer: Peer) -> m.Opened | None:
-        self._check_space(_BETWEEN_DISK_CHECKS)
-        run = self._registry.start(request)
-        opened = partial(m.Opened, id=request.id, run=run.folder.id, orders=run.orders())
-        if not run.spec.rule.ignore:
-            return opened()
-        # Matching many patterns is slow, and the syncing threads alone never wait for numba.
-        self._workers.sync(
-            run.spec.warnings,
-            lambda job: self._answer(peer, request.id, lambda: opened(warnings=job.result())),
-        )
-        return None
-
-    def _push(self, run: ServedRun, push: m.Push, payload: memoryview) -> None:
+    def _push(self, run: ServedRun, push: m.Push, call: _Call) -> None:
         try:
-            self._check_space(len(payload))
-            run.states.record(push, payload, run.asked_at)
+            run.samplers.note(call.peer, run.asked_at)  # it is there, even if this is refused
+            self._check_space(len(call.payload))
+            run.hear(call.peer, run.asked_at, push, call.payload)
         except OSError as error:
+            if not run.folder.path.exists():
+                self._registry.forget(run.folder.id)
+                raise Refusal("unknown_run", f"Run {run.folder.id} has been deleted.") from None
             if not run.disk_full:
                 message = f"Draws cannot be stored: {error.strerror}. Samplers keep them meanwhile."
                 draws = min(run.states.counts())
                 run.journal.add([Trouble(kind="disk_full", draws=draws, message=message)])
             run.disk_full = True
             raise
-        if payload:
+        if call.payload:
             run.disk_full = False
-            run.bytes_since_sync += len(payload)
-        if push.close and (unwritten := run.journal.error) and not run.verdict:
-            # A restart would forget this close, so the sampler must send it again.
+            run.bytes_since_sync += len(call.payload)
+        if (
+            (push.close or push.error)
+            and (unwritten := run.journal.error)
+            and not (run.verdict or run.ending)
+        ):
+            # A restart would forget this, so the sampler must send it again.
             raise OSError(unwritten.errno, unwritten.strerror)
 
     def _check_space(self, wanted: int) -> None:
@@ -332,35 +287,13 @@ class Server:
                 )
             self._unchecked_bytes = 0
 
-    def _remove(self, request: m.Remove) -> _Slow:
-        folder = self._registry.find(request.run)
-        run = None
-        with contextlib.suppress(Refusal):  # a damaged run can always go
-            run = self._registry.get(folder.id, writing=False)
-        if run and request.force:
-            run.end("stopped")
-            run.advance(time.monotonic())
-        elif run and not (run.verdict or run.tracking_problem or (run.ending and run.write_error)):
-            raise Refusal(
-                "invalid",
-                f"Run {request.run!r} has no verdict yet. Stop it first, or use `rm --force`.",
-            )
-        self._registry.release(folder.id)
-        discarded = folder.discard()
-
-        def delete() -> m.Ack:
-            shutil.rmtree(discarded, ignore_errors=True)
-            return m.Ack(id=request.id, stop=True)
-
-        return delete
-
 
 def _observe(run: ServedRun, request: m.Reading) -> _Response:
     answer = partial(Answer, id=request.id)
 
     def figures_cover(draws: int) -> bool:
         if run.verdict:
-            return run.has_final_figures
+            return run.has_final_figures or bool(run.tracking_problem)
         if run.tracking_problem or not run.owned or (run.write_error and run.decided):
             return True  # they will not change soon
         return run.figures.draws >= draws
@@ -380,10 +313,17 @@ def _observe(run: ServedRun, request: m.Reading) -> _Response:
                 lambda: answer(events=run.journal.events[since : since + _MOST_EVENTS]),
                 lambda: len(run.journal.events) > since or not wait,
             )
-        case m.GetVerdict(wait=seconds):
-            if run.tracking_problem:
+        case m.GetVerdict(wait=seconds, unless_abandoned=unless_abandoned):
+            if run.tracking_problem and not (run.decided or run.ending):
                 raise Refusal("internal", run.tracking_problem)
-            return _Later(lambda: answer(verdict=run.verdict), lambda: bool(run.verdict), seconds)
+
+            def outcome() -> Answer:
+                abandoned = event.message if (event := run.abandoned) else None
+                return answer(verdict=run.verdict, abandoned=abandoned, unrecorded=run.unrecorded())
+
+            return _Later(
+                outcome, lambda: bool(run.verdict or (unless_abandoned and run.abandoned)), seconds
+            )
         case m.GetTable() | m.GetDetail():
             return _Later(
                 lambda: partial(_inspect, run, run.figures, request),
@@ -423,7 +363,7 @@ def _read(run: ServedRun, request: m.Read) -> _Slow:
     return read
 
 
-def _failure(request_id: int, error: Exception) -> m.Failure:
+def _failure(request_id: int, error: BaseException) -> m.Failure:
     if isinstance(error, Refusal | InputError):
         return m.Failure(id=request_id, code=getattr(error, "code", "invalid"), message=str(error))
     if isinstance(error, OSError):

@@ -12,7 +12,7 @@ from zmq.utils import z85
 
 from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.model.record import LARGEST_FRAME, Record
-from streamdiag.wire.connection import KeyPair, write_private
+from streamdiag.wire.connection import KeyPair, only_ipv6, tcp_host, write_private
 from streamdiag.wire.messages import Leave, Reply, encode
 
 Socket = zmq.Socket[bytes]
@@ -35,43 +35,75 @@ class MonitorKeys(Record):
         if not path.exists():
             pairs = {role: map(bytes.decode, zmq.curve_keypair()) for role in cls.model_fields}
             keys = cls(**{role: KeyPair(public=a, secret=b) for role, (a, b) in pairs.items()})
-            write_private(path, keys.model_dump_json().encode(), durable=True)
+            keys.save(folder)
         try:
             return cls.model_validate_json(path.read_bytes())
         except ValidationError:
             raise MonitorError(f"{path} is damaged. Delete it to make new keys.") from None
 
+    def save(self, folder: Path) -> None:
+        write_private(folder / "keys.json", self.model_dump_json().encode(), durable=True)
+
 
 class Listener:
-    def __init__(self, context: Context, address: str, keys: MonitorKeys | None = None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        address: str,
+        keys: MonitorKeys | None = None,
+        advertise: str | None = None,
+    ) -> None:
+        self._advertise = advertise and advertise.strip("[]")
         self._keyed = keys is not None
         self.socket = context.socket(zmq.ROUTER)
         self.socket.linger = 200
         self.socket.maxmsgsize = LARGEST_FRAME
         self.socket.rcvhwm, self.socket.sndhwm = _QUEUED_FROM_PEER, _QUEUED_FOR_PEER
         self.socket.backlog = 4096
+        self.socket.router_mandatory = True  # a send to a peer that has gone says so
+        self.socket.router_handover = True  # a sampler's new socket takes over its routing id
         if keys:
             _authenticate(context, keys)
             self.socket.curve_secretkey = keys.server.secret.encode()
             self.socket.curve_server = True
             self.socket.zap_domain = b"streamdiag"
             self.socket.tcp_keepalive, self.socket.tcp_keepalive_idle = 1, 60
+            address = self._numeric(address)
             self.socket.ipv6 = "[" in address
+        self.bind(address)
+
+    def bind(self, address: str) -> None:
         try:
             self.socket.bind(address)
         except zmq.ZMQError as error:
-            raise InputError(
-                f"Cannot listen on {address}: {zmq.strerror(error.errno or 0)}. Give an address of "
-                "this machine and a free port, such as tcp://0.0.0.0:5557."
-            ) from None
+            remedy = (
+                "Give an address of this machine and a free port, such as tcp://0.0.0.0:5557."
+                if self._keyed
+                else "Its file system may lack Unix sockets. Set STREAMDIAG_HOME to a local folder."
+            )
+            cause = zmq.strerror(error.errno or 0)
+            raise InputError(f"Cannot listen on {address}: {cause}. {remedy}") from None
 
-    def address(self, advertise: str | None = None) -> str:
+    def address(self) -> str:
         """The address that clients should connect to."""
         bound = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
         if not bound.startswith("tcp://"):
             return bound
-        host, _, port = bound.removeprefix("tcp://").rpartition(":")
-        return f"tcp://{advertise or (socket.gethostname() if host in _ANY_HOST else host)}:{port}"
+        host = self._advertise or tcp_host(bound)
+        host = socket.gethostname() if host in _ANY_HOST else host.strip("[]")
+        return f"tcp://{f'[{host}]' if ':' in host else host}:{bound.rpartition(':')[2]}"
+
+    def _numeric(self, address: str) -> str:
+        """ZeroMQ binds to no host name, and its "all addresses" would leave out an IPv6 one."""
+        host, port = tcp_host(address), address.rpartition(":")[2]
+        if host in _ANY_HOST:
+            host = "[::]" if only_ipv6(self._advertise or socket.gethostname()) else host
+        elif only_ipv6(host) and ":" not in host:
+            host = f"[{socket.getaddrinfo(host, None)[0][4][0]}]"
+        elif ":" not in host:
+            with contextlib.suppress(OSError, UnicodeError):  # it may name an interface
+                host = socket.gethostbyname(host)
+        return f"tcp://{host}:{port}" if tcp_host(address) else address
 
     def receive(self) -> tuple["Peer", list[memoryview], bool] | None:
         """A peer, its frames and whether it may write; None if nothing has come."""
@@ -90,9 +122,20 @@ class Peer(NamedTuple):
     listener: Listener
     identity: bytes
 
-    def send(self, reply: Reply, *payload: memoryview) -> None:
-        frames: list[bytes | memoryview] = [self.identity, encode(reply), *payload]
-        self.listener.socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+    @property
+    def is_named(self) -> bool:
+        """Whether the client chose its routing id. Those that ZeroMQ makes up begin with zero."""
+        return not self.identity.startswith(b"\0")
+
+    def send(self, reply: Reply | bytes, *payload: memoryview) -> bool:
+        """Never waits. Returns whether the peer is still connected."""
+        header = reply if isinstance(reply, bytes) else encode(reply)
+        frames: list[bytes | memoryview] = [self.identity, header, *payload]
+        try:
+            self.listener.socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+        except zmq.ZMQError as error:
+            return error.errno != zmq.EHOSTUNREACH
+        return True
 
 
 def ask_to_leave(address: str) -> None:

@@ -122,6 +122,13 @@ def _timed(finding: Finding, seconds_left: float | None) -> Finding:
 def _state(run: ServedRun) -> State:
     if run.verdict:
         return run.verdict.status
+    if run.abandoned:
+        return "abandoned"
+    if not (run.samplers.heard or run.locked_out):
+        if run.resting or (not run.owes_draws and min(run.states.counts()) < (run.limit or 1)):
+            return "waiting"
+        if run.owned and run.owes_draws and not run.samplers.seen:
+            return "idle"
     if any(state.draws for state in run.states.chains):
         return "sampling"
     return "warmup" if any(state.warmup for state in run.states.chains) else "waiting"
@@ -130,9 +137,11 @@ def _state(run: ServedRun) -> State:
 def _phase(run: ServedRun, chain: int, state: ChainState) -> Phase:
     if state.closed or run.verdict:
         return "closed"
+    if state.failure:
+        return "failed"
     if not state.total:
         return "waiting"
-    if chain in run.quiet.troubles:
+    if chain in run.quiet.troubles or run.abandoned:
         return "silent"
     return "sampling" if state.draws else "warmup"
 
@@ -140,18 +149,9 @@ def _phase(run: ServedRun, chain: int, state: ChainState) -> Phase:
 def _blockers(run: ServedRun) -> list[Blocker]:
     if run.verdict:
         return run.verdict.blockers
-    found = []
-    if run.tracking_problem:
-        found.append(Blocker(condition="monitor", message=run.tracking_problem))
-    if error := run.write_error:
-        message = (
-            f"The monitor cannot write to its disk ({getattr(error, 'strerror', None) or error}), "
-            "so it can give no verdict. It keeps trying; free some space, or repair the disk."
-        )
-        found.append(Blocker(condition="monitor", message=message))
-    if run.disk_full:
-        message = "The monitor's disk is nearly full, so it stores no draws. Free some space."
-        found.append(Blocker(condition="disk_full", message=message))
+    found = run.problems()
+    if abandoned := run.abandoned:
+        found.append(Blocker(condition="abandoned", message=abandoned.message))
     return found + run.absences() + run.figures.progress.blockers
 
 
@@ -166,7 +166,7 @@ def _reason(run: ServedRun, findings: list[Finding]) -> str:
         return blockers[0].message
     if run.verdict:
         return run.verdict.headline
-    if not run.owned:
+    if not (run.owned or run.resting):
         return f"This run belongs to the monitor on {run.label.host}."
     if not min(run.states.counts()):
         return "Not every chain has finished its warm-up."

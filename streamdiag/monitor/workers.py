@@ -8,6 +8,7 @@ that a monitor answers before numba has loaded.
 import contextlib
 import queue
 import socket
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,9 +23,10 @@ from streamdiag.model.spec import RunSpec
 from streamdiag.model.status import RuleProgress
 from streamdiag.model.verdict import Blocker, Status, Verdict
 from streamdiag.store.folder import ChainFiles, RunFolder
+from streamdiag.wire.messages import RELEASE
 
 if TYPE_CHECKING:
-    from streamdiag.tracking.tracker import Tracker
+    from streamdiag.tracking.tracker import Tracker, TrackerState
 
 T = TypeVar("T")
 Callback = Callable[[Future[T]], object]
@@ -33,6 +35,9 @@ _THREADS = 16  # far more than cores, so that a small run's work never queues be
 _REFRESH_SECONDS = 0.5  # the least time between two refreshes of the running figures
 _REFRESH_DUTY = 20  # running figures take at most one part in this of the time
 _MOST_SECONDS_A_SERIES = 1e-5
+_TABLES = ("figures", "chain-figures")
+_WORTH_RESUMING = 0.02  # seconds that a job took
+TRACKER_CACHE = f"tracker-{RELEASE}"  # another release may check in another way
 
 
 class Workers:
@@ -43,10 +48,31 @@ class Workers:
         self._wakeup_sender.setblocking(False)
         self._finished: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._syncers = ThreadPoolExecutor(_THREADS, "sync")
+        self._openers = ThreadPoolExecutor(4, "open")
+        self._saver = ThreadPoolExecutor(1, "save")
+        self._may_load = threading.Event()
         # The other threads first wait for this: two that import numba and scipy together can fail.
-        kernels = self._syncers.submit(_load_kernels)
+        kernels = self._syncers.submit(_load_kernels, self._may_load)
         self._trackers = ThreadPoolExecutor(_THREADS, "track", kernels.exception)
         self._readers = ThreadPoolExecutor(4, "read", kernels.exception)
+
+    def load_kernels(self) -> None:
+        """No work for `track` or `read` begins before this."""
+        self._may_load.set()
+
+    def open(self, work: Callable[[], T], done: Callback[T]) -> None:
+        """For work that needs no kernels, and that a client is waiting for."""
+        self._submit(self._openers, work, done)
+
+    def save(self, work: Callable[[], T], done: Callback[T] | None = None) -> None:
+        """For caches, and for work that must see them: one piece at a time, in order."""
+        if done:
+            self._submit(self._saver, work, done)
+        else:
+            self._saver.submit(work)
+
+    def finish_saving(self) -> None:
+        self._saver.shutdown()
 
     def track(self, work: Callable[[], T], done: Callback[T]) -> None:
         self._submit(self._trackers, work, done)
@@ -71,8 +97,9 @@ class Workers:
         pool.submit(work).add_done_callback(put)
 
 
-def _load_kernels() -> None:
+def _load_kernels(may_load: threading.Event) -> None:
     """Judge a toy run, so that the first real check does not wait for numba."""
+    may_load.wait()
     from streamdiag.tracking.tracker import replay
 
     replay(np.random.default_rng(0).standard_normal((2, 64, 2)))
@@ -87,16 +114,21 @@ class RunFigures(NamedTuple):
 
     @classmethod
     def load(cls, folder: RunFolder, *, finished: bool) -> Self:
+        """An unfinished run has only its progress, unless it was put to rest at this length."""
+        prefix = "" if finished else "resting-"
         progress = folder.load_record("standing", RuleProgress) or RuleProgress()
-        if not finished:
+        if not finished and folder.load_record("resting-standing", RuleProgress) != progress:
             return cls(progress, {}, {})
-        return cls(progress, folder.load_figures("figures"), folder.load_figures("chain-figures"))
+        return cls(progress, *(folder.load_figures(prefix + name) for name in _TABLES))
 
-    def save(self, folder: RunFolder, *, finished: bool) -> None:
+    def save(self, folder: RunFolder, *, finished: bool, resting: bool = False) -> None:
+        prefix = "resting-" if resting else ""
+        if finished or resting:
+            for name, table in zip(_TABLES, (self.parameters, self.chains), strict=True):
+                folder.save_cache(prefix + name, table)
+        if resting:
+            folder.save_cache("resting-standing", self.progress)
         folder.save_cache("standing", self.progress)
-        if finished:
-            folder.save_cache("figures", self.parameters)
-            folder.save_cache("chain-figures", self.chains)
 
     @property
     def draws(self) -> int:
@@ -109,12 +141,15 @@ class TrackingResult(NamedTuple):
     refresh_at: float
     events: tuple[Event, ...]
     caught_up: bool
+    verdict: Verdict | None
+    state: "TrackerState | None"  # to save once the events are written
 
 
 class TrackingJob(NamedTuple):
     """The run as it was when the job began. The tracker is the job's alone until it returns."""
 
     spec: RunSpec
+    folder: RunFolder
     files: ChainFiles
     tracker: "Tracker | None"
     figures: RunFigures
@@ -127,12 +162,16 @@ class TrackingJob(NamedTuple):
     def track(self) -> TrackingResult:
         """Judge the draws. Returns early with any news, or when the figures are due."""
         tracker = self._tracker()
-        release, deadline = tracker.release, time.monotonic() + _REFRESH_SECONDS
+        release, checked, started = tracker.release, tracker.checked, time.monotonic()
+        deadline = started + _REFRESH_SECONDS
         while more := tracker.step(self.counts, self.caps):
             if tracker.events or tracker.release != release or time.monotonic() >= deadline:
                 break
-        if self.forced and not (more or tracker.verdict):
-            tracker.finish(*self.forced)
+        verdict = tracker.verdict
+        if self.forced and not (more or verdict):
+            verdict = _finish(tracker, *self.forced)
+        was_slow = tracker.checked > checked and time.monotonic() - started >= _WORTH_RESUMING
+        state = tracker.state() if was_slow and not verdict else None
         events = tuple(tracker.events)
         tracker.events.clear()
         figures, refresh_at, count = self.figures, self.refresh_at, tracker.accumulator.count
@@ -143,23 +182,33 @@ class TrackingJob(NamedTuple):
             most = _MOST_SECONDS_A_SERIES * self.spec.chains * len(self.spec.names)
             cost = min(time.monotonic() - began, most)
             refresh_at = time.monotonic() + max(_REFRESH_SECONDS, _REFRESH_DUTY * cost)
-        return TrackingResult(tracker, figures, refresh_at, events, not more)
+        return TrackingResult(tracker, figures, refresh_at, events, not more, verdict, state)
 
-    def final_figures(self, verdict: Verdict, folder: RunFolder) -> RunFigures:
+    def final_figures(self, verdict: Verdict) -> RunFigures:
         """Work out the figures of the verdict's range, and cache them."""
         tracker = self._tracker()
         tracker.absorb(verdict.draws)
         figures = self._figures(tracker, verdict.burn_in) if verdict.draws else self.figures
-        figures.save(folder, finished=True)
+        figures.save(self.folder, finished=True)
         return figures
 
     def _tracker(self) -> "Tracker":
-        from streamdiag.tracking.tracker import Tracker
+        from streamdiag.tracking.tracker import Tracker, TrackerState
 
+        if self.tracker:
+            return self.tracker
         stored = partial(self.files.common_length, self.spec.chains)
-        return self.tracker or Tracker(self.spec, self.files, stored)
+        resume = self.folder.load_record(TRACKER_CACHE, TrackerState)
+        return Tracker(self.spec, self.files, stored, resume)
 
     def _figures(self, tracker: "Tracker", burn_in: int | None) -> RunFigures:
         from streamdiag.tracking.progress import running_figures
 
         return RunFigures(*running_figures(tracker, self.figures.progress.history, burn_in))
+
+
+def _finish(tracker: "Tracker", status: Status, blockers: tuple[Blocker, ...]) -> Verdict:
+    """Like a person's stop, a sampler's death stands even if the draws pass."""
+    tracker.finish("stopped" if status == "failed" else status, blockers)
+    assert tracker.verdict
+    return tracker.verdict.model_copy(update={"status": status} if status == "failed" else {})

@@ -1,6 +1,7 @@
 """A run's folder: its description and lock, its draws, its events, and its cached figures."""
 
 import contextlib
+import errno
 import fcntl
 import io
 import itertools
@@ -11,7 +12,8 @@ import secrets
 import shutil
 import time
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -19,12 +21,14 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from streamdiag.model.draws import Array, Figures, Indices
-from streamdiag.model.events import Event, VerdictReached, event_reader, identities
+from streamdiag.model.events import Event, VerdictReached, identities
 from streamdiag.model.record import Record, first_problem
 from streamdiag.model.spec import RunSpec
+from streamdiag.model.text import listing
 from streamdiag.model.verdict import Verdict
+from streamdiag.wire import first_release
 from streamdiag.wire.connection import write_private
-from streamdiag.wire.messages import FLOAT, Refusal
+from streamdiag.wire.messages import FLOAT, RELEASE, Refusal, drop_later_settings
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +38,23 @@ Unsynced = dict[str, int]  # for each file, the first byte that a power cut coul
 _REWRITE_BYTES = 1 << 20  # at once
 
 
+_DAMAGE = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EACCES, errno.EIO)  # and no shortage
+
+
+class LaterVersion(Refusal):
+    """A run is sound, but needs a later streamdiag. Its samplers keep their draws meanwhile."""
+
+    def __init__(self, run: str, what: str) -> None:
+        super().__init__(
+            "busy",
+            f"Run {run} is from a later version of streamdiag ({what}). "
+            "Upgrade the streamdiag that runs this monitor.",
+        )
+
+
 class _Versioned(Record):
     format: int
+    release: int = 1  # of the streamdiag that started the run
 
 
 class Label(_Versioned):
@@ -45,6 +64,7 @@ class Label(_Versioned):
     key: str
     host: str
     started: float
+    order: float | None = None  # `started`, but always greater than an earlier run's
 
 
 class RunFolder:
@@ -53,43 +73,64 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.id = path, path.name
         self.unsynced: Unsynced = {}
+        self.later_settings: list[str] = []  # of its rule, which `spec` had to leave out
         self._lock: int | None = None
 
     @classmethod
-    def create(cls, root: Path, spec: RunSpec, key: str, host: str) -> Self:
+    def create(
+        cls, root: Path, spec: RunSpec, key: str, host: str, order: float | None = None
+    ) -> Self:
         """The folder appears whole or not at all, and nothing a client sent is in its name."""
-        label = Label(format=FORMAT, name=spec.name, key=key, host=host, started=time.time())
+        label = Label(
+            format=FORMAT,
+            name=spec.name,
+            key=key,
+            host=host,
+            started=time.time(),
+            order=order,
+            release=RELEASE,
+        )
         name = time.strftime("%Y%m%d-%H%M%S-", time.gmtime(label.started)) + secrets.token_hex(3)
         draft = root / f".new-{name}"
         draft.mkdir(mode=0o700)
         try:
-            for file, record in (("spec.json", spec), ("run.json", label)):
-                write_private(draft / file, record.model_dump_json().encode(), durable=True)
+            write_private(draft / "spec.json", first_release.stored_spec(spec), durable=True)
+            write_private(draft / "run.json", label.model_dump_json().encode(), durable=True)
             draft.rename(root / name)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         return cls(root / name)
 
     def label(self) -> Label:
-        if (found := self._read("run.json", _Versioned).format) != FORMAT:
-            raise Refusal(
-                "damaged",
-                f"Run {self.id} is stored in format {found}, and this streamdiag reads format "
-                f"{FORMAT}. Upgrade streamdiag.",
-            )
-        return self._read("run.json", Label)
+        return self._read("run.json", Label.model_validate_json)
+
+    def check_format(self, label: Label) -> None:
+        if label.format > FORMAT:
+            raise LaterVersion(self.id, f"it is stored in format {label.format}")
 
     def spec(self) -> RunSpec:
-        return self._read("spec.json", RunSpec)
+        def parse(content: bytes) -> RunSpec:
+            fields = first_release.stored_spec_fields(content)
+            self.later_settings = drop_later_settings(fields)
+            return RunSpec.model_validate(fields)
+
+        return self._read("spec.json", parse)
+
+    def check_settings(self) -> None:
+        """A rule that is only partly understood may be shown, but never applied."""
+        if self.later_settings:
+            raise LaterVersion(self.id, f"its rule sets {listing(self.later_settings)}")
 
     def lock(self) -> bool:
         """Become the one monitor that judges this run, unless another is."""
         descriptor = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        except OSError as error:
             os.close(descriptor)
-            return False
+            if isinstance(error, BlockingIOError):
+                return False
+            raise
         self._lock = descriptor
         return True
 
@@ -98,9 +139,29 @@ class RunFolder:
             os.close(self._lock)
             self._lock = None
 
-    def discard(self) -> Path:
-        """Take the run out of sight at once, and return the folder to delete at leisure."""
-        return self.path.rename(self.path.with_name(f".old-{self.id}"))
+    def discard(self) -> Callable[[], None]:
+        """Take the run out of sight at once, and return what deletes it at leisure."""
+        try:
+            if not self.lock():
+                raise Refusal(
+                    "busy", "Another host's monitor has this run. Send the request there."
+                )
+            hidden = self.path.rename(self.path.with_name(f".old-{self.id}"))
+        except OSError:  # a full disk may have no room for the lock, or for the new name
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(self.path)
+            return lambda: None
+        finally:
+            self.unlock()
+        return partial(shutil.rmtree, hidden, ignore_errors=True)
+
+    def unreadable(self, what: str) -> Refusal:
+        """For a file that this version makes no sense of, which a later one may have written."""
+        with contextlib.suppress(OSError, ValidationError):
+            stamp = _Versioned.model_validate_json((self.path / "run.json").read_bytes())
+            if stamp.format > FORMAT or stamp.release > RELEASE:
+                return LaterVersion(self.id, what)
+        return self.damage(what)
 
     def damage(self, what: str) -> Refusal:
         return Refusal(
@@ -144,8 +205,8 @@ class RunFolder:
                 write_private(self.path / f"{name}.npz", packed.getvalue())
 
     def load_record(self, name: str, model: type[M]) -> M | None:
-        with contextlib.suppress(Refusal):
-            return self._read(f"{name}.json", model)
+        with contextlib.suppress(OSError, ValidationError):
+            return model.model_validate_json((self.path / f"{name}.json").read_bytes())
         return None
 
     def load_figures(self, name: str) -> Figures:
@@ -155,13 +216,16 @@ class RunFolder:
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):
             return {}
 
-    def _read(self, file: str, model: type[M]) -> M:
+    def _read(self, file: str, parse: Callable[[bytes], M]) -> M:
         try:
-            return model.model_validate_json((self.path / file).read_bytes())
+            return parse((self.path / file).read_bytes())
         except OSError as error:
-            raise self.damage(f"{file}: {error.strerror}") from None
-        except ValidationError as error:
-            raise self.damage(f"{file}: {first_problem(error)}") from None
+            if error.errno not in _DAMAGE:
+                raise
+            raise self.unreadable(f"{file}: {error.strerror}") from None
+        except ValueError as error:
+            problem = first_problem(error) if isinstance(error, ValidationError) else error
+            raise self.unreadable(f"{file}: {problem}") from None
 
 
 class ChainFiles:
@@ -258,9 +322,11 @@ class Journal:
         content = self._path.read_bytes() if self._path.exists() else b""
         self._size = content.rfind(b"\n") + 1  # what follows was cut short by a crash
         try:
-            self._written = [*map(event_reader().validate_json, content[: self._size].splitlines())]
-        except ValidationError:
-            raise folder.damage("events.jsonl has a line that is no event") from None
+            self._written = [
+                *map(first_release.read_event_line, content[: self._size].splitlines())
+            ]
+        except ValueError:
+            raise folder.unreadable("events.jsonl has a line that is no event") from None
         self._unwritten: list[Event] = []
         self._known = {key for event in self._written for key in identities(event)}
         self.verdict = _verdict_in(self._written)
@@ -276,6 +342,12 @@ class Journal:
     def recover(self) -> None:
         self._folder.recover(str(self._path), self._size)
 
+    def is_current(self) -> bool:
+        """Whether no other monitor has added to it."""
+        with contextlib.suppress(OSError):
+            return self._path.stat().st_size == self._size
+        return False
+
     def add(self, events: Iterable[Event]) -> None:
         """Write these events, after any that an `error` has kept waiting."""
         for event in events:
@@ -284,7 +356,7 @@ class Journal:
                 self._known |= keys
                 stamp = {"seq": len(self._written) + len(self._unwritten), "time": time.time()}
                 self._unwritten.append(event.model_copy(update=stamp))
-        if not (lines := "".join(e.model_dump_json() + "\n" for e in self._unwritten).encode()):
+        if not (lines := "".join(map(first_release.event_line, self._unwritten)).encode()):
             return
         try:
             self._folder.append(str(self._path), self._size, lines)

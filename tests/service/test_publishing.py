@@ -17,7 +17,7 @@ from support import ar, cli, eventually, missing, need_program
 import streamdiag as sd
 from streamdiag.client.observer import Observer
 from streamdiag.model.spec import RunSpec
-from streamdiag.monitor.run import ServedRun
+from streamdiag.monitor.run import ServedRun, Service
 from streamdiag.monitor.status import status
 from streamdiag.store.folder import RunFolder
 from streamdiag.wire import messages as m
@@ -68,6 +68,8 @@ class Disk:
 class Monitor:
     """One served run with no threads or sockets: the test says when each job runs and returns."""
 
+    identity = b"sampler"
+
     def __init__(self, folder, monkeypatch):
         self.folder, self.run, self.now, self.acks = folder, None, 0.0, []
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
@@ -77,11 +79,15 @@ class Monitor:
         if self.run:
             self.run.unload()
         self.started, self.finished = [], []
-        self.run = ServedRun(RunFolder(self.folder.path), self, 1e9, adopt=True)
-        self.run.samplers[self] = 0.0
+        self.run = ServedRun(RunFolder(self.folder.path), Service(self, [], 1e9), adopt=True)
+        self.run.samplers.note(self, 0.0)
 
     def send(self, ack):
         self.acks.append(ack)
+        return True
+
+    def save(self, work):
+        work()
 
     def track(self, work, done):
         self.started.append((work, done))
