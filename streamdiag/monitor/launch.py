@@ -22,6 +22,7 @@ from streamdiag.wire.messages import RELEASE
 log = logging.getLogger("streamdiag")
 
 _HANDOVER_SECONDS = 15.0
+_REPAIR_SECONDS = 1.0  # a file put back at once could make an `rm -r` of the whole home fail
 
 
 def serve(home: Home, settings: Settings) -> None:
@@ -55,7 +56,7 @@ class _Endpoints:
         self._socket, self._runs = home.socket_path, home.private("runs")
         context = Context()
         self.listeners = [Listener(context, f"ipc://{self._socket}")]
-        self._socket_inode = _inode(self._socket)
+        self._socket_inode, self._whole_at = _inode(self._socket), time.monotonic()
         local = ConnectionInfo(
             address=self.listeners[0].address(),
             host=home.host,
@@ -94,12 +95,16 @@ class _Endpoints:
         has_lock = _inode(Path(self._lock.name)) == os.fstat(self._lock.fileno()).st_ino
         if not (has_lock and self._runs.exists()) and not self._restore_home(has_lock):
             return False
-        with contextlib.suppress(OSError, StreamdiagError):  # the next look tries again
-            if _inode(self._socket) != self._socket_inode:
-                self.listeners[0].bind(f"ipc://{self._home.socket_path}")
-                self._socket_inode = _inode(self._socket)
-        for path in self._files:
-            if not path.exists():
+        has_socket = _inode(self._socket) == self._socket_inode
+        missing = [path for path in self._files if not path.exists()]
+        if has_socket and not missing:
+            self._whole_at = time.monotonic()
+        elif time.monotonic() - self._whole_at > _REPAIR_SECONDS:
+            with contextlib.suppress(OSError, StreamdiagError):  # the next look tries again
+                if not has_socket:
+                    self.listeners[0].bind(f"ipc://{self._home.socket_path}")
+                    self._socket_inode = _inode(self._socket)
+            for path in missing:
                 self._write(path)
         return True
 

@@ -40,7 +40,7 @@ def overview(run: ServedRun) -> RunOverview:
         name=spec.name,
         state=_state(run),
         started=run.label.started,
-        seconds=next(ended, time.time()) - run.label.started,
+        seconds=max(0.0, next(ended, time.time()) - run.label.started),
         chain_count=spec.chains,
         parameter_count=len(spec.parameters),
         draws=verdict.draws if verdict else common,

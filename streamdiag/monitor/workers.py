@@ -186,9 +186,11 @@ class TrackingJob(NamedTuple):
 
     def final_figures(self, verdict: Verdict) -> RunFigures:
         """Work out the figures of the verdict's range, and cache them."""
+        if not verdict.draws:
+            return self.figures
         tracker = self._tracker()
         tracker.absorb(verdict.draws)
-        figures = self._figures(tracker, verdict.burn_in) if verdict.draws else self.figures
+        figures = self._figures(tracker, verdict.burn_in)
         figures.save(self.folder, finished=True)
         return figures
 

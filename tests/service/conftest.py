@@ -1,9 +1,12 @@
+import contextlib
 import os
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from support import COMMAND, eventually, monitor_pid
+from support import COMMAND, ROOT, eventually, missing, monitor_pid, need_program
 
 
 class Monitor:
@@ -50,3 +53,65 @@ def serve(home):
         monitor.kill()
         (monitor.home / "monitor.json").unlink(missing_ok=True)
         assert "Traceback" not in monitor.log
+
+
+@pytest.fixture
+def python():
+    """Starts programs that have numpy and streamdiag at hand, and ends those left running."""
+    with contextlib.ExitStack() as stack:
+
+        def start(program, prefix=(), **options):
+            head = "import os, numpy as np, streamdiag as sd\n"
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            command = [*prefix, sys.executable, "-c", head + program]
+            process = stack.enter_context(subprocess.Popen(command, **pipes, **options))
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+@pytest.fixture
+def fake(tmp_path, monkeypatch):
+    """Makes every Python that starts from now on run this code first."""
+
+    def install(code):
+        (tmp_path / "sitecustomize.py").write_text("import errno, pathlib, socket, time\n" + code)
+        monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}")
+
+    return install
+
+
+@pytest.fixture
+def namespace():
+    """Makes a mount namespace that a script sets up: its root from outside, and how to get in."""
+    with contextlib.ExitStack() as stack:
+
+        def make(script, *more):
+            shell = ["sh", "-c", f"{script} && echo ready && read _"]
+            command = [need_program("unshare"), "-Urm", *more, *shell]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            holder = stack.enter_context(subprocess.Popen(command, **pipes))
+            if not holder.stdout.readline():
+                missing("a mount namespace")
+            enter = [need_program("nsenter"), f"-t{holder.pid}", "-U", "-m", *more]
+            return f"/proc/{holder.pid}/root", [
+                *enter,
+                "--preserve-credentials",
+                f"--wd={Path.cwd()}",
+            ]
+
+        yield make
+
+
+@pytest.fixture
+def small_disk(tmp_path, namespace):
+    """Puts a home's runs on a small tmpfs: its path from outside, and how to get in."""
+
+    def mount(home, megabytes):
+        (inside := tmp_path / "small").mkdir(), home.mkdir()
+        (home / "runs").symlink_to(inside)
+        root, enter = namespace(f"mount -t tmpfs -o size={megabytes}m none {inside}")
+        return Path(f"{root}{inside}"), enter
+
+    return mount

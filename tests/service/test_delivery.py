@@ -195,6 +195,37 @@ def test_draws_that_the_monitor_forgets_are_sent_again(monkeypatch):
     world.check_stored()
 
 
+def test_a_slow_monitor_is_sent_nothing_twice_until_it_is_very_late_and_then_ever_later(
+    monkeypatch,
+):
+    world, sent_at = World(monkeypatch), []
+    world.push(0, 9, False, None)
+    while world.now < 130:
+        before = list(world.requests)
+        world.send(0.25)
+        sent_at += [world.now for frames in world.requests if frames[1:] and frames not in before]
+    assert np.diff(sent_at).round().tolist() == [8, 16, 32, 64]
+    world.settle()
+    world.check_stored()
+
+
+def test_a_lost_batch_is_sent_again_as_soon_as_a_ping_shows_the_loss(monkeypatch):
+    world = World(monkeypatch)
+    world.push(0, 9, False, None)
+    world.send(0.5), world.serve(1, True)
+    world.settle()
+    assert world.now <= 2.5
+
+
+def test_chains_in_step_go_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr(buffer, "_BATCH_CHAINS", 1)
+    world = World(monkeypatch)
+    world.push(2, 40, False, None), world.send(0.5)
+    assert {m.decode_request(frames)[0].chains for frames in world.requests} == {1}
+    world.settle()
+    world.check_stored()
+
+
 def test_a_copy_waits_for_the_warm_up_that_another_process_holds(monkeypatch):
     world = World(monkeypatch)
     world.push(0, 9, True, None)

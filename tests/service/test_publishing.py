@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ar, cli, eventually, missing, need_program
+from support import ar, cli, eventually
 
 import streamdiag as sd
 from streamdiag.client.observer import Observer
@@ -244,24 +244,8 @@ def test_a_job_that_returns_after_its_run_was_let_go_changes_nothing(monitor):
     assert (monitor.folder.path / "events.jsonl").read_bytes() == before
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    """A 2 MB tmpfs in a mount namespace: its path inside and outside, and how to get in."""
-    inside = tmp_path / "small"
-    inside.mkdir()
-    script = 'mount -t tmpfs -o size=2m none "$0" && echo mounted && read _'
-    command = [need_program("unshare"), "-Urm", "sh", "-c", script, inside]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        if not holder.stdout.readline():
-            missing("a mount namespace")
-        enter = [need_program("nsenter"), f"-t{holder.pid}", "-U", "-m", "--preserve-credentials"]
-        yield inside, Path(f"/proc/{holder.pid}/root{inside}"), [*enter, f"--wd={Path.cwd()}"]
-
-
 def test_on_a_full_disk_a_verdict_waits_through_a_restart(serve, home, small_disk):
-    inside, outside, enter = small_disk
-    home.mkdir()
-    (home / "runs").symlink_to(inside)
+    outside, enter = small_disk(home, megabytes=2)
     monitor, values = serve("--keep-free", 0, prefix=enter), ar(draws=2048)
     run = sd.start("full", AB, monitor=monitor.file)
     for chain, draws in enumerate([*values[:3], values[3, :1]]):
@@ -312,6 +296,29 @@ def test_a_stop_that_cannot_be_recorded_still_stops_samplers_and_frees_the_run_f
     assert observer.verdict(run.id) is None
     assert cli("rm", "stuck").returncode == 0
     assert list((monitor.home / "runs").iterdir()) == []
+
+
+def test_stop_and_forced_removal_work_on_a_full_disk(serve, home, small_disk):
+    outside, enter = small_disk(home, megabytes=2)
+    monitor = serve("--keep-free", 0, prefix=enter)
+    runs = [sd.start(name, AB) for name in ("stopped", "removed")]
+    for run in runs:
+        run.extend(ar(draws=100)), run.flush()
+    monitor.kill()
+    for log in outside.glob("*/events.jsonl"):
+        log.write_bytes(log.read_bytes().rstrip().ljust(os.sysconf("SC_PAGESIZE") - 1) + b"\n")
+    with pytest.raises(OSError, match="No space"):
+        (outside / ".ballast").write_bytes(bytes(4 << 20))
+    monitor.start()
+    done = cli("stop", "stopped")
+    assert (done.returncode, done.stdout[:7], "No space left" in done.stdout) == (
+        0,
+        "stopped",
+        True,
+    )
+    assert runs[0].verdict is None
+    assert cli("rm", "removed", "--force").returncode == 0
+    assert runs[0].wait(30).status == "stopped"  # the removal has made room
 
 
 @pytest.mark.parametrize(

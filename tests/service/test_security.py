@@ -126,7 +126,7 @@ ODD_VALUES = [
 def malformed(run_id, count, seed):
     """Sound requests about one run, with their bytes, fields or frames spoilt."""
     rng = random.Random(seed)
-    spec = RunSpec(name="fuzz", names=AB, chains=2)
+    spec = RunSpec(name="fuzz", names=AB, chains=2, rule=sd.Rule(ess=9, only="a", max_time=99))
     sound = [
         m.Push(run=run_id, writer="w", chain=0, start=0, rows=2),
         m.Read(run=run_id, chain=0, start=0, rows=1),
