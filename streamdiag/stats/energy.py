@@ -11,9 +11,9 @@ LOWEST_EBFMI = 0.3
 
 
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
-def ebfmi(spans: Array | Iterable[Array]) -> Array:
-    """One figure a chain, from (chains, draws) or consecutive spans of them."""
-    rest = iter([spans] if isinstance(spans, np.ndarray) else spans)
+def ebfmi(spans: Iterable[Array]) -> Array:
+    """One figure a chain, from one or more consecutive spans of (chains, draws)."""
+    rest = iter(spans)
     first = next(rest)
     count, sums = 0, np.zeros((3, len(first)))
     origin = last = first[:, :1]

@@ -86,7 +86,8 @@ class Diagnosis:
 
     def _of_mixing(self, start: int) -> list[Finding | None]:
         check = self._check
-        unmixed = unmixed_columns(check)
+        measures = missed(self._result.thresholds) if self._result else []
+        unmixed = unmixed_columns(check, [each.columns[each.misses()] for each in measures])
         if not (len(unmixed) or self._result):
             return [lost_mode(check, start)]
         dropped, is_clear = check.stats.burn_in()

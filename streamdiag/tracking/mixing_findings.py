@@ -47,12 +47,17 @@ def disagreement_figures(late: Blocks, _: object) -> Figures:
     return {key: np.where(late.fixed, np.nan, figure) for key, figure in figures.items()}
 
 
-def unmixed_columns(draws: DrawsSoFar) -> Indices:
-    """The watched columns on which the half-chains disagree, worst first."""
+def unmixed_columns(draws: DrawsSoFar, missing: list[Indices]) -> Indices:
+    """The watched columns on which the half-chains disagree, worst first.
+
+    Those `missing` a threshold count too, since in a long run they may disagree very little.
+    """
     if draws.count < _FEWEST_DRAWS:
         return draws.spec.watched[:0]
     figures = draws.stats.figures(draws.accumulator.block_count // 4, disagreement_figures)
     is_unmixed = figures["rhat"] > max(_UNMIXED_RHAT, draws.spec.rule.rhat)
+    for columns in missing:
+        is_unmixed |= np.isin(draws.spec.watched, columns) & (figures["rhat"] > 0)
     places = np.flatnonzero(is_unmixed | (figures["variance_ratio"] > _UNEQUAL_VARIANCES))
     return draws.spec.watched[places[np.argsort(-figures["rhat"][places], kind="stable")]]
 
@@ -160,7 +165,7 @@ class _Sample:
             is_slow = before.slow_share > 4 * np.nanmax(after.slow_share, initial=0)
             halves = after.draws.reshape(len(elements), 2 * self.spec.chains, -1)
             agreement = rhat(halves.mean(axis=2).T, halves.var(axis=2).T, halves.shape[2])
-            if (is_slow & (before.slow_share > 0.25)).sum() >= 2 and not (agreement > 1.1).any():
+            if (is_slow & (before.slow_share > 0.05)).sum() >= 2 and not (agreement > 1.1).any():
                 found[bool((values == values.round()).all())] += elements[is_slow].tolist()
         # Whole numbers are likely allocations, which only follow the components.
         return np.sort(np.array(found[False] or found[True], np.intp))

@@ -10,7 +10,6 @@ from streamdiag.model.status import Condition, Milestone, RuleProgress
 from streamdiag.model.text import short_count
 from streamdiag.model.verdict import Blocker
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
-from streamdiag.stats.energy import ebfmi
 from streamdiag.tracking.check import CheckResult, length_factor, missed
 from streamdiag.tracking.diagnosis import Diagnosis, draws_needed, energy_start
 from streamdiag.tracking.faults import too_short
@@ -138,11 +137,11 @@ def _chain_figures(tracker: Tracker, dropped: int, energy_from: int) -> Figures:
     acceptance = accumulator.move_rate(dropped)
     if (column := spec.statistic("accept_stat__")) is not None:
         acceptance = accumulator.blocks(np.array([column]), dropped).chain_means[:, 0]
-    energy = tracker.check.statistic("energy__", energy_from)
+    energy = tracker.check.energy_fractions(energy_from)
     diverged = np.bincount(tracker.check.divergent()[0], minlength=spec.chains)
     reported = spec.statistic("divergent__") is not None
     return {
         "acceptance": acceptance,
         "divergences": diverged.astype(float) if reported else unknown,
-        "ebfmi": unknown if energy is None else ebfmi(energy),
+        "ebfmi": unknown if energy is None else energy,
     }

@@ -85,6 +85,7 @@ def _location(draws: DrawsSoFar, found: Indices, start: int) -> tuple[list[str],
         offsets = (points - figures["mean"]) / figures["sd"]
         # At the short end of a skewed parameter, the offsets are small but all alike.
         scores = np.nan_to_num(np.abs(offsets.mean(axis=0)) / np.fmin(offsets.std(axis=0), 1))
+        scores = np.maximum(scores, np.nan_to_num(np.abs(offsets).mean(axis=0)) - 1)
         places = np.argsort(-scores, kind="stable")[:_LOCATED_COLUMNS]
     if draws.density:
         places = places[spec.watched[places] != draws.density[0]]
@@ -95,11 +96,14 @@ def _location(draws: DrawsSoFar, found: Indices, start: int) -> tuple[list[str],
     shares = np.array([_shares(*pair) for pair in zip(ordered, points.T[places], strict=True)])
     leans = shares.mean(axis=1) - 0.5
     least = -ndtri(_LOCATION_LEVEL / 2 / len(spec.watched)) / math.sqrt(12 * len(points))
+    if np.abs(leans).max() <= max(least, 0.15):
+        outward = np.abs(2 * shares - 1).mean(axis=1) - 0.5
+        names = [spec.names[spec.watched[places[outward.argmax()]]]]
+        is_clear = outward.max() > max(least, 0.2)
+        return (names, f"at both ends of {folded(names)}", False) if is_clear else ([], "", False)
     order = np.argsort(-np.abs(leans), kind="stable")
     order = order[np.abs(leans[order]) > max(least, 0.15, 0.85 * np.abs(leans).max())]
     order = order[: max(1, (np.abs(leans[order]) > 0.3).sum())]  # the runners-up must be clear
-    if not len(order):
-        return [], "", False
     names, best = spec.named(spec.watched[places[order]]), order[0]
     usual, typical = float(np.median(ordered[best])), float(np.median(points[:, places[best]]))
     is_small = bool(leans[best] < 0 <= ordered[best, 0])

@@ -317,6 +317,12 @@ def test_divergences_with_no_place_name_no_parameter(seed):
     assert announced(tracker) == ["divergences"]
 
 
+def test_divergences_may_gather_at_both_ends():
+    run = normal(0)
+    (finding,) = replay(run | {"divergent__": 1.0 * (np.abs(run["b"]) > 2)}).findings
+    assert finding.message.endswith("They gather at both ends of b.")
+
+
 def test_a_few_divergences_are_not_given_up():
     run = normal(0, phi=0.95, draws=16_000) | {"divergent__": np.zeros((4, 16_000))}
     run["divergent__"][:, ::200] = 1
