@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from streamdiag.cli import clients, files, runs, visual
+from streamdiag.cli import clients, files, notify, rm, runs, visual
 from streamdiag.model.errors import StreamdiagError
 from streamdiag.model.spec import INTERFACE
 from streamdiag.model.text import printable
@@ -21,7 +21,10 @@ app = typer.Typer(
 
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Live runs": [runs.demo, runs.status, visual.top, runs.events, runs.wait, runs.stop, runs.rm],
+    "Live runs": [
+        *(runs.demo, runs.status, visual.top, runs.events, runs.wait),
+        *(notify.notify, runs.stop, rm.rm),
+    ],
     "Any sampler's output": [files.summary, files.watch, clients.pipe, files.export, visual.report],
     "The monitor": [runs.serve, clients.connection, runs.deliver],
 }

@@ -1,5 +1,6 @@
 """What commands share: the monitor option, the rule's flags, and exit codes."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -8,7 +9,8 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from streamdiag.model.rule import Rule
+from streamdiag.model.errors import InputError
+from streamdiag.model.rule import Rule, as_seconds
 from streamdiag.model.verdict import Verdict
 
 # 1 is any error, and 2 a wrong command line.
@@ -61,6 +63,14 @@ def with_rule(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def seconds_in(flag: str, given: str) -> float:
+    """A time with its unit. A bare 7, meant as days, must not be taken for seconds."""
+    with contextlib.suppress(ValueError):
+        if isinstance(seconds := as_seconds(given), float):
+            return seconds
+    raise InputError(f"{flag} is {given!r:.80}. Give a time with its unit: 30s, 90m, 12h or 7d.")
 
 
 def finish(verdict: Verdict) -> NoReturn:

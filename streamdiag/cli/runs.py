@@ -66,6 +66,9 @@ def serve(
 def status(
     run: Annotated[str | None, typer.Argument(help="A run's name or id. Default: all.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    everything: Annotated[
+        bool, Option("--all", help="List every run, not only the latest and the live ones.")
+    ] = False,
     rows: Annotated[int, Option(min=0, help="How many parameters to show, worst first.")] = 10,
     match: Annotated[str, Option(help="Show only parameters whose name has this.")] = "",
     window: Annotated[int, Option(help="Latest draws used for autocorrelation.")] = 1024,
@@ -82,7 +85,7 @@ def status(
         if as_json:
             print(json.dumps([each.model_dump(mode="json") for each in runs]))
         else:
-            console().print(runs_view(runs))
+            console().print(runs_view(runs, everything=everything), crop=False)
         return
     found = observer.status(run, fresh=True)
     query = {"limit": rows, "match": match, "window": window, "lags": lags, "by_chain": as_json}
@@ -123,21 +126,25 @@ def wait(
     Exits with 0 converged, 3 suspect, 4 out_of_budget, 5 failed, 6 stopped, 7 ended or 8 abandoned.
     """
     from streamdiag.client.observer import Observer
+    from streamdiag.views.status import findings_so_far, showing_progress
 
-    observer, began = Observer(monitor), time.monotonic()
+    observer, began, run_id = Observer(monitor), time.monotonic(), None
     try:
         if next_run:  # a script launched together with this command may have been the quicker
             run_id = observer.next_run(run, timeout, since=time.thread_time())
             timeout = timeout and max(0.0, timeout - (time.monotonic() - began))
         else:
             run_id = observer.open(run).run
-        finish(observer.wait(run_id, timeout, keep_waiting=keep_waiting))
+        with showing_progress(run_id, monitor, in_logs=False):
+            verdict = observer.wait(run_id, timeout, keep_waiting=keep_waiting)
     except TimeoutError as error:
-        typer.echo(error, err=True)
+        findings = findings_so_far(run_id, monitor) if run_id else []
+        typer.echo("\n  ".join([str(error), *findings]), err=True)
         raise typer.Exit(TIMED_OUT) from None
     except AbandonedError as error:
         print(f"abandoned: {printable(str(error))}")
         raise typer.Exit(ABANDONED) from None
+    finish(verdict)
 
 
 def stop(run: RunArgument, monitor: MonitorOption = None) -> None:
@@ -146,21 +153,6 @@ def stop(run: RunArgument, monitor: MonitorOption = None) -> None:
 
     observer = Observer(monitor)
     print(observer.stop(observer.open(run).run))
-
-
-def rm(
-    run: RunArgument,
-    force: Annotated[bool, Option("--force", help="Stop the run first if it is live.")] = False,
-    monitor: MonitorOption = None,
-) -> None:
-    """Delete a run and its draws."""
-    from streamdiag.client.observer import Observer
-
-    observer = Observer(monitor)
-    # By id where there is one: sent twice, a name would go on to mean an older run.
-    found = next((each for each in observer.runs() if run in (each.id, each.name)), None)
-    observer.remove(found.id if found else run, force=force)
-    print(f"Deleted run {printable(run)}.")
 
 
 def deliver(

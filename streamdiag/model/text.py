@@ -1,6 +1,7 @@
 """Users' text and numbers, made fit for a message or a screen."""
 
 import math
+import time
 from collections.abc import Sequence
 
 # By a diagnostic's key or its first word, so that "ess" serves "ess_bulk" too.
@@ -107,6 +108,11 @@ def duration(seconds: float | None) -> str:
         if seconds >= 1.5 * length:
             return f"{seconds / length:.1f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def date(seconds: float) -> str:
+    """Format seconds since 1970 in local time, to the minute; unknown is a dash."""
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)) if seconds else "-"
 
 
 def size(count: float) -> str:

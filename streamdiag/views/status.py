@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.live import Live
 from rich.progress_bar import ProgressBar
+from rich.segment import Segment
+from rich.style import Style
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -25,6 +27,7 @@ from streamdiag.model.status import (
     RunStatus,
 )
 from streamdiag.model.text import (
+    date,
     diagnostic,
     duration,
     estimate,
@@ -45,6 +48,9 @@ PASSED = ("converged", "suspect")
 _MOST_CHAINS = 16
 _MOST_BLOCKERS = 6
 _MOST_CAUSES = 5
+_MOST_RUNS = 50  # and every live one
+_ROOM_FOR_NAMES = 20
+_WORDS = ("id", "started", "state")  # the columns of runs that are set to the left
 _MEANINGS = {"trend": "chains don't drift", "slow": "chains don't wander"}  # by a p-value
 _LATEST = ("step size", "steps", "depth", "log density")
 
@@ -63,8 +69,7 @@ def line(*cells: Cell) -> Text:
     """Join cells. Users' text goes through here, so it is never markup or control characters."""
     text = Text(end="")
     for cell in cells:
-        words, style = (cell, "") if isinstance(cell, str) else cell
-        text.append(printable(words), style)
+        text.append(*_plain(cell))
     return text
 
 
@@ -190,30 +195,91 @@ def headline(status: RunOverview, cost: str) -> Text:
     return text
 
 
-def runs_view(runs: Sequence[RunOverview]) -> RenderableType:
-    """The gravest findings of the latest runs, and a table of runs, which come newest first."""
+def runs_view(runs: Sequence[RunOverview], *, everything: bool = False) -> RenderableType:
+    """The gravest findings, the progress of live runs, a line for each run, and their total size.
+
+    `runs` come newest first. Print it with `crop=False`, so that no id or name is cut short.
+    """
     if not runs:
         return Text("No runs yet. Try `streamdiag demo`.")
     newest = {run.name: run.id for run in reversed(runs)}
-    # A name means its newest run.
-    labels = {run.id: run.name if newest[run.name] == run.id else run.id for run in runs}
-    rows: list[Cells] = [
-        {
-            "run": labels[run.id],
-            "state": (run.state, STATES[run.state][1]),
-            "draws": f"{run.chain_count:,} x {run.draws:,}",
-            "done": share_done(run),
-            "draws/s": short_count(run.draws_per_second),
-            "left": time_left_cell(run),
-            "disk": size(run.bytes_on_disk),
-        }
-        for run in runs
+
+    def label(run: RunOverview) -> str:
+        return run.name if newest[run.name] == run.id else f"{run.name} ({run.id})"
+
+    shown = [
+        run
+        for place, run in enumerate(runs)
+        if everything or place < _MOST_RUNS or run.state in _RUNNING
     ]
-    troubled = sorted((run for run in runs if run.cause), key=lambda x: x.state not in UNFINISHED)
-    causes = [line((f"{labels[run.id]}: ", "bold"), run.cause) for run in troubled[:_MOST_CAUSES]]
-    if more := [labels[run.id] for run in troubled[_MOST_CAUSES:]]:
+    troubled = sorted((run for run in shown if run.cause), key=lambda x: x.state not in UNFINISHED)
+    causes = [line((f"{label(run)}: ", "bold"), run.cause) for run in troubled[:_MOST_CAUSES]]
+    if more := [label(run) for run in troubled[_MOST_CAUSES:]]:
         causes.append(line(f"Also with findings: {listing(more)}."))
-    return _paragraphs([*([_marked(causes)] if causes else []), _table(rows, words=2)])
+    parts: list[RenderableType] = [_marked(causes)] if causes else []
+    if live := [_progress_cells(run, label(run)) for run in shown if run.state in _RUNNING]:
+        parts.append(RunLines(live))
+    total = f"{plural(len(runs), 'run')}, {size(sum(run.bytes_on_disk for run in runs))} in total."
+    if hidden := len(runs) - len(shown):
+        total += f" Add --all to see the {hidden:,} not shown."
+    return _paragraphs([*parts, RunLines([*map(stored_cells, shown)], spare="draws"), Text(total)])
+
+
+def _progress_cells(run: RunOverview, label: str) -> Cells:
+    return {
+        "state": (run.state, STATES[run.state][1]),
+        "draws": f"{run.chain_count:,} x {run.draws:,}",
+        "done": share_done(run),
+        "draws/s": short_count(run.draws_per_second),
+        "left": time_left_cell(run),
+        "run": label,
+    }
+
+
+def stored_cells(run: RunOverview) -> Cells:
+    """What tells one run from another of its name, and what it costs to keep."""
+    return {
+        "id": run.id,
+        "started": date(run.started),
+        "state": (run.state, STATES[run.state][1]),
+        "draws": f"{run.chain_count:,} x {run.draws:,}" if run.chain_count else "-",
+        "disk": size(run.bytes_on_disk),
+        "run": run.name,
+    }
+
+
+class RunLines:
+    """A table with one whole line for each run, since `Table` folds ids and is slow on thousands.
+
+    The name comes last, where a long one moves no other column. The `spare` column is left out if
+    it leaves too little room for the names.
+    """
+
+    def __init__(self, rows: Sequence[Cells], spare: str = "") -> None:
+        self._rows, self._spare = rows, spare
+
+    def __rich_console__(self, screen: Console, options: ConsoleOptions) -> RenderResult:
+        columns = {
+            heading: [(heading, "bold"), *(_plain(row[heading]) for row in self._rows)]
+            for heading in self._rows[0]
+        }
+        widths = {h: max(len(words) for words, _ in cells) for h, cells in columns.items()}
+        widths["run"] = min(widths["run"], _ROOM_FOR_NAMES)
+        if sum(widths.values()) + 2 * (len(widths) - 1) > options.max_width:
+            columns.pop(self._spare, None)
+        forms = [
+            "{}" if h == "run" else f"{{:{'<' if h in _WORDS else '>'}{widths[h]}}}  "
+            for h in columns
+        ]
+        for cells in zip(*columns.values(), strict=True):
+            for form, (words, style) in zip(forms, cells, strict=True):
+                yield Segment(form.format(words), Style.parse(style) if style else None)
+            yield Segment.line()
+
+
+def _plain(cell: Cell) -> tuple[str, str]:
+    words, style = (cell, "") if isinstance(cell, str) else cell
+    return printable(words), style
 
 
 def run_view(status: RunStatus, parameters: ParameterTable) -> RenderableType:
@@ -221,6 +287,7 @@ def run_view(status: RunStatus, parameters: ParameterTable) -> RenderableType:
     opening = [headline(status, f"{size(status.bytes_on_disk)} on disk")]
     if status.verdict:
         opening.append(Text(status.verdict.headline))
+    opening.append(Text(printable(f"id {status.id}, started {date(status.started)}"), QUIET))
     parts: list[RenderableType] = [Group(*opening)]
     if status.findings:
         parts.append(_marked(map(finding_text, status.findings)))

@@ -1,8 +1,12 @@
+import os
+import pty
 import re
+import select
+import subprocess
 
 import numpy as np
 import pytest
-from support import ar, eventually
+from support import COMMAND, ar, cli, eventually
 
 import streamdiag as sd
 from streamdiag.client.observer import Observer
@@ -130,3 +134,24 @@ def test_a_live_runs_exact_figures_are_named_apart_from_its_estimates():
     length = int(rhat.label.removeprefix("R-hat at ").replace(",", ""))
     assert rhat.value == pytest.approx(sd.summary(values[:, :length], burn_in=0)["rhat"][0])
     assert f"In the exact check at {length:,} draws, R-hat of a" in status.blockers[0].message
+
+
+def test_wait_shows_progress_on_a_terminal_and_findings_on_a_timeout():
+    with fed("awaited", two_modes(), sd.Rule(give_up=False)) as run:
+        finding = run.status().findings[0]
+        timed_out = cli("wait", run.id, "--timeout", 1.5)
+        assert (timed_out.returncode, timed_out.stdout) == (124, "")
+        assert timed_out.stderr.splitlines()[1:] == [f"  {finding}"]
+
+        master, slave = pty.openpty()
+        streams = {"stdout": subprocess.PIPE, "stderr": slave}
+        environment = os.environ | {"TERM": "xterm"}
+        waiter = subprocess.Popen([*COMMAND, "wait", run.id], env=environment, **streams)
+        drawn = b""
+        while b"no progress" not in drawn:
+            assert select.select([master], [], [], 30)[0]
+            drawn += os.read(master, 1 << 16)
+        verdict = run.stop()
+    assert (waiter.communicate(timeout=30)[0].decode(), waiter.returncode) == (f"{verdict}\n", 6)
+    os.close(master)
+    os.close(slave)
