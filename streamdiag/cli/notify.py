@@ -22,7 +22,7 @@ def notify(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[RUN] URL...",
+            metavar="[RUN] URL",
             help="A run (default: all, new ones too), and Apprise URLs such as ntfys://TOPIC.",
         ),
     ] = None,

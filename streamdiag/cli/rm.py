@@ -11,7 +11,7 @@ from typer import Option
 from streamdiag.cli.options import MonitorOption, seconds_in
 from streamdiag.model.errors import InputError
 from streamdiag.model.status import RunOverview
-from streamdiag.model.text import date, listing, plural, printable, size
+from streamdiag.model.text import listing, plural, printable, size
 from streamdiag.model.verdict import Status
 
 _AT_REST = (*get_args(Status), "abandoned", "damaged")  # any other run may have samplers
@@ -65,7 +65,7 @@ def rm(
             failures.append(str(error))
             continue
         deleted.append(run)
-        about = f"{run.name} ({run.id}, {date(run.started)}, {size(run.bytes_on_disk)})"
+        about = f"{run.name} ({run.id}, {size(run.bytes_on_disk)})"
         print(f"{'Would delete' if dry_run else 'Deleted'} run {printable(about)}.")
     if live:
         names = listing([run.name for run in live])
