@@ -82,19 +82,19 @@ class Movement:
         gap in sds within a chain, which is 0 if it has none.
         """
         means, stretches = self.series.mean(axis=2), self.chain_stretches
-        order = np.argsort(means, axis=1)
-        ordered = np.take_along_axis(self.series, order[..., None], axis=1)
-        gaps = np.diff(ordered, axis=1)
-        gap, sd = gaps.mean(axis=2), np.sqrt(self.draws.var(axis=2).mean(axis=1, keepdims=True))
+        order, places = np.argsort(means, axis=1), np.zeros(means.shape, np.intp)
+        gap = np.diff(np.sort(means))
         error = np.sqrt((self.series.var(axis=2) / stretches).mean(axis=1, keepdims=True))
+        if not (is_gap := gap > errors * error).any():
+            return places, np.zeros(len(means))
+        gaps = np.diff(np.take_along_axis(self.series, order[..., None], axis=1), axis=1)
+        sd = np.sqrt(self.draws.var(axis=2).mean(axis=1, keepdims=True))
         closed = gaps[..., :_THIRD].mean(axis=2) - gaps[..., -_THIRD:].mean(axis=2)
         noise = np.sqrt((self.steps**2).mean(axis=(1, 2)))[:, None]
-        lasts = closed < np.maximum(0.2 * gap, 2.5 * noise)
-        is_gap = (gap > errors * error) & (gap > _SMALLEST_GAP * sd) & lasts
+        is_gap &= (gap > _SMALLEST_GAP * sd) & (closed < np.maximum(0.2 * gap, 2.5 * noise))
         least = np.sort(stretches)[:, stretches.shape[1] // 10]
         mixes = (np.median(stretches, 1) >= _FEWEST_STRETCHES) & (least >= _FEWEST_STRETCHES_EACH)
         is_gap &= mixes[:, None]
-        places = np.zeros(means.shape, np.intp)
         np.put_along_axis(places, order[:, 1:], is_gap.cumsum(axis=1), axis=1)
         return places, np.where(is_gap, gap / sd, 0).max(axis=1, initial=0)
 

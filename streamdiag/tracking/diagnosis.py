@@ -13,14 +13,20 @@ from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.tracking import faults, sampler_findings
 from streamdiag.tracking.check import CheckResult, RuleCheck, length_factor, missed
 from streamdiag.tracking.lost_modes import lost_mode
-from streamdiag.tracking.mixing_findings import SURE_FROM, mixing_causes, unmixed_columns
-from streamdiag.tracking.running_stats import mixing_figures
+from streamdiag.tracking.mixing_findings import (
+    SURE_FROM,
+    disagreement_figures,
+    mixing_causes,
+    unmixed_columns,
+)
+from streamdiag.tracking.running_stats import RunningStats, mixing_figures
 
 EARLIEST = 256  # draws; before this, a run of rejections or of deep trees may be chance
 USUAL_LENGTH = Rule.model_fields["min_draws"].default
 ENERGY_WINDOW = 4096  # draws, while a run goes on; keeps the cost flat
 _SLOW_TIME = 10  # autocorrelation times that are shorter are no news while a run goes on
 _MOST_SLOW = 32
+_SETTLED_RHAT = 1.1
 
 
 class Diagnosis:
@@ -93,9 +99,11 @@ class Diagnosis:
         dropped, is_clear = check.stats.burn_in()
         start = max(start, dropped * check.accumulator.width)
         # No burn-in may be able to drop a stay yet, or the choice of one may have missed it.
-        lost = lost_mode(check, max(start, check.count // 2), None if self._result else unmixed)
-        if not lost and len(unmixed):
-            lost = lost_mode(check, max(start, 3 * check.count // 4), unmixed)
+        half, late = (max(start, quarters * check.count // 4) for quarters in (2, 3))
+        lost = lost_mode(check, half) if self._result else None
+        if not lost and len(settled := _settled(check, unmixed, late)):
+            lost = None if self._result else lost_mode(check, half, settled)
+            lost = lost or lost_mode(check, late, settled)
         if lost:
             unmixed = unmixed[~np.isin(check.spec.named(unmixed), lost.parameters)]
             unmixed = unmixed[:0] if check.density and [*unmixed] == [check.density[0]] else unmixed
@@ -172,6 +180,15 @@ def draws_needed(check: RuleCheck, burn_in: int, factor: float) -> int:
     """The forecast, when the draws from `burn_in` on must grow by about this factor."""
     needed = burn_in + (check.count - burn_in) * min(max(factor, 1.05), 1e9)
     return max(rounded(needed), check.count + 1, check.spec.rule.min_draws, FEWEST_BLOCKS)
+
+
+def _settled(check: RuleCheck, columns: Indices, start: int) -> Indices:
+    """Those of the columns on which the chains roughly agree from `start` on."""
+    first = check.first_block(start)
+    if not len(columns) or check.accumulator.block_count - first < 2:
+        return columns
+    stats = RunningStats(check.accumulator, columns := np.sort(columns), None)
+    return columns[~(stats.figures(first, disagreement_figures)["rhat"] > _SETTLED_RHAT)]
 
 
 def _shortfalls(
