@@ -1,5 +1,7 @@
 """`streamdiag summary` on files, as a whole process, beside stansummary and coda."""
 
+import gzip
+import io
 import os
 import shutil
 import subprocess
@@ -48,6 +50,13 @@ cat(system.time({
   gelman.diag(m, autoburnin = FALSE); autocorr.diag(m, c(1, 5, 10, 50)); rejectionRate(m)
 })[["elapsed"]])
 """
+# The repeats in the file would rightly be taken for walkers, so it is declared one chain.
+PEAK = """
+import resource, sys
+from streamdiag.analysis.sources import load
+load(sys.argv[1:], walkers=1)
+print(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
 
 
 def stan_files(folder: Path, draws: int, parameters: int) -> list[str]:
@@ -81,6 +90,21 @@ def beside(work: str, ours: float, peer: str, theirs: float, target: int) -> Row
     )
 
 
+def _compressed(folder: Path, repeats: int = 50) -> Row:
+    """At 50 repeats the text is 1 GB. Gzip members may be joined, which spares compressing it."""
+    block = ar(0.5, (1, 20_000, 100))[0]
+    text = io.BytesIO()
+    np.savetxt(text, block, "%.7f", ",")
+    member, path = gzip.compress(text.getvalue(), 1), folder / "large.csv.gz"
+    with path.open("wb") as file:
+        file.writelines(member for _ in range(repeats))
+    peak, draws = int(run([sys.executable, "-c", PEAK, str(path)])), repeats * block.nbytes
+    work = f"reading {repeats * text.tell() / 1e9:.1f} GB of gzipped text, peak memory"
+    ratio = peak / draws
+    ours, peer = f"{peak / 1e6:.0f} MB", f"its draws {draws / 1e6:.0f} MB"
+    return Row(work, ours, peer, f"{ratio:.2f}x", "<= 2x", ratio <= 2)
+
+
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -90,6 +114,8 @@ def rows() -> Iterator[Row]:
         yield Row(
             "summary, 4 x 1,000 x 10", f"{ours:.2f} s", "", f"{ours:.2f} s", "< 1 s", ours < 1
         )
+
+        yield _compressed(folder)
 
         stansummary = Path(os.environ.get("CMDSTAN", ""), "bin", "stansummary")
         if stansummary.exists():

@@ -299,7 +299,7 @@ class _InputLoop:
         """`labels` are those of the first rows, in which every walker has had several turns."""
         options, reader = self._options, self._parser.reader
         assert reader
-        if options.chains > 1 and options.chain is None and not any(chain for chain, _ in labels):
+        if options.chains > 1 and options.chain is None and not reader.labels_chains:
             raise InputError(
                 f"The run has {options.chains} chains. Say which one this pipe carries with "
                 "--chain, or print a column named chain."

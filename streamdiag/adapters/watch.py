@@ -167,15 +167,21 @@ class Search:
 
     def __init__(self, paths: Sequence[Path], options: ReadOptions, samplers: Samplers) -> None:
         self._paths, self._options = paths, replace(options, chains=None)
-        self.unknown = (
-            paths[0] / "*" if paths[0].is_dir() else paths[0]
-        )  # stands for a file to come
+        first = next(path for path in paths if Search.takes(path, options))
+        self.unknown = first if is_pattern(first) else first / "*"  # stands for a file to come
         self._since = samplers.began() - _CLOCK_SLACK
         # A launched command may go on with a file that is there, but then it changes it.
         self._earlier = {
             path: (_version(path), Follower(path, self._options, skip_present=True))
             for path in (self._matches() if samplers.command else ())
         }
+
+    @staticmethod
+    def takes(path: Path, options: ReadOptions) -> bool:
+        """Whether a path is a glob or a folder. Where it does not exist, --chains may tell."""
+        if path.exists() or options.chains is None:
+            return path.is_dir() or (is_pattern(path) and bool({"*", "?"} & set(str(path))))
+        return is_pattern(path) or not path.suffix
 
     def fill(self, files: Sequence[ChainFile]) -> None:
         """Give each new match to one of the `files` that still lack one."""
@@ -247,7 +253,7 @@ class Watcher:
         self._chains: int | None = None  # how many the files must show before a run starts
         self._said: set[str] = set()
         check_format(options.format)
-        if sought := [path for path in paths if path.is_dir() or is_pattern(path)]:
+        if sought := [path for path in paths if Search.takes(path, options)]:
             if options.chains is None:
                 raise InputError(
                     f"{sought[0]} is a glob or a folder, and a verdict needs every chain. Say how "

@@ -40,7 +40,7 @@ def _read(source: Any, options: ReadOptions) -> Draws:
         return from_frame(source, **vars(options))
     if paths := _paths(source):
         return load(paths, **vars(options))
-    _refuse_table_options(options, "chains", "walkers")
+    options.refuse_all_but("draws that are no table", "walkers")
     if isinstance(source, Draws):
         draws = source
     elif hasattr(source, "posterior") or hasattr(source, "dims"):
@@ -57,13 +57,6 @@ def _read(source: Any, options: ReadOptions) -> Draws:
     return in_ensembles(draws, options.walkers)
 
 
-def _refuse_table_options(options: ReadOptions, *allowed: str) -> None:
-    for name, value in vars(options).items():
-        if value is not None and name not in allowed:
-            words = name.replace("_", " ")
-            raise InputError(f"The option for the {words} applies to a sampler's tables. Drop it.")
-
-
 def _paths(source: Any) -> list[str]:
     items = source if isinstance(source, list | tuple) else [source]
     return list(map(str, items)) if items and isinstance(items[0], str | os.PathLike) else []
@@ -75,7 +68,7 @@ def load(sources: Sequence[str], *, monitor: str | Path | None = None, **options
         raise InputError("No source was given. Name a run, or a sampler's files.")
     if names_a_run(sources) and not options.get("format"):
         draws = _load_run(sources[0], monitor)
-        _refuse_table_options(ReadOptions(**options), "chains")
+        ReadOptions(**options).refuse_all_but("a stored run")
         return draws
     paths = existing(sources)
     is_packed = any(is_zip(path) or uncompressed(path) != path for path in paths)

@@ -115,6 +115,7 @@ def read_files(paths: Sequence[Path], advance: Advance = lambda count: None, **g
         draws = _read_arrays(files[0], "netcdf", options)
         return replace(draws, origin=origin, notes=(*notes, *draws.notes))
     if {"index", "coda"} & set(kinds.values()):
+        options.refuse_all_but("CODA files", "walkers")
         indexes = [path for path in files if kinds[path] == "index"]
         chains = coda.read_coda(indexes, [p for p in files if p not in indexes], advance, notes)
         return in_ensembles(combine(chains, origin, notes), options.walkers)
@@ -193,6 +194,7 @@ def without_companions(paths: Sequence[Path]) -> list[Path]:
 
 
 def _read_arrays(path: Path, kind: str, options: ReadOptions) -> Draws:
+    options.refuse_all_but(path, "walkers")
     if kind == "npy":
         draws = read_npy(path, options.chains, options.walkers)
     elif kind == "json":

@@ -116,7 +116,7 @@ class Follower(Parser):
         return is_short and not (self._old.is_intact or self._differs)
 
     def size(self) -> int:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return self.path.stat().st_size or self._own_size()
         return self._own_size()
 
@@ -159,7 +159,7 @@ class Follower(Parser):
             if not stat.S_ISREG(self.path.stat().st_mode):
                 raise InputError(f"{self.path} is not a regular file. Name each chain's own file.")
             found = _OpenFile(self.path)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             found = None
         old = self._file if self.position or self._is_gone else None
         # Log rotation leaves an empty file in the old one's place.

@@ -1,6 +1,7 @@
 """What a user can say about a table, where its contents leave the reading open."""
 
 import re
+import shlex
 from dataclasses import dataclass
 
 from streamdiag.model.errors import InputError, whole_number
@@ -39,6 +40,15 @@ class ReadOptions:
                 raise InputError(
                     f"The delimiter is {self.delimiter!r}. Give one character that is no part of "
                     "a number, or the word tab or space."
+                )
+
+    def refuse_all_but(self, source: object, *allowed: str) -> None:
+        """An option that would have no effect on `source` is likely a mistake."""
+        for name, value in vars(self).items():
+            if value is not None and name not in ("format", "chains", *allowed):
+                flag = name.replace("_", "-")
+                raise InputError(
+                    f"--{flag} {shlex.quote(str(value))} does not apply to {source}. Drop it."
                 )
 
 

@@ -92,11 +92,11 @@ GROUPED_STATISTIC = re.compile(r"\('sample_stats', '(\w+)'\)|sample_stats[._/](\
 
 # Names only suggest these roles; the values must bear them out.
 COUNTER = re.compile(
-    r"\.?(it|iter|iteration|draw|state|gen|generation|sample|step|cycle)(__)?", re.IGNORECASE
+    r"\.?(it|iter|iterations?|draw|state|gen|generation|sample|step|cycle)(__)?", re.IGNORECASE
 )
 ROW_NAME = re.compile(r"|Unnamed: 0|\.\.\.1|Column1")
 CHAIN = re.compile(r"\.?chains?(__|[ _.]?(id|no|num|number|index))?|replicate_id", re.IGNORECASE)
-RUN = re.compile(r"(run|rep|replicate)([ _.]?(id|no|name))?", re.IGNORECASE)
+RUN = re.compile(r"(run|rep|replicate|worker|thread)([ _.]?(id|no|name))?", re.IGNORECASE)
 TEXT_CHAIN = re.compile(r".*chain.*|\.?id|file(name)?|source|seed|job", re.IGNORECASE)
 CHAIN_LABEL = re.compile(r"(.*(chain|run|rep|replicate|seed)|c|ch)[ _.:-]?\d+(\.\w+)?", re.I)
 WALKER = re.compile(r"\.?walkers?(__|[ _.]?(id|no|num|number|index))?", re.IGNORECASE)
@@ -104,19 +104,19 @@ WEIGHT = re.compile(r"\.?(weights?|mult|multiplicity)", re.IGNORECASE)
 LIKELIHOOD = re.compile(r"-?(log|ln)?[ _]?like(lihood)?|chi2", re.IGNORECASE)
 WARMUP = re.compile(r"\.?(is_)?warm_?up(__)?|(tune|tuning)__", re.IGNORECASE)
 LONG_FORM = (
-    re.compile(r"\.?(variable|parameter|param|name|term)", re.IGNORECASE),
+    re.compile(r"\.?(variable|parameters?|param|name|term)", re.IGNORECASE),
     re.compile(r"\.?value", re.IGNORECASE),
 )
 
 # One '#' only: CosmoSIS copies the settings of samplers that it did not use after '##'.
-WALKER_COUNT = re.compile(r"#\s*(?:n_?|num_)?walkers\s*[=:]\s*([1-9]\d*)\b", re.IGNORECASE)
+WALKER_COUNT = re.compile(r"#(?!#).*\b(?:n_?|num_)?walkers\s*[=:]\s*([1-9]\d*)\b", re.IGNORECASE)
 
 # Signs of output that is no Markov chain of the posterior.
 APPROXIMATION = re.compile(r"log_g__|log_q__|lp_approx__")
 IMPORTANCE_WEIGHT = re.compile(r"\.?((log|ln|importance)[ _.]?(weights?|wt))(__)?", re.IGNORECASE)
 OTHER_SAMPLER = re.compile(
     r"#sampler=(multinest|polychord|dynesty|nautilus|pocomc|pmc|importance|apriori|grid|gridmax"
-    r"|snake|star|list|maxlike|minuit|fisher|abc)\b"
+    r"|snake|star|list|maxlike|minuit|fisher|abc)\s*$"
 )
 
 # The names of the files that samplers write beside their chains.

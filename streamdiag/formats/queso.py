@@ -28,6 +28,7 @@ class QuesoReader(Reader):
 
     def __init__(self, path: Path, options: ReadOptions | None = None) -> None:
         super().__init__(path, options)
+        self.options.refuse_all_but("QUESO's files")
         self._scalars: dict[str, tuple[int, list[Array]]] = {}
         self._row_parser: RowParser | None = None
         self._scalar: str | None = None

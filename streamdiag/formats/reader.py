@@ -50,6 +50,7 @@ class Reader(ABC):
         self.names: tuple[str, ...] | None = None  # known by the first block
         self.unjudged: tuple[str, ...] = ()  # those of the names that are counters
         self.max_treedepth: int | None = None  # the sampler's limit, if the file gives it
+        self.labels_chains = False  # a column, or each column's name, tells chains apart
         self.is_long_form = False  # then every row is held until the file ends
         self.finished = False  # the file says that its sampler is done
         self.lines_seen = 0

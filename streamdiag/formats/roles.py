@@ -18,12 +18,12 @@ from streamdiag.model.errors import InputError
 from streamdiag.model.names import is_parameter, log_density, numbered_names, suggestion
 from streamdiag.model.text import listing, printable
 
-# How R heads the chains of a list or an array that it sets side by side.
+# How R heads the chains of a list or an array that it sets side by side. The first two are sure.
 _SIDE_BY_SIDE = (
-    re.compile(r"(?i:chain[ _.:]?|X|)(?P<chain>\d+)[._](?P<name>.+)"),
+    re.compile(r"(?i:chain)[ _.:]?(?P<chain>\d+)[ _.:](?P<name>.+)"),
     re.compile(r"(?:(?P<name>.+)[ _.])?(?i:chain)[ _.:]?(?P<chain>\d+)"),
+    re.compile(r"X?(?P<chain>\d+)\.(?P<name>.+)"),
 )
-_NUMBERED = re.compile(r"(?P<name>.+?)(?:\.(?P<chain>\d+))?")
 _NOT_A_CHAIN = "are no Markov chain of the posterior, so R-hat and ESS would mean nothing"
 
 
@@ -67,6 +67,7 @@ class Roles:
         self.walkers = None if self.walker is not None else self._walker_count()
         self.long_form = long_form(layout)
         self.counters: list[int] = []
+        self.draws: dict[str, list[int]] = {}  # the columns of each chain that is side by side
         self.names: tuple[str, ...] = ()
         self.notes: list[str] = []
         if self.long_form:
@@ -146,11 +147,17 @@ class Roles:
         ]
         for column in filter(self._labels_rows, [*self._named(programs.RUN), *texts]):
             self._need(AMPLE_ROWS)
-            values = self._rows[:, column]
-            stretches = 1 + np.count_nonzero(np.diff(values))
-            is_in_stretches = stretches == len(set(values)) <= 1 + len(values) // FEWEST_ROWS
-            if column not in self._roles and (is_in_stretches or cycle(values)):
+            values, label = self._rows[:, column], self.labels[column]
+            count = len(set(values.tolist()))
+            is_few = count <= 1 + len(values) // FEWEST_ROWS
+            if column in self._roles or not (is_few or cycle(values)):
+                continue
+            if column in self._texts or cycle(values) or np.count_nonzero(np.diff(values)) < count:
                 yield column
+            raise InputError(
+                f"The column {label} of {self._path} could label chains. Give --chain-column "
+                f"{shlex.quote(label)} if it does, or --chain-column none if it is a parameter."
+            )
 
     def _walker_count(self) -> int | None:
         stated = filter(None, map(programs.WALKER_COUNT.match, self._layout.comments))
@@ -290,7 +297,6 @@ class Roles:
                 self._roles[column] = "bookkeeping"
 
     def _choose_draws(self) -> None:
-        """Set `draws`, the columns of each chain that the rows hold side by side, and `names`."""
         free = self._free()
         if not free:
             raise InputError(f"{self._path} has no column of draws. {self._listed(())}")
@@ -319,23 +325,28 @@ class Roles:
         if self.chain is not None or options.chain_column or options.names or options.chains == 1:
             return None
         labels = [self.labels[column] for column in free]
+        doubt = f"The columns of {self._path} ({listing(labels)}) could be chains side by side"
+        remedy = "or --chain-column none if all are parameters."
         for pattern in _SIDE_BY_SIDE:
-            found = [match for label in labels if (match := pattern.fullmatch(label))]
-            keys = [(match["chain"], match["name"] or "x") for match in found]
+            found = {c: match for c in free if (match := pattern.fullmatch(self.labels[c]))}
+            keys = [(match["chain"], match["name"] or "x") for match in found.values()]
             if len(keys) == len(free) and (chains := _grid(keys, free)):
                 return chains
-        # Unnamed chains repeat their names, to which R adds .1, .2 and so on.
-        found = [match for label in labels if (match := _NUMBERED.fullmatch(label))]
-        width = len({match["name"] for match in found})
-        keys = [(str(place // width + 1), match["name"]) for place, match in enumerate(found)]
-        if width < 2 or not (chains := _grid(keys, free)):
+            if pattern in _SIDE_BY_SIDE[:2] and len({name for _, name in keys}) < len(set(keys)):
+                raise InputError(
+                    f"{doubt}, but not every chain has every column. Give a file a chain, {remedy}"
+                )
+        if names := _repeated(labels):
+            keys = [(str(at // len(names) + 1), names[at % len(names)]) for at in range(len(free))]
+            return _grid(keys, free)
+        # An array with the chains last is headed mu.1, tau.1, mu.2, tau.2, but so may vectors be.
+        keys = [(chain, name) for name, _, chain in (label.rpartition(".") for label in labels)]
+        is_numbered = all(name and chain.isdecimal() for chain, name in keys)
+        chains = _grid(keys, free) if is_numbered and len(keys) > 1 else None
+        if not chains or keys[0][0] != keys[1][0]:
             return None
-        if found[0]["chain"] and options.chains != len(chains):
-            raise InputError(
-                f"The columns of {self._path} ({listing(labels)}) could be {len(chains):,} chains "
-                f"side by side. Give --chains {len(chains)} if they are, or --chain-column none if "
-                "all are parameters."
-            )
+        if options.chains != len(chains):
+            raise InputError(f"{doubt}. Give --chains {len(chains)} if they are, {remedy}")
         return chains
 
     def _choose_long_form(self, counter: int | None) -> None:
@@ -485,12 +496,27 @@ def _uneven(steps: Array) -> int:
     return int(np.count_nonzero(~even))
 
 
+def _repeated(labels: list[str]) -> list[str] | None:
+    """The names that unnamed chains repeat: as they are, with .1, .2... or with their place."""
+    labels = [re.sub(r"\.\.\.\d+$", "", label) for label in labels]
+    starts = (
+        at for at, label in enumerate(labels) if at and label in (labels[0], f"{labels[0]}.1")
+    )
+    names = labels[: next(starts, len(labels))]
+    copies = range(1, len(labels) // len(names))
+    numbered = [*names, *(f"{name}.{copy}" for copy in copies for name in names)]
+    is_plain = len(names) > 1 and labels == names * (1 + len(copies))
+    return names if copies and (is_plain or labels == numbered) else None
+
+
 def _grid(
     keys: list[tuple[str, str]], columns: list[int]
 ) -> dict[str, list[tuple[str, int]]] | None:
     """The names and columns of each chain, if every chain has the same names."""
-    chains = defaultdict(list)
+    chains: dict[str, dict[str, int]] = defaultdict(dict)
     for (chain, name), column in zip(keys, columns, strict=True):
-        chains[chain].append((name, column))
-    names = {tuple(name for name, _ in named) for named in chains.values()}
-    return chains if len(chains) > 1 and len(names) == 1 else None
+        chains[chain][name] = column
+    names = list(dict.fromkeys(name for _, name in keys))
+    if len(chains) < 2 or not len(set(keys)) == len(keys) == len(chains) * len(names):
+        return None
+    return {chain: [(name, own[name]) for name in names] for chain, own in chains.items()}

@@ -1,5 +1,6 @@
 """Stan CSV, as CmdStan and RStan write it, and mended copies of an interrupted run."""
 
+import io
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from streamdiag.formats.delimited import (
     is_content,
 )
 from streamdiag.formats.options import ReadOptions
-from streamdiag.formats.paths import check_distinct, check_free, staged
+from streamdiag.formats.paths import check_distinct, check_free, opened, staged, uncompressed
 from streamdiag.formats.reader import Block, RowReader
 from streamdiag.formats.roles import distinct, refuse_approximations, role_line
 from streamdiag.model.draws import Array
@@ -45,6 +46,7 @@ def is_stan(lines: Sequence[str]) -> bool:
 class StanReader(RowReader):
     def __init__(self, path: Path, options: ReadOptions | None = None) -> None:
         super().__init__(path, options)
+        self.options.refuse_all_but("Stan's files", "delimiter", "decimal")
         self.settings: dict[str, str] = {}
         self._warmup_left = 0
         self._draws = 0
@@ -148,7 +150,7 @@ def mend_stan(
     if len(set(ids)) < len(ids) or not all(re.fullmatch(r"[1-9]\d*", each) for each in ids):
         ids = [str(number) for number in range(1, len(ids) + 1)]
     # cmdstanpy finds a fit's chains by this pattern of names.
-    base = re.sub(r"[-_.]?\d+$", "", paths[0].stem) or "chain"
+    base = re.sub(r"[-_.]?\d+$", "", uncompressed(paths[0]).stem) or "chain"
     copies = [folder / f"{base}_{each}.csv" for each in ids]
     if any(folder.exists() and folder.samefile(path.parent) for path in paths):
         raise InputError(f"{folder} holds the files being read. Choose another folder for --out.")
@@ -180,7 +182,7 @@ def _beside(path: Path, kind: str) -> Path:
 def _count_rows(path: Path, *, whole: bool = True) -> _CountedFile:
     """Parsing every row keeps a damaged one out of a copy; else this stops after warm-up."""
     lines, reader, warmup, draws = Lines(path), StanReader(path), 0, 0
-    with path.open("rb") as file:
+    with opened(path) as file:
         while (whole or not draws) and (data := file.read(CHUNK if whole else 1 << 16)):
             text = lines.feed(data)
             if not (reader.lines_seen or is_stan(text)):
@@ -210,7 +212,8 @@ def _mend(
     adaptation: list[str] = []
     row = -chain.warmup - 2  # the header is one more line before draw 0
     with (
-        chain.path.open(encoding="utf-8-sig", errors="surrogateescape") as source,
+        opened(chain.path) as file,
+        io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as source,
         copy.open("w", encoding="utf-8", errors="surrogateescape") as target,
     ):
         footer = _FOOTER

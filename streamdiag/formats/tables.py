@@ -163,6 +163,7 @@ class TableReader(RowReader):
             self._header_again(self._repeated_header)
         blocks = list(self._widened(roles, values, lines)) if roles.long_form else []
         self.names = roles.names
+        self.labels_chains = roles.chain is not None or len(roles.draws) > 1
         self._notes[:0] = roles.notes
         if not roles.long_form:
             self.unjudged = tuple(roles.labels[column] for column in roles.kept_counters)

@@ -76,6 +76,7 @@ def test_names_settle_what_the_rows_alone_would_leave_open(text, names, expected
         ("b,a\n1,2\n", ["--names", "a,b"], "another order"),
         ("1 2\n", ["--names", "a,a"], "More than one column"),
         ("1 2\n", ["--chains", 2], "with --chain"),
+        ("iter a\n1 0.5\n2 0.7\n", ["--chains", 2], "with --chain"),
         ("1 2\n", ["--chain", 1], "no chain 1"),
         ("chain a\n1 0.5\n2 0.7\n", [], "as --chains"),
     ],

@@ -1,6 +1,7 @@
 """Exports, opened by the tools that they are for."""
 
 import csv
+import gzip
 import json
 import subprocess
 
@@ -127,3 +128,9 @@ def test_stans_tools_load_mended_copies(tmp_path, settings):
     command = [cmdstan() / "bin/stansummary", *(tmp_path / "mended").glob("*.csv")]
     assert subprocess.run(command, capture_output=True).returncode == 0
     assert [path.read_bytes() for path in paths] == before
+
+    (tmp_path / "out_1.csv.gz").write_bytes(gzip.compress(before[0]))
+    export([str(tmp_path / "out_1.csv.gz")], tmp_path / "unpacked", burn_in=7, draws=length)
+    assert (tmp_path / "unpacked/out_1.csv").read_text() == (
+        tmp_path / "mended/out_1.csv"
+    ).read_text()

@@ -357,6 +357,35 @@ def test_chains_side_by_side_as_r_writes_them(tmp_path):
     assert len(as_draws(tmp_path / "array.csv", chain_column="none").names) == 8
 
 
+@pytest.mark.parametrize(
+    "header",
+    ["b.1,b.2,b.1.1,b.2.1", "a...1,b...2,a...3,b...4", "a_chain1,b_chain1,a_chain2,b_chain2"],
+)
+def test_other_headings_of_chains_side_by_side(read, header):
+    np.testing.assert_array_equal(read(table(header, *X[0].T, *X[1].T)).values, X[:2])
+
+
+def test_chains_side_by_side_with_a_column_of_none_are_refused(read):
+    with pytest.raises(InputError, match="side by side"):
+        read(table("chain1.a,chain2.a,b", *X[:3, :, 0]))
+
+
+def test_chains_that_write_in_no_fixed_order(read):
+    chain = np.random.default_rng(0).permutation(WALKER)
+    rows = np.empty((1200, 2))
+    rows[np.argsort(chain, kind="stable")] = X.reshape(-1, 2)
+    same(read(table("run,a,b", [f"r{n}" for n in chain], *rows.T)), X)
+    with pytest.raises(InputError, match="--chain-column worker"):
+        read(table("worker,a,b", chain, *rows.T))
+
+
+def test_an_option_that_cannot_apply_is_refused(read):
+    with pytest.raises(InputError, match="--counter a does not apply to Stan's"):
+        read("# stan_version_major = 2\n" + table("lp__,a", *ONE.T), counter="a")
+    with pytest.raises(InputError, match="weights='a' does not apply"):
+        sd.summary(X, weights="a")
+
+
 def test_vectors_are_not_chains_side_by_side(read):
     for header in ("b.1,b.2,c.1,c.2", "X1.a,X2.a,X1.b,sigma", "b.1,b.2,b.3,b.4"):
         assert read(table(header, *X[:, :, 0])).values.shape == (1, 300, 4)
