@@ -50,11 +50,10 @@ cat(system.time({
   gelman.diag(m, autoburnin = FALSE); autocorr.diag(m, c(1, 5, 10, 50)); rejectionRate(m)
 })[["elapsed"]])
 """
-# The repeats in the file would rightly be taken for walkers, so it is declared one chain.
 PEAK = """
 import resource, sys
 from streamdiag.analysis.sources import load
-load(sys.argv[1:], walkers=1)
+load(sys.argv[1:])
 print(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 

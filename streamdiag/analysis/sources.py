@@ -16,7 +16,7 @@ from streamdiag.formats.options import ReadOptions, as_keywords
 from streamdiag.formats.paths import is_pattern, is_zip, matches, uncompressed
 from streamdiag.model.draws import Draws, as_numbers, check_axes, from_array
 from streamdiag.model.errors import InputError
-from streamdiag.model.text import listing
+from streamdiag.model.text import listing, plural
 
 
 def as_draws(
@@ -28,8 +28,10 @@ def as_draws(
     except InputError as error:
         error.args = (as_keywords(str(error)),)
         raise
-    if chains != len(set(draws.groups or ())) or not chains:
+    if not draws.groups or chains != len(set(draws.groups)):  # or it counts the ensembles
         check_axes(draws.values.shape, len(draws.values) if chains is None else chains)
+    if draws is not source:
+        draws = replace(draws, notes=tuple(map(as_keywords, draws.notes)))
     if names is None:
         return draws
     return replace(draws, names=from_array(draws.values, names, len(draws.values)).names)
@@ -37,7 +39,7 @@ def as_draws(
 
 def _read(source: Any, options: ReadOptions) -> Draws:
     if hasattr(source, "columns") and hasattr(source, "dtypes"):
-        return from_frame(source, **vars(options))
+        return _with_ensembles_noted(from_frame(source, **vars(options)))
     if paths := _paths(source):
         return load(paths, **vars(options))
     options.refuse_all_but("draws that are no table", "walkers")
@@ -73,7 +75,15 @@ def load(sources: Sequence[str], *, monitor: str | Path | None = None, **options
     paths = existing(sources)
     is_packed = any(is_zip(path) or uncompressed(path) != path for path in paths)
     with reading(0 if is_packed else sum(path.stat().st_size for path in paths)) as advance:
-        return read_files(paths, advance, **options)
+        return _with_ensembles_noted(read_files(paths, advance, **options))
+
+
+def _with_ensembles_noted(draws: Draws) -> Draws:
+    if not draws.groups:
+        return draws
+    ensembles = plural(len(set(draws.groups)), "ensemble")
+    note = f"The chains are the walkers of {ensembles}, and are judged as depending on each other."
+    return replace(draws, notes=(*draws.notes, note))
 
 
 def existing(sources: Sequence[str]) -> list[Path]:

@@ -10,7 +10,6 @@ import numpy as np
 
 from streamdiag.formats.interleaving import check_walkers
 from streamdiag.formats.paths import opened
-from streamdiag.formats.roles import role_line
 from streamdiag.model.draws import Array, Draws, as_numbers, as_rows, check_axes, from_array
 from streamdiag.model.errors import InputError, needing
 from streamdiag.model.names import checked_names, column_names, element_names
@@ -53,12 +52,14 @@ def by_walker(values: Array, walkers: int) -> Array:
         return values
     if values.ndim == 3:
         return values.swapaxes(0, 1) if values.shape[1] == walkers else values
-    if values.ndim not in (1, 2) or len(values) % walkers:
+    if values.ndim not in (1, 2) or len(values) % walkers or not values.size:
         raise InputError(
             f"Draws of shape {values.shape} are no whole number of steps of {walkers:,} walkers. "
             "Give (steps, walkers, parameters), or its rows step by step."
         )
-    return values.reshape(len(values) // walkers, walkers, values[:1].size).swapaxes(0, 1)
+    rows = values.reshape(len(values), values[:1].size)
+    check_walkers("the array", rows, walkers)
+    return rows.reshape(-1, walkers, rows.shape[1]).swapaxes(0, 1)
 
 
 def in_ensembles(draws: Draws, walkers: int | None) -> Draws:
@@ -95,10 +96,9 @@ def read_emcee(path: Path) -> Draws | None:
             unread = [run for run in runs if run != name] + ["blobs"] * ("blobs" in file[name])
     except (OSError, KeyError, RuntimeError):
         return None  # reading it as NetCDF reports the damage
-    notes = [role_line((), [("lp__", "lp__")])]
-    notes += [f"Left out of {path.name}: {listing(unread)}."] if unread else []
+    notes = (f"Left out of {path.name}: {listing(unread)}.",) if unread else ()
     names = (*element_names("x", [values.shape[2] - 1]), "lp__")
-    return Draws(values.swapaxes(0, 1), names, notes=tuple(notes), groups=(0,) * values.shape[1])
+    return Draws(values.swapaxes(0, 1), names, notes=notes, groups=(0,) * values.shape[1])
 
 
 def read_json(path: Path) -> Draws:
@@ -120,9 +120,7 @@ def read_json(path: Path) -> Draws:
             '[{"mu": [0.1, 0.4], "tau": [2.0, 1.7]}, ...]. Save the draws so, or as CSV.'
         )
     variables = {name: [chain[name] for chain in chains] for name in chains[0]}
-    draws = from_variables(variables, len(chains))
-    roles = role_line((), zip(draws.names, draws.names, strict=True))
-    return replace(draws, notes=(*filter(None, [roles]), *draws.notes))
+    return from_variables(variables, len(chains))
 
 
 def from_variables(variables: Mapping[Any, Any], chains: int | None = None) -> Draws:

@@ -19,6 +19,7 @@ from streamdiag.formats.options import ReadOptions
 from streamdiag.formats.paths import check_distinct, in_natural_order, members, opened, uncompressed
 from streamdiag.formats.programs import COMPANION, PROGRAMS
 from streamdiag.formats.reader import Block, FileChain, Label, Reader
+from streamdiag.formats.roles import role_line
 from streamdiag.formats.stan import StanReader, is_stan
 from streamdiag.formats.tables import NONMEM_TITLE, NonmemReader, TableReader
 from streamdiag.model.draws import Draws
@@ -118,7 +119,7 @@ def read_files(paths: Sequence[Path], advance: Advance = lambda count: None, **g
         options.refuse_all_but("CODA files", "walkers")
         indexes = [path for path in files if kinds[path] == "index"]
         chains = coda.read_coda(indexes, [p for p in files if p not in indexes], advance, notes)
-        return in_ensembles(combine(chains, origin, notes), options.walkers)
+        return _with_roles(in_ensembles(combine(chains, origin, notes), options.walkers))
     # The count of chains describes a lone file. With several, it confirms their total.
     each = options if len(files) == 1 else replace(options, chains=None)
     for path, kind in kinds.items():
@@ -201,7 +202,11 @@ def _read_arrays(path: Path, kind: str, options: ReadOptions) -> Draws:
         draws = read_json(path)
     else:
         draws = read_emcee(path) or read_netcdf(path)
-    return in_ensembles(draws, options.walkers)
+    return _with_roles(in_ensembles(draws, options.walkers))
+
+
+def _with_roles(draws: Draws) -> Draws:
+    return replace(draws, notes=(*filter(None, [role_line(draws.names)]), *draws.notes))
 
 
 def _text_chains(

@@ -79,10 +79,30 @@ def _swings(series: Array, lag: int) -> bool:
     return bool(correlation[1:lag].min() < -max(0.4 * correlation[lag], 3 / len(series) ** 0.5))
 
 
+def _runs_on(rows: Array, walkers: int) -> bool:
+    """Whether each step starts far closer to the row before than to its own walker's last row."""
+    firsts, lasts = rows[::walkers], rows[walkers - 1 : -1 : walkers]
+    with np.errstate(all="ignore"):
+        across, along = (abs(firsts[1:] - before).sum(axis=0) for before in (lasts, firsts[:-1]))
+    is_closer = (across < 0.4 * along)[along > 0]
+    return len(lasts) >= _LEAST_PAIRS and 2 * int(is_closer.sum()) > len(is_closer)
+
+
 def check_walkers(source: object, rows: Array, walkers: int | None = None) -> None:
     """Refuse rows in which chains take turns, unless they are the `walkers` already known."""
     rows = rows[:_MOST_ROWS, :: -(-rows.shape[1] // _MOST_COLUMNS)]
+    if walkers and _runs_on(rows, walkers):
+        raise InputError(
+            f"The rows of {source} are not {walkers:,} walkers in turn, since each row follows on "
+            "from the one before. Give --walkers 1 to read walkers that are joined end to end as "
+            "one chain, or add a column named walker."
+        )
     if (found := interleaved(rows)) and (walkers or 1) % found:
+        if np.array_equal(rows[found:], rows[:-found]):
+            raise InputError(
+                f"{source} repeats the same {found:,} rows again. Delete the copies, or give "
+                f"--walkers {found} if they are walkers that never move."
+            )
         raise InputError(
             f"{source} seems to hold {found:,} interleaved chains"
             f"{f', not {walkers:,}' if walkers else ''}: a row resembles the one {found:,} rows "

@@ -60,7 +60,7 @@ def _unjudged(names: str) -> dict[str, str]:
 # Each sampler's statistics, and the names that they have here.
 _SHARED = {name: ours for name, ours in ARVIZ_STATISTICS.items() if name != "lp"}
 STATISTICS = {
-    "ArviZ, PyMC, nutpie and NumPyro": {
+    "ArviZ": {  # with those that PyMC, nutpie and NumPyro give it
         **_SHARED,
         **dict.fromkeys(("divergent", "is_divergent"), "divergent__"),
         **dict.fromkeys(("depth", "treedepth"), "treedepth__"),

@@ -151,7 +151,7 @@ def with_scalars(chain: FileChain, reader: QuesoReader, notes: list[str]) -> Fil
     length = min(map(len, scalars.values()))
     if length < len(chain.values):
         notes.append(f"QUESO left the last {listing([*scalars])} unfilled; that draw is left out.")
-    notes.append(role_line((), zip(scalars, scalars, strict=True)))
+    notes.append(role_line([*scalars]))
     columns = [chain.values, *scalars.values()]
     values = np.column_stack([column[:length] for column in columns])
     return FileChain(chain.label, (*chain.names, *scalars), values)

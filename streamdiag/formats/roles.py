@@ -15,7 +15,14 @@ from streamdiag.formats.interleaving import cycle
 from streamdiag.formats.options import NONE, ReadOptions
 from streamdiag.model.draws import Array, Mask
 from streamdiag.model.errors import InputError
-from streamdiag.model.names import is_parameter, log_density, numbered_names, suggestion
+from streamdiag.model.names import (
+    ARVIZ_STATISTICS,
+    LOG_DENSITIES,
+    is_parameter,
+    log_density,
+    numbered_names,
+    suggestion,
+)
 from streamdiag.model.text import listing, printable
 
 # How R heads the chains of a list or an array that it sets side by side. The first two are sure.
@@ -244,7 +251,7 @@ class Roles:
         for column in set(self._named(programs.WEIGHT)) - self._layout.text_columns:
             self._need(AMPLE_ROWS)
             least, most = self._rows[:, column].min(), self._rows[:, column].max()
-            if least < 0 or 1 < least > most / 3:
+            if least < 0 or least > max(most / 3, 10 if has_density else 1):
                 continue  # no sampler's weights are negative, or all far from 0
             if self._whole[column] and has_density and least <= 1:
                 yield column
@@ -315,7 +322,7 @@ class Roles:
             if is_flag and len(chains) == 1:
                 self.warmup, names[place] = column, f"{name.removesuffix('__')}__"
         self.names = distinct(names, self.notes)
-        self.notes[:0] = filter(None, [self._listed(zip(labels, self.names, strict=True))])
+        self.notes[:0] = filter(None, [self._listed(labels)])
         self.names += tuple(self.labels[column] for column in self.kept_counters)
         for each in self.draws.values():
             each += self.kept_counters
@@ -352,6 +359,8 @@ class Roles:
     def _choose_long_form(self, counter: int | None) -> None:
         """Set `indices`, the columns beside the name that tell its elements apart."""
         assert self.long_form
+        usable = ("chain_column", "counter", "delimiter", "decimal", "names")
+        self._options.refuse_all_but("a table with a row for each value", *usable)
         self._roles |= dict(zip(self.long_form, ("name", "value"), strict=True))
         named = self._named(programs.COUNTER)
         self.counters = [c for c in (counter, *named) if c is not None and self._whole[c]]
@@ -366,17 +375,18 @@ class Roles:
         self._roles |= dict.fromkeys(self.indices, "index")
 
     def name_long_form(self, labels: Sequence[str], rows: Array) -> None:
+        refuse_approximations(self._path, labels, ())
         self.names = distinct(with_statistics(labels, rows), self.notes)
-        self.notes.insert(0, self._listed(zip(labels, self.names, strict=True)))
+        self.notes.insert(0, self._listed(labels))
 
-    def _listed(self, drawn: Iterable[tuple[str, str]]) -> str:
+    def _listed(self, labels: Sequence[str]) -> str:
         last = self._layout.width - 1  # a delimiter at the end of each row makes no column
         roles = [
             (self.labels[column], role)
             for column, role in sorted(self._roles.items())
             if (column, role) != (last, "empty")
         ]
-        return role_line(roles, drawn)
+        return role_line(self.names, labels, roles)
 
 
 def long_form(layout: Layout) -> tuple[int, int] | None:
@@ -390,21 +400,22 @@ def long_form(layout: Layout) -> tuple[int, int] | None:
     return (names[0], values[0]) if names and values else None
 
 
-def role_line(roles: Iterable[tuple[str, str]], drawn: Iterable[tuple[str, str]]) -> str:
-    """Lists the labels that have `roles`, and those of the (label, name) that are no parameter."""
+def role_line(
+    names: Sequence[str], labels: Sequence[str] = (), others: Iterable[tuple[str, str]] = ()
+) -> str:
+    """Lists the (label, role) `others`, then the `names` (or `labels`) that are no parameter."""
     by_role = defaultdict(list)
-    for label, role in roles:
+    for label, role in others:
         by_role[role].append(label)
-    pairs = list(drawn)
-    names = [name for _, name in pairs]
-    judged = [name if is_parameter(name) else "" for name in names]
-    if density := log_density(judged) or log_density(names):
-        by_role["log density"].append(pairs.pop(density[0])[0])
-    for label, name in pairs:
-        if not is_parameter(name):
-            by_role["warm-up" if programs.WARMUP.fullmatch(name) else "sampler statistic"] += [
-                label
-            ]
+    known = [name for name in names if name in LOG_DENSITIES or name == "prior"]
+    known = list(filter(is_parameter, known)) or known
+    density = known[found[0]] if (found := log_density(known)) else None
+    for label, name in zip(labels or names, names, strict=True):
+        if name == density:
+            by_role["log density"].append(label)
+        elif not is_parameter(name):
+            role = "warm-up" if programs.WARMUP.fullmatch(name) else "sampler statistic"
+            by_role[role].append(label)
     parts = [f"{printable(', '.join(labels))} ({role})" for role, labels in by_role.items()]
     return f"Not parameters: {'; '.join(parts)}." if parts else ""
 
@@ -431,20 +442,19 @@ def with_statistics(labels: Sequence[str], rows: Array) -> list[str]:
     }
 
     def statistics(known: Mapping[str, str]) -> dict[int, str]:
-        found = {
+        return {
             place: known[label]
             for place, label in enumerate(labels)
             if label in known and _could_be(known[label], rows[:, place])
         }
-        return {} if grouped else found
 
     def signs(found: dict[int, str]) -> int:
         telling = [name for at, name in found.items() if labels[at] not in programs.PLAIN_WORDS]
         return len(telling) + ("divergent__" in telling) + ("lp" in labels)
 
     best = max(map(statistics, programs.STATISTICS.values()), key=signs)
-    renamed = best if signs(best) >= 2 else {}
-    known = {"lp": "lp__", **next(iter(programs.STATISTICS.values()))}
+    renamed = best if signs(best) >= 2 and not grouped else {}
+    known = programs.STATISTICS["ArviZ"] | ARVIZ_STATISTICS
     renamed |= {place: known.get(name, f"{name}__") for place, name in grouped.items()}
     names, taken = list(labels), set(labels)
     for place in sorted(renamed, key=lambda place: labels[place] in programs.PLAIN_WORDS):
@@ -456,8 +466,10 @@ def with_statistics(labels: Sequence[str], rows: Array) -> list[str]:
 
 def distinct(labels: Sequence[str], notes: list[str]) -> tuple[str, ...]:
     """Keep apart any columns that share a name."""
+    if len(taken := set(labels)) == len(labels):
+        return tuple(labels)
     seen: Counter[str] = Counter()
-    names, taken = [], set(labels)
+    names = []
     for label in labels:
         seen[label] += 1
         name = label

@@ -72,7 +72,7 @@ class StanReader(RowReader):
         self._columns = [column for column, label in enumerate(layout.labels) if label]
         refuse_approximations(self.path, layout.labels, ())
         names = [stan_name(layout.labels[column]) for column in self._columns]
-        self._notes += filter(None, [role_line((), zip(names, names, strict=True))])
+        self._notes += filter(None, [role_line(names)])
         self.names = distinct(names, self._notes)
         # Without a step size the sampler is fixed_param, which has no warm-up whatever is set.
         if "stepsize__" in layout.labels:

@@ -110,7 +110,9 @@ class TableReader(RowReader):
             indices = {
                 column
                 for column, label in enumerate(layout.labels or ())
-                if column != columns[1] and not any(key.fullmatch(label) for key in keys)
+                if column != columns[1]
+                and self.options.counter not in (label, column + 1, str(column + 1))
+                and not any(key.fullmatch(label) for key in keys)
             }
             self.is_long_form = True
             layout = layout._replace(text_columns=layout.text_columns | indices)
@@ -245,9 +247,9 @@ class TableReader(RowReader):
             name = roles.labels[column]
             may_repeat = roles.may_repeat and column == roles.counters[0]
             remedy = (
-                "Sort rows that are out of order. Otherwise give --chain-column NAME if a column "
-                "labels the chains, --chains N if each starts the count again, --walkers N if "
-                "walkers take turns, or --counter none if it is a parameter."
+                "If chains are joined end to end, give --chain-column NAME for a column that "
+                "labels them, or else --chains N. If walkers take turns, give --walkers N. If "
+                "this is a parameter, give --counter none. Sort rows that are only out of order."
             )
             if not roles.may_repeat:
                 remedy += f" For a resumed log, give --counter {shlex.quote(name)}."

@@ -167,6 +167,7 @@ def test_whole_weights_repeat_their_rows(read, header, options):
     [
         ("weight,a,b", REPEATS),
         ("", REPEATS),
+        ("weight,like,b", 3 + REPEATS % 4),
         ("weights,a,b", RNG.random(300)),
         ("logwt,a,b", ONE[:, 0]),
     ],
@@ -280,6 +281,19 @@ def test_unannounced_interleaving_is_refused_with_its_count(read, walkers, phi, 
     with pytest.raises(InputError, match=f"--walkers {walkers} "):
         read(text)
     assert len(read(text, walkers=1).values) == 1
+
+
+def test_rows_that_were_copied_twice_are_refused(read):
+    with pytest.raises(InputError, match="repeats the same 300 rows"):
+        read(table("a,b", *np.tile(ONE.T, 2)))
+
+
+def test_walkers_end_to_end_are_not_read_in_turn(read):
+    x = ar(0.9, 32, 200)
+    with pytest.raises(InputError, match="not 32 walkers in turn"):
+        read(table("a,b", *end_to_end(x)), walkers=32)
+    as_one = x[:1] + 0.01 * x
+    same(read(table("a,b", *in_turn(as_one)), walkers=32), as_one)
 
 
 def test_a_wrong_count_of_walkers_is_refused(read):
