@@ -189,13 +189,13 @@ def test_no_name_that_is_given_is_dropped():
     np.testing.assert_array_equal(run.draws()[0], np.roll(rows, -1, 1)[: run.verdict.draws])
 
 
-@pytest.mark.parametrize("told", ["option", "column", "nothing"])
+@pytest.mark.parametrize("told", ["option", "column", "untold"])
 def test_piped_walkers_are_one_group_or_are_refused(told):
     x = ar(0.6, chains=6, draws=6000)
     rows = np.column_stack([np.arange(36_000) % 6, x.swapaxes(0, 1).reshape(-1, 2)])
     text = "walker,a,b\n" + text_of(rows) if told == "column" else "a,b\n" + text_of(rows[:, 1:])
     done = cli("pipe", "--name", told, *["--walkers", 6] * (told == "option"), input=text)
-    if told == "nothing":
+    if told == "untold":
         assert done.returncode == 1 and "--walkers 6" in done.stderr
         return
     expected, run = sd.replay(x, groups=[0] * 6), sd.open(told)
