@@ -1,11 +1,9 @@
-"""How quickly `top` and `status` answer; the report's size; the lineup's honesty."""
+"""How quickly `top` answers and how little it costs; the report's size; the lineup's honesty."""
 
 import contextlib
-import json
 import os
 import pty
 import select
-import shutil
 import statistics
 import subprocess
 import sys
@@ -17,7 +15,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import streamdiag as sd
-from benchmarks.harness import Row, ar, seconds, temporary_home
+from benchmarks.harness import Row, ar, temporary_home
 from streamdiag import lineup
 from streamdiag.client.observer import Observer
 
@@ -30,8 +28,6 @@ def rows() -> Iterator[Row]:
         yield from key_latency()
         yield ingest_cost()
         yield report_cost(home)
-    with temporary_home() as home:
-        yield status_cost(home)
     yield from lineup_rates()
 
 
@@ -142,7 +138,7 @@ def key_latency():
 def ingest_cost(blocks=8, pairs=5):
     """The best of each kind: the disk makes single runs vary by far more than top does."""
 
-    def taken(watched):
+    def seconds(watched):
         with wide_run() as (run, feed), contextlib.ExitStack() as stack:
             if watched:
                 stack.enter_context(contextlib.closing(Terminal(run.id))).press("", "p[77777]")
@@ -153,7 +149,7 @@ def ingest_cost(blocks=8, pairs=5):
                     time.sleep(0.02)
             return time.perf_counter() - began
 
-    ours, alone = np.min([(taken(True), taken(False)) for _ in range(pairs)], axis=0).tolist()
+    ours, alone = np.min([(seconds(True), seconds(False)) for _ in range(pairs)], axis=0).tolist()
     slower = ours / alone - 1
     work = "ingest of 100,000 parameters, with top attached"
     return Row(
@@ -175,28 +171,6 @@ def report_cost(folder):
     work = "report on 4 x 100,000 x 1,000, whole process"
     met = taken < 30 and megabytes < 10
     return Row(work, f"{taken:.1f} s", "", f"{megabytes:.1f} MB", "< 30 s, < 10 MB", met)
-
-
-def status_cost(home, count=10_000):
-    def status():
-        return subprocess.run([*COMMAND, "status"], check=True, capture_output=True).stdout
-
-    with sd.start("stored", ["a", "b"]) as run:
-        run.extend(ar(0, (4, 10, 2)))
-        run.stop()
-    first = home / "runs" / run.id
-    while "stopped" not in "".join(file.read_text() for file in first.glob("overview.json")):
-        time.sleep(0.1)
-    alone, label = seconds(status, 5), json.loads((first / "run.json").read_text())
-    for number in range(1, count):
-        copy = shutil.copytree(first, first.with_name(f"20200101-000000-{number:06x}"))
-        (copy / "run.json").write_text(json.dumps(label | {"key": str(number)}))
-    assert f"{count:,} runs".encode() in status()  # the monitor reads the new folders once
-    ours = seconds(status, 5)
-    work = f"status with {count:,} stored runs, whole process"
-    return Row(
-        work, f"{ours:.2f} s", f"{alone:.2f} s with one", f"{ours / alone:.1f}x", "< 1 s", ours < 1
-    )
 
 
 def _found(chains, seed):

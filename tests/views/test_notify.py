@@ -320,3 +320,20 @@ def test_only_urls_need_the_extra(monkeypatch):
     with pytest.raises(sd.InputError, match=r'pip install "\.\[notify\]"'):
         told.Service("json://127.0.0.1", "URL 1")
     assert told.Command("cat > /dev/null").send([notice()]) is None
+
+
+def test_more_live_runs_than_threads_are_all_reported(home, hook, notify):
+    runs = [sd.start(f"job {number}", AB) for number in range(40)]
+    for run in runs[4:]:  # the first four still wait for their samplers
+        run.extend(ar(draws=10))
+        run.flush()
+    process = notify((web := hook()).url)
+    for run in runs:
+        Observer().stop(run.id)
+    eventually(lambda: process.log().count(": stopped") >= len(runs))
+    stopped = [title for title in web.titles() if title.endswith("stopped")]
+    assert sorted(stopped) == sorted(f"{run.name} on {HOST}: stopped" for run in runs)
+    process.send_signal(signal.SIGINT)
+    process.wait(10)
+    for run in runs:
+        run.close()
