@@ -302,7 +302,7 @@ class _InputLoop:
         if options.chains > 1 and options.chain is None and not reader.labels_chains:
             raise InputError(
                 f"The run has {options.chains} chains. Say which one this pipe carries with "
-                "--chain, or print a column named chain."
+                "--chain, or print a column named chain, or give --chain-column NAME."
             )
         walkers = reader.options.walkers or max(Counter(chain for chain, _ in labels).values())
         if walkers > 1 and options.sequential:

@@ -36,7 +36,6 @@ from streamdiag.formats.paths import (
     check_distinct,
     in_natural_order,
     is_pattern,
-    is_zip,
     matches,
     uncompressed,
 )
@@ -159,6 +158,7 @@ class ChainFile:
 
 
 _CHAIN_SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".dat", ".p", ".trace", ".ext", ".m")
+_WHOLE_SUFFIXES = (".zip", ".json", ".npy", ".nc", ".h5", ".hdf5")
 _CLOCK_SLACK = 5.0  # seconds by which a file's time may be behind that of its writer's start
 
 
@@ -476,7 +476,8 @@ def watch(
 
 
 def _check_followable(path: Path, options: ReadOptions) -> None:
-    is_packed = is_zip(path) or uncompressed(path) != path
+    # The file may not exist yet, so its name must tell too.
+    is_packed = path.suffix.lower() in _WHOLE_SUFFIXES or uncompressed(path) != path
     is_whole = options.format in WRITTEN_WHOLE or is_packed
     if is_whole or (path.is_file() and whole_file_kind(path, options.format)):
         raise InputError(

@@ -355,6 +355,7 @@ def test_an_interrupt_reaches_the_launched_command(spawn):
         ("a.csv --signal BOOM", "no signal"),
         ("a.csv --format coda", "cannot be followed"),
         ("a.csv.gz", "cannot be followed"),
+        ("backend.h5", "cannot be followed"),
         ("*.csv", "--chains N"),
         ("a.csv b.csv --chains 1", "--chains is 1"),
         ("a.csv -- ./absent", "Cannot run"),
