@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -128,3 +129,44 @@ def test_a_worker_keeps_its_draws_while_its_parent_holds_earlier_ones(home, serv
 def test_a_missing_command_is_explained(r):
     r.do("evaluate", code='Sys.setenv(STREAMDIAG_COMMAND = "/no/such/streamdiag")')
     assert "STREAMDIAG_COMMAND" in r.fails("monitor", "open", name="any")
+
+
+def test_a_busy_sampler_is_not_abandoned_and_one_that_has_gone_is(home, launch):
+    busy, gone, waiter = launch("r"), launch("r"), launch("r")
+    for name, client in (("busy", busy), ("gone", gone)):
+        client.start(name=name, rule=ENDLESS, rejoin_within="1h")
+        client.push(DRAWS[:1])
+    gone.do("flush")
+    gone.process.kill()
+    waiter.do("open", name="gone")
+    with pytest.raises(sd.AbandonedError) as python:
+        sd.open("gone").wait(60)
+    assert waiter.fails("abandoned", "wait")[:20] == str(python.value)[:20]
+    waiter.fails("timeout", "evaluate", code="sd_wait(run, 0.1, keep_waiting = TRUE)")
+
+    time.sleep(3)  # the other has now been quiet for longer than the one that has gone
+    assert sd.open("busy").status().state == "sampling"
+    waiter.do("open", name="busy")
+    waiter.fails("timeout", "wait", timeout=0.1)
+
+    waiter.do("open", name="gone")
+    waiter.do("rejoin", chain=0, start=1)
+    assert sd.open("gone").status().state != "abandoned"
+
+
+def test_a_reported_error_warns_the_others_and_fails_the_run_unless_the_chain_rejoins(home, launch):
+    first, second = launch("r"), launch("r")
+    first.start(chains=2, name="dies", rule=ENDLESS, rejoin_within=3)
+    second.do("open", name="dies")
+    first.push(DRAWS[:50])
+    second.push(DRAWS[50:100], chain=1)
+    report = """is.null(sd_fail(sd_chain(run, 1), simpleError('a "bad"\\nstep')))"""
+    first.do("evaluate", code=report)
+    assert sd.open("dies").status().chains[0].phase == "failed"
+    first.do("rejoin", chain=0, start=50)
+    first.fails("timeout", "wait", timeout=4)
+
+    first.do("evaluate", code=report)
+    eventually(lambda: second.push(DRAWS[:1], chain=1) and second.warnings)
+    assert 'a "bad" step' in second.warnings[0]
+    assert first.do("wait")["status"] == "failed"

@@ -7,48 +7,27 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import ROOT, cli, eventually, rscript, shared
+from r_support import CONFIRM, PACKAGE
+from support import cli, eventually, rscript, shared
 
 import streamdiag as sd
 
 pytestmark = pytest.mark.usefixtures("r_package")
-PACKAGE = ROOT / "clients/r"
-RULE = sd.Rule()
-
-CONFIRM = f"""
-confirm <- function(draws, truth) {{
-  figures <- c("mean", "mcse_mean", "rhat", "ess_bulk", "ess_tail")
-  table <- do.call(summarise_draws, c(list(as_draws_array(draws)), figures))
-  stopifnot(nrow(table) == length(truth), abs(table$mean - truth) < 4 * table$mcse_mean,
-            table$rhat <= {RULE.rhat}, table$ess_bulk >= {RULE.ess}, table$ess_tail >= {RULE.ess})
-}}
-"""
 # Conjugate, with an unused array element: mu[1] is N(20/5, 1/5) and mu[3] is beta(8, 4).
 MODEL = """
 new_model <- function() {
   text <- "model { for (i in 1:4) { y[i] ~ dnorm(mu[1], 1) }
                    mu[1] ~ dnorm(0, 1); k ~ dbin(mu[3], 10); mu[3] ~ dunif(0, 1) }"
-  inits <- lapply(1:3, function(k) list(.RNG.name = "base::Wichmann-Hill", .RNG.seed = k))
+  inits <- lapply(1:3, function(k) {
+    list(mu = c(k, NA, NA), .RNG.name = "base::Wichmann-Hill", .RNG.seed = k)
+  })
   jags.model(textConnection(text), list(y = c(4, 5, 5, 6), k = 7), inits, 3, quiet = TRUE)
 }
 """
 
 
-def test_the_package_passes_r_cmd_check(tmp_path):
-    rscript("", "coda", "posterior", "rjags")
-    subprocess.run(["R", "CMD", "build", PACKAGE], cwd=tmp_path, check=True, capture_output=True)
-    (archive,) = tmp_path.glob("*.tar.gz")
-    # An empty repository of our own keeps the check off the network.
-    (index := tmp_path / "src/contrib/PACKAGES").parent.mkdir(parents=True)
-    index.touch()
-    (tmp_path / ".Rprofile").write_text(f'options(repos = c(CRAN = "file://{tmp_path}"))\n')
-    check = ["R", "CMD", "check", "--no-manual", archive]
-    done = subprocess.run(check, cwd=tmp_path, capture_output=True, text=True)
-    assert "Status: OK" in done.stdout, done.stdout
-
-
 def test_the_readme_s_sampler_stops_in_forked_workers_with_the_right_posterior():
-    code = re.findall(r"```r\n(.*?)```", (PACKAGE / "README.md").read_text(), re.S)[1]
+    code = re.findall(r"```r\n(.*?)```", (PACKAGE / "README.md").read_text(), re.S)[-1]
     assert "converged: " in rscript(CONFIRM + code + "confirm(draws, 3)", "posterior")
 
 
@@ -97,7 +76,7 @@ def two_modes(call):
 
 def test_jags_gives_up_on_two_modes_and_compares_them_by_deviance():
     printed = two_modes("""
-    draws <- sd_jags(model, "m", name = "modes")
+    draws <- sd_jags(model, "m", name = "modes", deviance = TRUE)
     verdict <- attr(draws, "verdict")
     finding <- verdict$findings[[1]]
     stopifnot(niter(draws) == verdict$draws - verdict$burn_in, identical(varnames(draws), "m"),
@@ -111,6 +90,44 @@ def test_jags_gives_up_on_two_modes_and_compares_them_by_deviance():
     assert printed.splitlines()[1].strip() == str(finding)
 
 
+def test_a_recorded_deviance_serves_as_the_log_density():
+    assert "log density 40 lower" in two_modes('invisible(sd_jags(model, c("m", "deviance")))')
+
+
+@pytest.mark.parametrize(
+    ("inits", "warns"),
+    [
+        ("NULL", True),
+        ("list(s = 2)", True),
+        ('function(chain) list(s = 2L, .RNG.name = "base::Super-Duper", .RNG.seed = chain)', True),
+        ("function(chain) list(s = chain)", False),
+    ],
+)
+def test_jags_warns_of_one_start_even_after_adaptation(inits, warns):
+    code = f"""
+    text <- textConnection("model {{ y ~ dnorm(0, 1 / s^2); s ~ dunif(0, 9) }}")
+    model <- jags.model(text, list(y = 1), {inits}, 2, quiet = TRUE)
+    withCallingHandlers(invisible(sd_jags(model, "s", sd_rule(max_draws = 10))),
+                        warning = function(w) cat(conditionMessage(w)))
+    """
+    assert ("All 2 chains start at one point" in rscript(code, "streamdiag", "rjags")) == warns
+
+
+def test_an_error_in_jags_fails_the_run_and_keeps_the_draws():
+    # Sooner or later, k is past the end of v.
+    code = """
+    text <- textConnection("model { x ~ dnorm(0, 1); k ~ dpois(1); y ~ dnorm(v[k + 1], 1) }")
+    inits <- function(chain) list(x = chain, .RNG.name = "base::Super-Duper", .RNG.seed = chain)
+    model <- jags.model(text, list(v = 1:6), inits, 2, n.adapt = 0, quiet = TRUE)
+    draws <- sd_jags(model, c("x", "y"), sd_rule(auto_stop = FALSE), name = "raises")
+    cat(niter(draws))
+    """
+    printed = rscript(code, "streamdiag", "rjags")
+    verdict = sd.open("raises").verdict
+    assert (verdict.status, verdict.draws - verdict.burn_in) == ("failed", int(printed))
+    assert re.search("JAGS failed.*Index", str(verdict))
+
+
 def test_jags_shows_a_finding_once_as_it_samples_on():
     rule = "sd_rule(give_up = FALSE, max_time = 6)"
     printed = two_modes(f'invisible(sd_jags(model, "m", {rule}, thin = 20, progress = TRUE))')
@@ -122,14 +139,15 @@ def test_the_deviance_is_returned_only_if_asked_for():
     code = """
     rule <- sd_rule(min_draws = 200, ess = 100, rhat = 1.1)
     asked <- sd_jags(new_model(), c("mu", "deviance"), rule, name = "asked")
-    plain <- sd_jags(new_model(), "mu", rule, name = "plain", deviance = FALSE)
-    prior <- jags.model(textConnection("model { x ~ dnorm(0, 1) }"), n.chains = 2, quiet = TRUE)
-    sent <- sd_jags(new_model(), "mu", rule, name = "sent")
+    plain <- sd_jags(new_model(), "mu", rule, name = "plain")
+    prior <- jags.model(textConnection("model { x ~ dnorm(0, 1) }"), list(),
+                        list(list(x = 0), list(x = 1)), 2, quiet = TRUE)
+    sent <- sd_jags(new_model(), "mu", rule, name = "sent", deviance = TRUE)
     unknown <- tryCatch(suppressWarnings(sd_jags(new_model(), "nu")), error = conditionMessage)
     stopifnot(identical(as.matrix(sent), as.matrix(plain)), "deviance" %in% varnames(asked),
               grepl("Give nodes of the model", unknown))
     options(warn = 2)
-    stopifnot(identical(varnames(sd_jags(prior, "x")), "x"))
+    stopifnot(identical(varnames(sd_jags(prior, "x", deviance = TRUE)), "x"))
     """
     rscript(MODEL + code, "streamdiag", "rjags")
     assert sd.open("plain").names == ("mu[1]", "mu[3]")
@@ -198,7 +216,59 @@ def test_the_credit_example_agrees_with_a_plain_jags_run():
     full, reduced = map(float, re.findall(r"DIC ([\d.]+),", printed))
     assert full == pytest.approx(reference["dic_samples"]["penalized_deviance"], abs=4)
     assert f"prefers the {'full' if full < reduced else 'reduced'}" in printed
-    assert [len(sd.open(f"credit-{model}").names) for model in ("full", "reduced")] == [25, 16]
+    assert [len(sd.open(f"credit-{model}").names) for model in ("full", "reduced")] == [24, 15]
     defaults = np.loadtxt(data, delimiter=",", skiprows=1001)[:, -1].sum()
     counts = np.array(re.findall(r"^  (?:paid|default) +(\d+) +(\d+)", printed, re.M), int)
     assert counts.sum(axis=1).tolist() == [500 - defaults, defaults] * 2
+
+
+# Chain 3 of b[1,2] sits apart. The other names are those that a table's reader might act on.
+DRAWS = """
+set.seed(1)
+names <- c("b[1,2]", "iter", "weight", "chain", 'a."1"', "\u03c3")
+x <- array(rnorm(600 * 4 * 6), c(600, 4, 6), list(NULL, NULL, names))
+x[, 3, 1] <- x[, 3, 1] + 20
+"""
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["as_draws_df(x)", "coda::mcmc.list(lapply(1:4, function(k) coda::mcmc(x[, k, ])))", "x"],
+)
+def test_a_summary_has_posterior_s_figures_and_prints_the_finding_first(form):
+    code = f"""
+    result <- sd_summary({form}, burn_in = 100)
+    figures <- c("mean", "sd", "rhat", "ess_bulk", "ess_tail")
+    expected <- do.call(summarise_draws, c(list(as_draws_array(x[-(1:100), , ])), figures))
+    table <- as.data.frame(result)
+    stopifnot(identical(table$variable, names), result$judgement$status == "not_converged",
+              abs(as.matrix(table[figures]) / as.matrix(expected[figures]) - 1) < 1e-9,
+              identical(result$findings[[1]]$chains, 2L), length(result$notes) == 0)
+    print(result)
+    """
+    printed = rscript(DRAWS + code, "streamdiag", "posterior", "coda")
+    assert printed.startswith("Chain 2 sits apart") and "4 chains of 500 draws" in printed
+
+
+def test_a_summary_reads_files_runs_and_statistics_and_names_bad_input(tmp_path):
+    code = f"""
+    said <- function(...) tryCatch(sd_summary(...), streamdiag_input = conditionMessage)
+    setwd("{tmp_path}")
+    files <- sprintf("-it's $(chain) %d.csv", 1:4)
+    for (k in 1:4) write.csv(data.frame(a = x[, k, 1], b = x[, k, 2]), files[k], row.names = FALSE)
+    run <- sd_start("summed", "a", 1, sd_rule(max_draws = 600))
+    sd_push(sd_chain(run, 1), matrix(x[, 1, 1]))
+    flags <- draws_array(divergent__ = rep(0:1, 1200), .nchains = 4)
+    divergent <- bind_draws(as_draws(x[, , 2:3]), flags)
+    stopifnot(
+      sd_summary(files)$findings[[1]]$kind == "separate_modes",
+      sd_summary(files, rule = sd_rule(ignore = "a"))$judgement$status == "converged",
+      sd_summary(run, 0)$parameters$mean - mean(x[, 1, 1]) < 1e-12,
+      sd_summary(divergent)$findings[[1]]$kind == "divergences",
+      sd_summary(coda::mcmc(x[, 1, 1]))$parameters$variable == "var1",
+      grepl("absent.csv", said("absent.csv")), grepl("of class list", said(list(1))),
+      grepl("weighted", said(weight_draws(as_draws(x), runif(2400)))),
+      grepl("no use for the rule's max_draws", said(x, rule = sd_rule(max_draws = 5)))
+    )
+    """
+    rscript(DRAWS + code, "streamdiag", "posterior", "coda")

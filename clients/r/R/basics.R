@@ -1,6 +1,6 @@
 # Errors, checks and small conversions that the other files share.
 
-# `kind` is "input", "monitor", "undelivered" or "timeout". The text may quote a user's names.
+# ?sd_start lists the kinds. The text may quote a user's names.
 problem <- function(kind, ...) {
   errorCondition(printable(paste0(...)), class = paste0("streamdiag_", c(kind, "error")))
 }
@@ -8,6 +8,8 @@ problem <- function(kind, ...) {
 fail <- function(kind, ...) stop(problem(kind, ...))
 
 printable <- function(text) gsub("[[:cntrl:]]", "?", text)
+
+one_line <- function(text) printable(trimws(gsub("[[:space:]]+", " ", text)))
 
 `%||%` <- function(value, otherwise) if (is.null(value)) otherwise else value
 

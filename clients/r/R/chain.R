@@ -1,16 +1,21 @@
 # What a sampler holds: it takes draws, and says when to stop.
 
 LISTEN_SECONDS <- 0.02 # how often a sampler looks for the stop
+LONGEST_ERROR <- 1000L # characters
 
 sd_chain <- function(run, index, start = NULL, warmup_start = 0) {
   state <- run_state(run)
   check_whole(index, "index", 1, state$chains)
   key <- whole(index)
   if (!is.null(start)) {
-    stored <- sd_status(run)$chains[[index]]
+    status <- sd_status(run)
+    stored <- status$chains[[index]]
     check_whole(start, "start, the count of draws to keep from those stored,", 0, stored$draws)
     check_whole(warmup_start, "warmup_start", 0, stored$warmup)
     state$writers[[key]] <- new_writer(state, index, start, warmup_start)
+    if (stored$phase == "failed" || status$state == "abandoned") {
+      report(state$writers[key], NULL) # it is back, however slow its first draw
+    }
   }
   state$writers[[key]] <- state$writers[[key]] %||% new_writer(state, index)
   structure(list(writer = state$writers[[key]]), class = "streamdiag_chain")
@@ -83,6 +88,27 @@ as_columns <- function(writer, draws) {
 sd_flush <- function(x) finish(x, close = FALSE)
 
 sd_close <- function(x) finish(x, close = TRUE)
+
+sd_fail <- function(x, error) {
+  if (inherits(error, "condition")) error <- conditionMessage(error)
+  check_text(error, "error")
+  writers <- if (inherits(x, "streamdiag_chain")) list(x$writer) else link_of(run_state(x))$writers
+  # An error of ours must not take the place of the sampler's.
+  tryCatch(report(writers, substr(one_line(error), 1L, LONGEST_ERROR)),
+           streamdiag_error = function(own) warning(conditionMessage(own), call. = FALSE))
+  invisible(x)
+}
+
+# Deliver the draws, and then a push with no rows: with an `error` or NULL.
+report <- function(writers, error) {
+  writers <- Filter(function(writer) !writer$closed, writers)
+  for (writer in writers) suspendInterrupts({
+    link <- attach_writer(writer)
+    drain(link, writer)
+    enqueue(link, writer, new_batch(writer, "draws", 0, raw(), error = error))
+  })
+  if (length(writers)) flush_link(link, writers)
+}
 
 finish <- function(x, close) {
   if (inherits(x, "streamdiag_chain")) {

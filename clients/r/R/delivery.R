@@ -53,7 +53,7 @@ send_batches <- function(link) {
 
 # Each sending has a new id, so that a late reply to an earlier one is not mistaken for its own.
 send_numbered <- function(link, header, payload = raw()) {
-  link$socket <- link$socket %||% open_socket(link$run$locator$info)
+  link$socket <- link$socket %||% open_socket(link$run$locator$info, identity = link$identity)
   link$last_id <- link$last_id + 1
   link$sent <- now()
   link$asked <- link$asked %||% link$sent
@@ -82,8 +82,8 @@ take_reply <- function(link, reply) {
 
 take_orders <- function(link, ack) {
   obey(link$run, ack)
-  if (!is.null(ack$notice) && !link$noticed) {
-    link$noticed <- TRUE
+  if (!is.null(ack$notice) && !identical(ack$notice, link$notice)) {
+    link$notice <- ack$notice
     link$warnings <- c(link$warnings, ack$notice)
   }
 }

@@ -13,11 +13,11 @@ open_link <- function(run) {
   if (is.null(links[[run$id]])) {
     check_reachable(run$locator)
     links[[run$id]] <- list2env(parent = emptyenv(), list(
-      run = run, writers = list(), outbox = new_outbox(), warnings = character(), noticed = FALSE,
+      run = run, writers = list(), outbox = new_outbox(), warnings = character(), notice = NULL,
       ping = encode(list(type = "ping", run = run$id)), socket = NULL, last_id = 0,
       flying = numeric(), flying_bytes = 0, gap_at = 0, patience = SHORTEST_PATIENCE,
       asked = NULL, sent = 0, refused = 0, drained = 0, progressed = 0,
-      obstacle = NO_ANSWER, gave_up = FALSE, handed_over = FALSE
+      obstacle = NO_ANSWER, gave_up = FALSE, handed_over = FALSE, identity = new_token()
     ))
   }
   links[[run$id]]

@@ -13,32 +13,13 @@ new_locator <- function(monitor) {
   locator <- new.env(parent = emptyenv())
   locator$spawned <- 0
   if (!nzchar(given)) {
-    locator$command <- find_command()
-    given <- start_own_monitor(locator$command)
+    locator$command <- find_command(" Or give a connection file as monitor=.")
+    given <- run_command("connection", "monitor", locator$command)
     locator$home <- dirname(dirname(dirname(given))) # the file is HOME/hosts/HOST/monitor.json
   }
   locator$file <- normalizePath(given, mustWork = FALSE)
   locator$info <- read_connection(locator$file)
   locator
-}
-
-find_command <- function() {
-  command <- unname(Sys.which(Sys.getenv("STREAMDIAG_COMMAND", "streamdiag")))
-  if (!nzchar(command)) {
-    fail("monitor", "Cannot find the streamdiag command. Install the Python package and put it ",
-         "on the PATH or in STREAMDIAG_COMMAND, or give a connection file as monitor=.")
-  }
-  normalizePath(command)
-}
-
-start_own_monitor <- function(command) {
-  complaint <- tempfile()
-  on.exit(unlink(complaint))
-  path <- suppressWarnings(system2(command, "connection", stdout = TRUE, stderr = complaint))
-  if (!is.null(attr(path, "status")) || length(path) != 1L) {
-    fail("monitor", "`streamdiag connection` failed. ", paste(readLines(complaint), collapse = " "))
-  }
-  path
 }
 
 read_connection <- function(path) {

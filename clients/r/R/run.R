@@ -6,12 +6,16 @@ MOST_READ_VALUES <- 2^21
 sd_rule <- function(rhat = NULL, ess = NULL, min_draws = NULL, auto_stop = NULL, psrf = NULL,
                     geweke = NULL, mcse = NULL, only = NULL, ignore = NULL, max_draws = NULL,
                     max_time = NULL, max_divergences = NULL, give_up = NULL) {
-  if (inherits(max_time, "difftime")) max_time <- as.numeric(max_time, units = "secs")
+  max_time <- in_seconds(max_time)
   structure(Filter(Negate(is.null), mget(names(formals()))), class = "streamdiag_rule")
 }
 
+in_seconds <- function(time) {
+  if (inherits(time, "difftime")) as.numeric(time, units = "secs") else time
+}
+
 sd_start <- function(name, names, chains = 4, rule = sd_rule(), sequential = FALSE, groups = NULL,
-                     monitor = NULL, max_treedepth = NULL) {
+                     monitor = NULL, max_treedepth = NULL, rejoin_within = NULL) {
   check_text(name, "name")
   if (!is.character(names) || !length(names) || anyNA(names)) {
     fail("input", "names is ", shown(names), ". Give a string for each column.")
@@ -23,17 +27,22 @@ sd_start <- function(name, names, chains = 4, rule = sd_rule(), sequential = FAL
                interface = "r")
   if (!is.null(max_treedepth)) check_whole(max_treedepth, "max_treedepth", 1)
   spec$max_treedepth <- max_treedepth
+  spec$rejoin_within <- in_seconds(rejoin_within)
   if (length(rule)) spec$rule <- unclass(rule)
   if (!is.null(groups)) spec$groups <- I(match(groups, unique(groups)) - 1L)
   locator <- new_locator(monitor)
   opened <- ask(locator, "start", key = new_token(), spec = spec)
   for (text in opened$warnings) warning(printable(text), call. = FALSE)
+  if (!is.null(opened$notice)) message(printable(opened$notice))
   new_run(locator, opened, spec)
 }
 
 sd_open <- function(name, monitor = NULL) {
   check_text(name, "name")
-  locator <- new_locator(monitor)
+  open_run(new_locator(monitor), name)
+}
+
+open_run <- function(locator, name) {
   opened <- ask(locator, "open", run = name)
   new_run(locator, opened, opened$spec)
 }
@@ -75,14 +84,15 @@ sd_events <- function(run) {
 
 sd_verdict <- function(run) fetch_verdict(run, 0)
 
-sd_wait <- function(run, timeout = Inf) {
+sd_wait <- function(run, timeout = Inf, keep_waiting = FALSE) {
   if (!(is.numeric(timeout) && isTRUE(timeout >= 0))) {
     fail("input", "timeout is ", shown(timeout), ". Give a number of seconds.")
   }
+  check_flag(keep_waiting, "keep_waiting")
   deadline <- now() + timeout
   catch_up(run)
   repeat {
-    verdict <- tryCatch(fetch_verdict(run, max(0, min(2, deadline - now()))),
+    verdict <- tryCatch(fetch_verdict(run, max(0, min(2, deadline - now())), !keep_waiting),
                         streamdiag_unreachable = function(away) NULL)
     if (!is.null(verdict)) return(verdict)
     if (now() >= deadline) {
@@ -99,8 +109,12 @@ sd_stop <- function(run) {
   }
 }
 
-fetch_verdict <- function(run, seconds) {
-  verdict <- ask_about(run, "verdict", wait = seconds)$verdict
+fetch_verdict <- function(run, seconds, unless_abandoned = FALSE) {
+  answer <- ask_about(run, "verdict", wait = seconds, unless_abandoned = unless_abandoned)
+  verdict <- answer[["verdict"]] %||% answer[["unrecorded"]]
+  if (is.null(verdict) && unless_abandoned && !is.null(answer$abandoned)) {
+    fail("abandoned", answer$abandoned)
+  }
   if (is.null(verdict)) return(NULL)
   for (state in c(run$state, link_of(run$state)$run)) state$stop <- TRUE
   for (writer in run$state$writers) writer$room <- 0L

@@ -20,11 +20,13 @@ this_process <- function() {
   process
 }
 
-# An `immediate` socket is writable only once the monitor has accepted its keys.
-open_socket <- function(info, immediate = FALSE) {
+# An `immediate` socket is writable only once the monitor has accepted its keys. By its `identity`,
+# the monitor knows a sampler again on a new connection.
+open_socket <- function(info, immediate = FALSE, identity = NULL) {
   socket <- pbdZMQ::zmq.socket(this_process()$context, pbdZMQ::ZMQ.ST()$DEALER)
   settings <- list(LINGER = 0L, RCVHWM = 0L, RECONNECT_IVL = 50L, IMMEDIATE = as.integer(immediate),
                    IPV6 = as.integer(grepl("[", info$address, fixed = TRUE)))
+  settings$IDENTITY <- identity
   if (!is_local(info)) {
     settings <- c(settings, CURVE_SERVERKEY = info$server_key, CURVE_PUBLICKEY = info$keys$public,
                   CURVE_SECRETKEY = info$keys$secret, RECONNECT_IVL_MAX = 500L)

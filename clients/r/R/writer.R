@@ -14,7 +14,7 @@ new_writer <- function(run, index, start = NULL, warmup_start = 0) {
     token = NULL, refusal = NULL, loss = NULL
   ))
   # Assigning to part of writer$buffer from outside would copy all of it each time.
-  writer$put <- evalq(function(places, values) buffer[, places] <<- values, writer)
+  writer$put <- eval(quote(function(places, values) buffer[, places] <<- values), writer)
   writer
 }
 
@@ -80,11 +80,12 @@ end_writer <- function(link, writer) {
 }
 
 # Written by hand, since jsonlite would take ten times as long as the rest of a batch.
-new_batch <- function(writer, kind, rows, payload, close = FALSE) {
+new_batch <- function(writer, kind, rows, payload, close = FALSE, error = NULL) {
   flags <- tolower(c(kind == "warmup", writer$resume, close))
   header <- sprintf(
-    '{"v":%d,"type":"push",%s,"start":%.0f,"rows":%.0f,"warmup":%s,"resume":%s,"close":%s}',
-    PROTOCOL_VERSION, writer$address, writer$batched[[kind]], rows, flags[1L], flags[2L], flags[3L]
+    '{"v":%d,"type":"push",%s,"start":%.0f,"rows":%.0f,"warmup":%s,"resume":%s,"close":%s%s}',
+    PROTOCOL_VERSION, writer$address, writer$batched[[kind]], rows, flags[1L], flags[2L], flags[3L],
+    if (is.null(error)) "" else paste0(',"error":', jsonlite::toJSON(error, auto_unbox = TRUE))
   )
-  list(header = charToRaw(header), payload = payload)
+  list(header = charToRaw(enc2utf8(header)), payload = payload)
 }

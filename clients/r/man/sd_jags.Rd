@@ -7,28 +7,30 @@ model with fixed seeds gives the same result every time.
 }
 \usage{
 sd_jags(model, variable.names, rule = sd_rule(), thin = 1, name = "jags",
-        monitor = NULL, progress = interactive(), deviance = TRUE)
+        monitor = NULL, progress = interactive(), deviance = FALSE)
 }
 \arguments{
 \item{model}{From \code{rjags::jags.model}. Give its chains dispersed starting values: by default
-  JAGS starts them all at one point, where R-hat cannot see a second mode.}
+  JAGS starts them all at one point, where R-hat cannot see a second mode. That gives a warning.}
 \item{variable.names}{The nodes to record and judge.}
 \item{rule}{From \code{\link{sd_rule}}. With neither \code{max_draws} nor \code{max_time}, a chain
   takes at most 100,000 draws. A run that its budget cannot mend ends early as \code{failed}, unless
   \code{give_up} is \code{FALSE}.}
 \item{thin}{Keep one iteration in this many.}
 \item{name, monitor}{As for \code{\link{sd_start}}.}
-\item{progress}{Whether to show the count of draws, and each finding as it is made.}
+\item{progress}{Whether to show the count of draws, the worst R-hat and ESS, each finding as it is
+  made, and the verdict.}
 \item{deviance}{Whether to send the log likelihood as \code{loglik__}, by which the monitor tells a
   trapped chain from a second mode. It is neither judged nor returned, and changes no draw. It loads
-  JAGS's \code{dic} module, and costs one evaluation of the likelihood a draw. Put \code{"deviance"}
-  in \code{variable.names} to have that judged and returned instead.}
+  JAGS's \code{dic} module, and costs one evaluation of the likelihood a draw, which can be more than
+  the draw itself. A \code{"deviance"} in \code{variable.names} serves the same end, and is also
+  judged and returned.}
 }
 \value{
 An \code{mcmc.list} cut to the verdict's range, with the attributes \code{verdict} and \code{run},
 the run's id. Any verdict but \code{converged} also gives a warning, with the findings first. An
-interrupt or an error in JAGS returns the draws so far, as \code{stopped}. If the monitor is lost, all the draws are returned with
-a warning and no verdict.
+interrupt returns the draws so far as \code{stopped}, and an error in the sampler as \code{failed}. If
+the monitor is lost, all the draws are returned with a warning and no verdict.
 
 The model is left a little past the last draw returned, by an amount that differs between runs.
 }

@@ -3,17 +3,21 @@
 \alias{sd_push}
 \alias{sd_flush}
 \alias{sd_close}
+\alias{sd_fail}
 \title{Send draws, and learn when to stop}
 \description{
 \code{sd_push} copies draws. It never waits for the monitor, and never fails because the monitor is
 slow or dead. \code{sd_flush} waits until the monitor has stored every draw so far; call it before
 saving a checkpoint. \code{sd_close} flushes and ends a chain, which caps the length of the others.
+\code{sd_fail} flushes and reports that the sampler has died: the other chains warn, and the run ends
+\code{failed} unless the chain rejoins in time.
 }
 \usage{
 sd_chain(run, index, start = NULL, warmup_start = 0)
 sd_push(chain, draws, warmup = FALSE)
 sd_flush(x)
 sd_close(x)
+sd_fail(x, error)
 }
 \arguments{
 \item{run}{From \code{\link{sd_start}} or \code{\link{sd_open}}.}
@@ -25,6 +29,7 @@ sd_close(x)
   order of the run's names, or by name if they carry exactly those names.}
 \item{warmup}{Whether these are warm-up draws, which must come first.}
 \item{x}{A chain, or a run for all the chains that this process has pushed to.}
+\item{error}{The cause, as a condition or a string.}
 }
 \details{
 Draws are sent during these calls, since R has no background thread. A run or a chain may be passed

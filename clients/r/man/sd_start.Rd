@@ -8,7 +8,8 @@ if the name has been used. \code{sd_open} finds an existing one, live or finishe
 }
 \usage{
 sd_start(name, names, chains = 4, rule = sd_rule(), sequential = FALSE,
-         groups = NULL, monitor = NULL, max_treedepth = NULL)
+         groups = NULL, monitor = NULL, max_treedepth = NULL,
+         rejoin_within = NULL)
 sd_open(name, monitor = NULL)
 }
 \arguments{
@@ -23,11 +24,13 @@ sd_open(name, monitor = NULL)
   own monitor, which the \command{streamdiag} command starts if need be. That command is looked for
   in \env{STREAMDIAG_COMMAND} and then on the \env{PATH}.}
 \item{max_treedepth}{The sampler's limit on a \code{treedepth__} column, if it is not 10.}
+\item{rejoin_within}{How long a chain whose sampler has died may take to come back, before the run
+  ends \code{failed}: seconds, a \code{difftime}, or a time such as \code{"2h"}. The default is 30 s.}
 }
 \value{A run, with the elements \code{id}, \code{name}, \code{names} and \code{chains}.}
 \section{Errors}{
 Every error of this package has the class \code{streamdiag_error}, and one of
-\code{streamdiag_input}, \code{streamdiag_monitor}, \code{streamdiag_undelivered} and
-\code{streamdiag_timeout}.
+\code{streamdiag_input}, \code{streamdiag_monitor}, \code{streamdiag_undelivered},
+\code{streamdiag_timeout}, \code{streamdiag_abandoned} and \code{streamdiag_sampler}.
 }
 \seealso{\code{\link{sd_push}}, \code{\link{sd_wait}}, \code{\link{sd_jags}}}

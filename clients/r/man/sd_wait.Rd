@@ -11,7 +11,7 @@
 not block. \code{sd_stop} stops the samplers and keeps the draws.
 }
 \usage{
-sd_wait(run, timeout = Inf)
+sd_wait(run, timeout = Inf, keep_waiting = FALSE)
 sd_verdict(run)
 sd_stop(run)
 sd_draws(run, all = FALSE, warmup = FALSE)
@@ -21,6 +21,8 @@ sd_events(run)
 \arguments{
 \item{run}{From \code{\link{sd_start}} or \code{\link{sd_open}}.}
 \item{timeout}{Seconds until a \code{streamdiag_timeout} error.}
+\item{keep_waiting}{Whether to wait on for samplers to rejoin when all have gone. Otherwise that is a
+  \code{streamdiag_abandoned} error. A sampler that is only busy has not gone.}
 \item{all}{Return every draw that all the chains have, and not only the verdict's range.}
 \item{warmup}{Return the warm-up draws instead.}
 }

@@ -1,0 +1,45 @@
+# What the drivers of all samplers share: the cap, the warnings and the verdict's report.
+
+DEFAULT_MAX_DRAWS <- 100000 # unless the rule has a budget of its own
+
+need_package <- function(package, driver, source = "CRAN") {
+  if (!requireNamespace(package, quietly = TRUE)) {
+    fail("input", driver, " needs the package ", package, ". Install it from ", source, ".")
+  }
+}
+
+# `draws` is the sampler's own setting for its length, which serves as a cap.
+capped_rule <- function(rule, draws = NULL) {
+  check_class(rule, "streamdiag_rule", "rule", "sd_rule()")
+  if (!is.null(rule$max_draws)) check_whole(rule$max_draws, "max_draws", 1)
+  caps <- c(rule$max_draws, draws)
+  rule$max_draws <- if (length(caps)) min(caps) else if (is.null(rule$max_time)) DEFAULT_MAX_DRAWS
+  rule
+}
+
+# `starts` has an element for each chain. The warning is shown at once, as the run may take days.
+warn_if_one_start <- function(starts, remedy) {
+  if (length(starts) > 1L && length(unique(starts)) == 1L) {
+    warning("All ", length(starts), " chains start at one point, so they may agree and yet all ",
+            "miss another mode. ", remedy, call. = FALSE, immediate. = TRUE)
+  }
+}
+
+# The verdict that `expression` waits for, or NULL with a warning, since the draws must not be lost.
+verdict_if_any <- function(expression) {
+  without <- function(cause) {
+    warning("There is no verdict, so all the draws are returned unchecked. ", cause, call. = FALSE)
+    NULL
+  }
+  tryCatch(
+    expression,
+    streamdiag_error = function(error) without(conditionMessage(error)),
+    interrupt = function(interrupt) without("The wait for it was interrupted.")
+  )
+}
+
+report_verdict <- function(verdict, progress) {
+  if (is.null(verdict)) return()
+  text <- paste(format(verdict), collapse = "\n")
+  if (verdict$status != "converged") warning(text, call. = FALSE) else if (progress) message(text)
+}

@@ -1,0 +1,64 @@
+# Forked copies of this R process, each of which answers requests and keeps its state between them.
+#
+# Values pass through files in a private folder. The clusters of package parallel would listen on a
+# port that any user can reach.
+
+POLL_SECONDS <- 0.002
+
+# Worker k answers each request with `answer(k, request)`.
+start_workers <- function(count, answer) {
+  workers <- list2env(list(folder = tempfile("streamdiag-"), jobs = list()), parent = emptyenv())
+  dir.create(workers$folder, mode = "0700")
+  parent <- Sys.getpid()
+  work <- function(k) {
+    repeat {
+      while (!file.exists(message_file(workers, "request", k))) {
+        # A forked process would wait for ever to hand its result to a parent that was killed.
+        if (!tools::pskill(parent, 0L)) tools::pskill(Sys.getpid(), tools::SIGKILL)
+        Sys.sleep(POLL_SECONDS)
+      }
+      request <- take(message_file(workers, "request", k))
+      post(message_file(workers, "reply", k), answer(k, request))
+    }
+  }
+  for (k in seq_len(count)) workers$jobs[[k]] <- parallel::mcparallel(work(k), mc.set.seed = FALSE)
+  workers
+}
+
+# All the workers' answers. An error in one of them is raised here.
+ask_workers <- function(workers, request) {
+  each <- seq_along(workers$jobs)
+  for (k in each) post(message_file(workers, "request", k), request)
+  replies <- message_file(workers, "reply", each)
+  while (!all(file.exists(replies))) {
+    Sys.sleep(POLL_SECONDS)
+    for (k in each) check_worker(workers, k)
+  }
+  lapply(replies, take)
+}
+
+check_worker <- function(workers, k) {
+  ended <- suppressWarnings(parallel::mccollect(workers$jobs[[k]], wait = FALSE))
+  if (is.null(ended)) return()
+  workers$jobs[[k]] <- NULL
+  stop(attr(ended[[1L]], "condition") %||% simpleError("A chain's process was killed."))
+}
+
+stop_workers <- function(workers) {
+  for (job in workers$jobs) tools::pskill(job$pid, tools::SIGKILL)
+  suppressWarnings(parallel::mccollect(workers$jobs))
+  unlink(workers$folder, recursive = TRUE, expand = FALSE)
+}
+
+post <- function(path, value) {
+  draft <- paste0(path, ".draft")
+  writeBin(serialize(value, NULL, xdr = FALSE), draft)
+  file.rename(draft, path)
+}
+
+take <- function(path) {
+  on.exit(unlink(path, expand = FALSE))
+  unserialize(readBin(path, "raw", file.size(path)))
+}
+
+message_file <- function(workers, kind, k) file.path(workers$folder, paste0(kind, "-", k))

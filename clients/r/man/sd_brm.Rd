@@ -1,0 +1,38 @@
+\name{sd_brm}
+\alias{sd_brm}
+\title{Fit a brms model until it has converged}
+\description{
+Takes the place of \code{brms::brm}, and samples as \code{\link{sd_cmdstanr}} does. It needs
+\pkg{cmdstanr} and CmdStan.
+}
+\usage{
+sd_brm(formula, data, ..., chains = 4, iter = NULL, warmup = NULL, cores = NULL,
+       fit = NA, file = NULL, backend = "cmdstanr", rule = sd_rule(),
+       name = NULL, monitor = NULL, progress = interactive())
+}
+\arguments{
+\item{formula, data, ..., chains, fit}{As for \code{brm}, such as \code{family}, \code{prior},
+  \code{control}, \code{threads} and \code{seed}; but not \code{algorithm}, \code{future} or
+  \code{empty}.}
+\item{iter}{A cap on each chain's iterations, warm-up included.}
+\item{warmup}{By default half of \code{iter}, or 1,000 without it.}
+\item{cores}{Has no effect, since all the chains run at once.}
+\item{file}{As for \code{brm}. A saved fit that had not converged warns again when it is read.}
+\item{backend}{Only \code{"cmdstanr"} is possible.}
+\item{rule, name, monitor, progress}{As for \code{\link{sd_cmdstanr}}.}
+}
+\details{
+The rule's patterns and the findings use the names in \code{stancode(fit)}, such as \code{b[1]} and
+\code{sd_1[1]}, since brms gives its own only after the sampling. \code{sd_summary(fit)} uses those
+of brms. \code{update} samples a fixed length, as it does for any fit.
+}
+\value{
+A \code{brmsfit} cut to the verdict's range. Its attributes and warnings, and the effect of an
+interrupt, are as for \code{\link{sd_cmdstanr}}.
+}
+\examples{
+\dontrun{
+fit <- sd_brm(count ~ zAge + (1 | patient), brms::epilepsy, family = poisson())
+summary(fit)
+}
+}
