@@ -71,7 +71,7 @@ def simulated(seed: int) -> Model:
 def from_file(path: Path) -> Model:
     from streamdiag.formats.files import read_files
 
-    table = read_files([path], format="csv")
+    table = read_files([path], format="csv", walkers=1, chain_column="none")
     names = [name.upper() for name in table.names]
     outcomes = [name for name in names if name.startswith("DEFAULT")]
     missing = [name for name in PREDICTORS if name not in names]

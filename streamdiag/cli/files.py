@@ -48,7 +48,7 @@ _READING_FLAGS: dict[str, tuple[type, str, str]] = {
     "format": (str, "NAME", "The format, if it is not recognised, such as stan, coda or getdist."),
 }
 # As for `wait`, where 7 says that the draws ended without passing.
-_JUDGEMENT_CODES = EXIT_CODES | {"not_converged": EXIT_CODES["ended"], "doubtful": 8}
+_JUDGEMENT_CODES = EXIT_CODES | {"not_converged": EXIT_CODES["ended"], "doubtful": 9}
 
 
 def with_reading(command: Callable[..., None]) -> Callable[..., None]:
@@ -89,7 +89,7 @@ def summary(
     check: Annotated[
         bool,
         typer.Option(
-            "--check", help="Exit with 0 converged, 3 suspect, 7 not converged, 8 doubtful."
+            "--check", help="Exit with 0 converged, 3 suspect, 7 not converged, 9 doubtful."
         ),
     ] = False,
     rows: Annotated[int, typer.Option(min=0, help="Most parameters to print; 0 for all.")] = 40,
@@ -113,8 +113,8 @@ def summary(
 
     given = {"rhat": rhat, "ess": ess, "only": only, "ignore": ignore}
     settings = {key: value for key, value in given.items() if value is not None}
-    rule = Rule().changed(**settings) if settings else None
     draws = load(sources, monitor=monitor, **reading)
+    rule = (draws.rule or Rule()).changed(**settings) if settings else None
     result = summarise(
         draws,
         burn_in=burn_in,
