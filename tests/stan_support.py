@@ -23,10 +23,13 @@ def cmdstan():
     return Path(folder) if folder and Path(folder, "makefile").exists() else missing("CmdStan")
 
 
-def compiled(source=NORMAL):
-    """The executable of a Stan program, built once. Its source is beside it, as `model.stan`."""
-    home = cmdstan()
-    key = hashlib.sha256(f"{home}\n{source}".encode()).hexdigest()[:16]
+def compiled(source=NORMAL, interface=None):
+    """The executable of a Stan program, built once. Its source is beside it, as `model.stan`.
+
+    With `interface`, a C++ file that includes `model.hpp`, it is a shared library instead.
+    """
+    home, extra = cmdstan(), interface.read_text() if interface else ""
+    key = hashlib.sha256(f"{home}\n{source}{extra}".encode()).hexdigest()[:16]
     folder = user_cache_path("streamdiag-tests") / key
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
@@ -34,6 +37,11 @@ def compiled(source=NORMAL):
         if not (folder / "built").exists():
             (folder / "model.stan").write_text(source)
             command = ["make", *_conda_compiler(home), str(folder / "model")]
+            if interface:
+                flags = f"-shared -fPIC -I {folder}"
+                link = f"$(LINK.cpp) {flags} {interface} $(LDLIBS) -o {folder}/model"
+                rule = f"library: {folder}/model.hpp; {link}"
+                command[-1:] = ["O=1", "STAN_THREADS=true", "--eval", rule, "library"]
             done = subprocess.run(command, cwd=home, capture_output=True, text=True)
             assert done.returncode == 0, done.stdout + done.stderr
             (folder / "built").touch()

@@ -1,6 +1,5 @@
 """BlackJAX's NUTS, with each chain tuned by itself and a scale judged as a scale."""
 
-import arviz as az
 import blackjax
 import jax
 import jax.numpy as jnp
@@ -34,4 +33,4 @@ draws, verdict = sd.adapters.blackjax.sample(
     step, states, key, per_chain=tuned, transform=constrain
 )
 print(verdict.status)
-print(az.summary(az.from_dict({"posterior": draws})))
+print(jax.tree.map(lambda values: values.mean(axis=(0, 1)), draws))

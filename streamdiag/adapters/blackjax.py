@@ -4,18 +4,31 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from streamdiag.adapters.session import Session
+import numpy as np
+
+from streamdiag.adapters.internals import unsupported
+from streamdiag.adapters.session import Duration, Session
+from streamdiag.adapters.statistics import combined
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.model.errors import InputError, needing, whole_number
 from streamdiag.model.names import renamed_statistics
 from streamdiag.model.rule import Rule
+from streamdiag.model.spec import REJOIN_SECONDS
 from streamdiag.model.verdict import Verdict
 
 with needing("blackjax"):
+    import blackjax
     import jax
     import jax.numpy as jnp
 
-    from streamdiag.adapters.jax_chunks import Kernel, Outputs, Tree, run_chunks, statistics_in
+    from streamdiag.adapters.jax_chunks import (
+        Kernel,
+        Outputs,
+        Tree,
+        parts_with,
+        run_chunks,
+        statistics_in,
+    )
 
 _STATISTICS = {
     "logdensity": "lp__",
@@ -26,7 +39,6 @@ _STATISTICS = {
     "num_trajectory_expansions": "treedepth__",
     "num_integration_steps": "n_leapfrog__",
 }
-_HAMILTONIAN_MODULES = ("blackjax.mcmc.nuts", "blackjax.mcmc.hmc")
 
 
 def sample(
@@ -38,6 +50,9 @@ def sample(
     name: str = "blackjax",
     monitor: MonitorArgument = None,
     progress: bool = True,
+    keep: bool = True,
+    store_ignored: bool = True,
+    rejoin_within: Duration = REJOIN_SECONDS,
     transform: Callable[[Tree], Tree] = lambda position: position,
     warmup: int = 0,
     thin: int = 1,
@@ -52,49 +67,88 @@ def sample(
     its keywords, with a first axis of chains. `transform` takes one position to the constrained
     scale. The first `warmup` steps are not judged, and after them every `thin`-th is kept.
     `max_treedepth` is the `max_num_doublings` of a NUTS kernel inside a function of your own.
-    `rule`, `name` and `monitor` are as for `streamdiag.start`; `progress` shows the run as it goes.
+    `rule`, `name`, `monitor` and `rejoin_within` are as for `streamdiag.start`. `progress` shows
+    the run as it goes, `store_ignored=False` leaves what the rule does not judge out of the stored
+    run, and `keep=False` deletes that run once the result is built.
     Returns the transformed positions, as (chains, draws, ...), and the verdict.
     """
     warmup, thin = whole_number("warmup", warmup, 0), whole_number("thin", thin)
     step = getattr(algorithm, "step", algorithm)
     if not callable(step):
         raise InputError(f"algorithm is {algorithm!r:.80}. Give one such as blackjax.nuts(...).")
-    settings = _bound_settings(step) | options
-    kernel, start = kernel_of(
-        lambda key, state, **own: step(key, state, **own, **options),
-        states,
-        rng_key,
-        transform,
-        per_chain or {},
-        settings,
-    )
-    with Session(name, rule, monitor, progress) as session:
+    _check_settings_can_be_read()
+    module, settings = _bound_settings(step)
+    settings |= options
+
+    def step_one(key: Any, state: Tree, _: Any, own: Mapping[str, Tree]) -> Tree:
+        state, info = step(key, state, **own, **options)
+        found = statistics_of(state, info, own.get("step_size", settings.get("step_size")))
+        if "mclmc" in module:  # its velocity has a fixed length, so it has no kinetic energy
+            found.pop("energy__", None)
+        return state, found
+
+    kernel, start = kernel_of(step_one, states, rng_key, transform, per_chain or {})
+    with Session(
+        name,
+        rule,
+        monitor,
+        progress,
+        keep=keep,
+        store_ignored=store_ignored,
+        rejoin_within=rejoin_within,
+    ) as session:
         session.max_treedepth = max_treedepth or settings.get("max_num_doublings")
         draws, _ = run_chunks(session, kernel, start, warmup=warmup, thin=thin, groups=groups)
     return draws.watched, session.verdict
 
 
-def _bound_settings(step: Callable[..., Any]) -> dict[str, Any]:
-    """What `blackjax.nuts` or `blackjax.hmc` was given. Only its step's closure holds that."""
-    bound = inspect.getclosurevars(step).nonlocals if inspect.isfunction(step) else {}
-    if getattr(bound.get("kernel"), "__module__", None) not in _HAMILTONIAN_MODULES:
-        return {}
+def _bound_settings(step: Callable[..., Any]) -> tuple[str, dict[str, Any]]:
+    """The module of one of BlackJAX's own algorithms, and what the algorithm was given.
+
+    Only its step's closure holds that: by name, or in later releases as `kernel_args`.
+    """
+    bound = dict(inspect.getclosurevars(step).nonlocals) if inspect.isfunction(step) else {}
+    module = getattr(bound.get("kernel"), "__module__", "")
+    if not module.startswith("blackjax."):
+        return "", {}
     names = list(inspect.signature(bound["kernel"]).parameters)[3:]  # after key, state and density
-    return dict(zip(names, bound.get("kernel_args", ()), strict=False))
+    return module, bound | dict(zip(names, bound.get("kernel_args", ()), strict=False))
+
+
+def _check_settings_can_be_read() -> None:
+    known = {"step_size": 0.5, "max_num_doublings": 3}
+    _, found = _bound_settings(blackjax.nuts(jnp.sum, inverse_mass_matrix=np.ones(1), **known).step)
+    if any(found.get(name) is not value for name, value in known.items()):
+        raise unsupported("blackjax", "keeps an algorithm's settings in an unknown way")
+
+
+def statistics_of(state: Tree, info: Any, step_size: Any) -> dict[str, Any]:
+    """The columns for one step, whose `info` may hold that of several kernels."""
+    found = statistics_in(info, _STATISTICS, ()) | statistics_in(state, _STATISTICS, ())
+    if step_size is not None and jnp.ndim(step_size) == 0:
+        found["step_size"] = jnp.asarray(step_size)
+    if list(parts_with("momentum", state)):  # E-BFMI supposes that none is carried over
+        found.pop("energy", None)
+    inner = [
+        renamed_statistics(statistics_in(part, _STATISTICS, ()), _STATISTICS)
+        for part in parts_with("is_divergent", info)
+        if part is not info
+    ]
+    return renamed_statistics(found, _STATISTICS) | combined(inner, jnp)
 
 
 def kernel_of(
-    step: Callable[..., tuple[Tree, Any]],
+    step: Callable[[Any, Tree, Any, Mapping[str, Tree]], tuple[Tree, dict[str, Any]]],
     states: Tree,
     rng_key: Any,
     transform: Callable[[Tree], Tree],
     per_chain: Mapping[str, Tree],
-    settings: Mapping[str, Any],
     keep_positions: bool = False,
 ) -> tuple[Kernel, Tree]:
     """The kernel and its first state, which carries the statistics of the step that made it.
 
-    `settings` are those that all chains share, of which a step size is reported.
+    `step` takes a key, one chain's state, the step's number and the chain's part of `per_chain`.
+    It returns the next state and its statistics.
     """
     lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves((states, per_chain))}
     if len(lengths) != 1 or () in lengths or not hasattr(states, "position"):
@@ -104,19 +158,11 @@ def kernel_of(
         )
     [(chains,)] = lengths
 
-    def step_one(key: Any, state: Tree, own: Mapping[str, Tree]) -> Tree:
-        state, info = step(key, state, **own)
-        found = statistics_in(info, _STATISTICS, ()) | statistics_in(state, _STATISTICS, ())
-        size = own.get("step_size", settings.get("step_size"))
-        if size is not None and jnp.ndim(size) == 0:
-            found["step_size"] = jnp.asarray(size)
-        return state, renamed_statistics(found, _STATISTICS)
-
     @jax.jit
     def step_all(states: Tree, number: Any) -> Tree:
         # Keys come from the step's number, so the draws do not depend on where chunks end.
         keys = jax.random.split(jax.random.fold_in(rng_key, number), chains)
-        return jax.vmap(step_one)(keys, states, per_chain)
+        return jax.vmap(step, (0, 0, None, 0))(keys, states, number, per_chain)
 
     def record(carried: Tree) -> Outputs:
         states, statistics = carried
@@ -125,4 +171,8 @@ def kernel_of(
 
     shapes = jax.eval_shape(step_all, states, 0)[1]
     blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    return Kernel(lambda carried, number: step_all(carried[0], number), record), (states, blank)
+    has_gradients = bool(list(parts_with("logdensity_grad", states)))
+    kernel = Kernel(
+        lambda carried, number: step_all(carried[0], number), record, None, has_gradients
+    )
+    return kernel, (states, blank)

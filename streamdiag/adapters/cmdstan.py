@@ -3,28 +3,53 @@
 import contextlib
 import copy
 import logging
+import re
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 
-from streamdiag.adapters.session import BATCH_SECONDS, Session, refuse
+from streamdiag.adapters.internals import Internals, check_internals
+from streamdiag.adapters.session import BATCH_SECONDS, Duration, Session, refuse
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.formats.follower import Follower
 from streamdiag.formats.stan import mend_in_place
 from streamdiag.model.draws import Array
 from streamdiag.model.errors import InputError, needing, whole_number
 from streamdiag.model.rule import Rule
+from streamdiag.model.spec import REJOIN_SECONDS
 from streamdiag.model.verdict import Verdict
 
 with needing("cmdstan"):
     import cmdstanpy
 
+INTERNALS: Internals = {
+    "cmdstanpy:CmdStanModel": ["_run_cmdstan"],
+    "cmdstanpy.stanfit:RunSet": ["_args", "_retcodes", "cmd", "csv_files", "get_err_msgs"],
+}
+_IS_VERSION_1 = version("cmdstanpy").startswith("1.")
+# What is needed to build the fit from the mended files.
+FIT_INTERNALS: Internals = (
+    {
+        "cmdstanpy.cmdstan_args:CmdStanArgs": ["method_args"],
+        "cmdstanpy.cmdstan_args:SamplerArgs": ["iter_sampling", "save_warmup", "thin"],
+    }
+    if _IS_VERSION_1
+    else {
+        "cmdstanpy:CmdStanMCMC": ["from_files"],
+        "cmdstanpy.stanfit:RunSet": [
+            *("chain_ids", "config_files", "diagnostic_files", "metric_files", "profile_files"),
+            "stdout_files",
+        ],
+    }
+)
 _MOST_ITERATIONS = 2**30  # CmdStan counts them, warm-up included, in an int
+_ENDED_BY_SIGNAL = re.compile(" error: (code '-|terminated by signal)")
 
 
 def sample(
@@ -36,15 +61,22 @@ def sample(
     name: str | None = None,
     monitor: MonitorArgument = None,
     progress: bool = True,
+    keep: bool = True,
+    store_ignored: bool = True,
+    rejoin_within: Duration = REJOIN_SECONDS,
     **options: Any,
 ) -> tuple[Any, Verdict]:
     """`CmdStanModel.sample` until the rule passes. Returns the verdict's fit, and the verdict.
 
     `data` and `options` go to `model.sample`; `iter_sampling` there is the cap.
-    `rule`, `name` and `monitor` are as for `streamdiag.start`; `progress` shows the run as it goes.
+    `rule`, `name`, `monitor` and `rejoin_within` are as for `streamdiag.start`. `progress` shows
+    the run as it goes, `store_ignored=False` leaves what the rule does not judge out of the stored
+    run, and `keep=False` deletes that run once the result is built.
     """
     if not isinstance(model, cmdstanpy.CmdStanModel):
         raise InputError(f"model is {model!r:.80}. Give a cmdstanpy.CmdStanModel.")
+    check_internals(INTERNALS)
+    check_internals(FIT_INTERNALS)
     refuse(options, "timeout", "Use Rule(max_time=...), which keeps the draws.")
     chains, thin = whole_number("chains", chains), whole_number("thin", options.get("thin") or 1)
     iterations = options.pop("iter_sampling", None)
@@ -52,7 +84,16 @@ def sample(
     progress = options.pop("show_progress", True) and progress
     keeps_warmup = options.get("save_warmup", False)
 
-    with Session(name or model.name, rule, monitor, progress, draws) as session:
+    with Session(
+        name or model.name,
+        rule,
+        monitor,
+        progress,
+        draws,
+        keep=keep,
+        store_ignored=store_ignored,
+        rejoin_within=rejoin_within,
+    ) as session:
         session.max_treedepth = options.get("max_treedepth")
         options |= {
             "chains": chains,
@@ -110,7 +151,7 @@ class _Processes:
     def _is_worth_logging(self, record: logging.LogRecord) -> bool:
         """Being ended is no error, and the progress display says when chains start and end."""
         message = record.getMessage()
-        return not (message.endswith(" processing") or " error: code '-" in message)
+        return not (message.endswith(" processing") or _ENDED_BY_SIGNAL.search(message))
 
 
 def _follow(session: Session, stan: _Processes) -> None:
@@ -146,6 +187,13 @@ def _mended_fit(runset: Any, kept: slice, keeps_warmup: bool) -> Any:
     mend_in_place(list(map(Path, runset.csv_files)), kept.start, kept.stop, warmup=keeps_warmup)
     if errors := runset.get_err_msgs():
         cmdstanpy.utils.get_logger().warning("Non-fatal error during sampling:\n%s", errors)
+    if _IS_VERSION_1:  # its `from_csv` would forget the chains' ids and the depth limit
+        asked = runset._args.method_args
+        asked.iter_sampling, asked.save_warmup = (
+            (kept.stop - kept.start) * (asked.thin or 1),
+            keeps_warmup,
+        )
+        return cmdstanpy.CmdStanMCMC(runset)  # type: ignore[call-arg]
     return cmdstanpy.CmdStanMCMC.from_files(
         runset.csv_files,
         runset.config_files,
@@ -154,4 +202,5 @@ def _mended_fit(runset: Any, kept: slice, keeps_warmup: bool) -> Any:
         diagnostic_files=runset.diagnostic_files or None,
         profile_files=runset.profile_files or None,
         chain_ids=runset.chain_ids,
+        sig_figs=runset._args.sig_figs,
     )

@@ -7,17 +7,32 @@ from typing import Any
 
 import numpy as np
 
-from streamdiag.adapters.session import BATCH_SECONDS, Session, refuse
+from streamdiag.adapters.internals import Internals, check_internals
+from streamdiag.adapters.session import BATCH_SECONDS, Duration, Session, refuse
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.model.draws import Array, as_rows
 from streamdiag.model.errors import InputError, needing, whole_number
 from streamdiag.model.names import checked_names, element_names
 from streamdiag.model.rule import Rule
+from streamdiag.model.spec import REJOIN_SECONDS
 from streamdiag.model.verdict import Verdict
 
 with needing("emcee"):
     import emcee
 
+# emcee has no public way to cut a sampler's steps, or to copy one.
+INTERNALS: Internals = {
+    "emcee:EnsembleSampler": ["_previous_state", "_random"],
+    "emcee.backends:Backend": [
+        "accepted",
+        "blobs",
+        "chain",
+        "dtype",
+        "iteration",
+        "log_prob",
+        "random_state",
+    ],
+}
 _FIRST_STORAGE = 1024  # steps
 
 
@@ -29,6 +44,9 @@ def sample(
     name: str = "emcee",
     monitor: MonitorArgument = None,
     progress: bool = True,
+    keep: bool = True,
+    store_ignored: bool = True,
+    rejoin_within: Duration = REJOIN_SECONDS,
     names: Sequence[str] | None = None,
     warmup: int = 0,
     seed: int | None = None,
@@ -40,8 +58,11 @@ def sample(
     step, so a backend's earlier contents are safe. `options` go to `EnsembleSampler.sample`.
     `names` labels the dimensions, the first `warmup` steps are not judged, and `seed` gives each
     ensemble its own repeatable random stream.
-    `rule`, `name` and `monitor` are as for `streamdiag.start`; `progress` shows the run as it goes.
+    `rule`, `name`, `monitor` and `rejoin_within` are as for `streamdiag.start`. `progress` shows
+    the run as it goes, `store_ignored=False` leaves what the rule does not judge out of the stored
+    run, and `keep=False` deletes that run once the result is built.
     """
+    check_internals(INTERNALS)
     refuse(options, "store", "The result needs the stored steps.", allowed=True)
     refuse(options, "thin", "Use thin_by.")
     is_lone = isinstance(samplers, emcee.EnsembleSampler)
@@ -54,7 +75,16 @@ def sample(
     walkers = given[0].nwalkers
     columns = [*_parameter_names(given[0], names), *ensembles[0].statistics]
 
-    with Session(name, rule, monitor, progress, steps) as session:
+    with Session(
+        name,
+        rule,
+        monitor,
+        progress,
+        steps,
+        keep=keep,
+        store_ignored=store_ignored,
+        rejoin_within=rejoin_within,
+    ) as session:
         groups = np.repeat(range(len(given)), walkers).tolist()
         session.open(columns, len(groups), groups)
         with session.sampling():

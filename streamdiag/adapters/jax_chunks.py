@@ -1,7 +1,7 @@
 """Run a JAX sampler in chunks that compile once, and give the same draws however they are cut."""
 
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from streamdiag.adapters.session import BATCH_SECONDS, DEFAULT_CAP, Session
+from streamdiag.adapters.statistics import expect_divergences
 from streamdiag.model.draws import Variables, as_rows
 from streamdiag.model.names import column_names
 
@@ -30,6 +31,7 @@ class Kernel(NamedTuple):
     step: Callable[[Tree, Any], Tree]  # a state and the step's number -> the next state
     record: Callable[[Tree], Outputs]
     across: Mapper | None = None  # runs a one-chain kernel on each; None if it is vectorised
+    has_gradients: bool = False
 
 
 def run_chunks(
@@ -51,6 +53,8 @@ def run_chunks(
     shapes = jax.eval_shape(kernel.record, one)
     chains = len(jax.tree.leaves(state if kernel.across else shapes.watched)[0])
     names = column_names(_variables(shapes), 0 if kernel.across else 1, dims, coords)
+    if kernel.has_gradients:
+        expect_divergences(names)
     session.open(names, chains, groups, default_cap)
     room = int(np.clip(_BUFFER_VALUES // (chains * len(names)), 1, _LONGEST_CHUNK))
     advance = _compiled(kernel, shapes, room)
@@ -83,6 +87,12 @@ def statistics_in(source: object, names: Iterable[str], shape: tuple[int, ...]) 
     return {name: x for name, x in found.items() if x is not None and jnp.shape(x) == shape}
 
 
+def parts_with(field: str, tree: Tree) -> Iterator[Any]:
+    """The outermost records that have this field, in a composite kernel's state or statistics."""
+    parts = jax.tree.leaves(tree, is_leaf=lambda part: hasattr(part, field))
+    return (part for part in parts if hasattr(part, field))
+
+
 def _compiled(kernel: Kernel, shapes: Outputs, room: int) -> Callable[..., tuple[Tree, Outputs]]:
     """A chunk's length is an argument and its buffer is fixed, so no length compiles again."""
 
@@ -100,12 +110,14 @@ def _compiled(kernel: Kernel, shapes: Outputs, room: int) -> Callable[..., tuple
             buffers = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), buffers)
         return state, buffers
 
-    @jax.jit
-    def advance(state: Tree, *span: Any) -> Any:
+    def on_each(state: Tree, *span: Any) -> Any:
         if kernel.across:
             return kernel.across(lambda one: chunk(one, *span))(state)
         return chunk(state, *span)
 
+    # Older releases of JAX cannot run a `pmap` of random keys under `jit`.
+    is_parallel = kernel.across is jax.pmap
+    advance = jax.pmap(chunk, in_axes=(0, None, None, None)) if is_parallel else jax.jit(on_each)
     # A weakly typed state would come back strongly typed, and so compile a second time.
     return lambda state, *span: advance(jax.tree.map(_strongly_typed, state), *span)
 

@@ -1,32 +1,46 @@
 """NumPyro: drive an `MCMC` object's kernel as `run` would, and fill it with the result."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from streamdiag.adapters.session import DEFAULT_CAP, Session
+from streamdiag.adapters.internals import Internals, check_internals
+from streamdiag.adapters.session import DEFAULT_CAP, Duration, Session
+from streamdiag.adapters.statistics import combined
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.model.errors import InputError, needing
 from streamdiag.model.names import renamed_statistics
 from streamdiag.model.rule import Rule
+from streamdiag.model.spec import REJOIN_SECONDS
 from streamdiag.model.verdict import Verdict
 
 with needing("numpyro"):
     import jax
     import jax.numpy as jnp
-    from numpyro.infer import MCMC, NUTS
-    from numpyro.util import is_prng_key, nested_attrgetter
+    import numpyro
+    from numpyro.infer import HMC, MCMC, NUTS
+    from numpyro.infer.mcmc import MCMCKernel
 
     from streamdiag.adapters.jax_chunks import (
         Kernel,
         Mapper,
         Outputs,
         Tree,
+        parts_with,
         run_chunks,
         statistics_in,
     )
 
+# `MCMC` has no public way to take draws that were made outside its `run`.
+INTERNALS: Internals = {
+    "numpyro.infer:HMC": ["_max_tree_depth"],
+    "numpyro.infer:MCMC": [
+        *("_args", "_cache", "_kwargs", "_last_state", "_set_collection_params", "_states"),
+        "_states_flat",
+    ],
+    "numpyro.util": ["is_prng_key", "nested_attrgetter"],
+}
 _STATISTICS = {
     "diverging": "divergent__",
     "energy": "energy__",
@@ -49,6 +63,9 @@ def sample(
     name: str = "numpyro",
     monitor: MonitorArgument = None,
     progress: bool = True,
+    keep: bool = True,
+    store_ignored: bool = True,
+    rejoin_within: Duration = REJOIN_SECONDS,
     extra_fields: Sequence[str] = (),
     init_params: Tree = None,
     **model_kwargs: Any,
@@ -56,14 +73,24 @@ def sample(
     """`mcmc.run` until the rule passes, whatever its `num_samples`.
 
     Returns `mcmc` itself, holding the verdict's draws, and the verdict.
-    `rule`, `name` and `monitor` are as for `streamdiag.start`; `progress` shows the run as it goes.
+    `rule`, `name`, `monitor` and `rejoin_within` are as for `streamdiag.start`. `progress` shows
+    the run as it goes, `store_ignored=False` leaves what the rule does not judge out of the stored
+    run, and `keep=False` deletes that run once the result is built.
     All other arguments are as for `mcmc.run`.
     """
     if not isinstance(mcmc, MCMC):
         raise InputError(f"mcmc is {mcmc!r:.80}. Give a numpyro.infer.MCMC.")
-    mcmc._args, mcmc._kwargs = model_args, model_kwargs
-    with Session(name, rule, monitor, progress and mcmc.progress_bar) as session:
-        sample_in(session, mcmc, rng_key, extra_fields, init_params)
+    progress = progress and mcmc.progress_bar
+    with Session(
+        name,
+        rule,
+        monitor,
+        progress,
+        keep=keep,
+        store_ignored=store_ignored,
+        rejoin_within=rejoin_within,
+    ) as session:
+        sample_in(session, mcmc, rng_key, extra_fields, init_params, model_args, model_kwargs)
     return mcmc, session.verdict
 
 
@@ -73,20 +100,26 @@ def sample_in(
     rng_key: Any,
     extra_fields: Sequence[str],
     init_params: Tree,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
     constrain: Callable[[Tree], Tree] | None = None,
     **labels: Any,
 ) -> None:
     """`constrain` gives what the monitor is to watch, where that is not the samples themselves."""
+    check_internals(INTERNALS)
     # A vectorised kernel cannot be initialised twice; its copy forgets the first time.
     sampler = mcmc.sampler = copy.copy(mcmc.sampler)
     mcmc._cache.clear()
-    chains, args, kwargs = mcmc.num_chains, mcmc._args, mcmc._kwargs
+    chains, mcmc._args, mcmc._kwargs = mcmc.num_chains, args, kwargs
     method = "sequential" if chains == 1 else mcmc.chain_method
     across = method if callable(method) else _MAPPERS.get(method)
     state = _first_state(mcmc, rng_key, init_params, is_vectorised=across is None)
 
-    session.max_treedepth = _depth_limit(sampler)
-    has_trees = session.max_treedepth is not None
+    hamiltonian = list(_hamiltonian_kernels(sampler))
+    has_trees = bool(hamiltonian) and all(isinstance(kernel, NUTS) for kernel in hamiltonian)
+    session.max_treedepth = max(map(_depth_limit, hamiltonian)) if has_trees else None
+    has_gradients = bool(hamiltonian or list(parts_with("z_grad", state)))
+    getter = numpyro.util.nested_attrgetter
     own = sampler.sample_field
     asked = dict.fromkeys([*sampler.default_fields, *extra_fields])
     dropped = [field.removeprefix(f"~{own}.") for field in asked if field.startswith(f"~{own}.")]
@@ -100,14 +133,14 @@ def sample_in(
         return (constrain(samples), samples) if constrain else (samples, None)
 
     def record(state: Tree) -> Outputs:
-        watched, samples = (sites if across else jax.vmap(sites))(nested_attrgetter(own)(state))
-        extra = {field: nested_attrgetter(field)(state) for field in fields}
+        watched, samples = (sites if across else jax.vmap(sites))(getter(own)(state))
+        extra = {field: getter(field)(state) for field in fields}
         shape = () if across else (chains,)
         return Outputs(watched, _statistics(state, shape, has_trees), (samples, extra))
 
     draws, state = run_chunks(
         session,
-        Kernel(lambda state, _: sampler.sample(state, args, kwargs), record, across),
+        Kernel(lambda state, _: sampler.sample(state, args, kwargs), record, across, has_gradients),
         state,
         warmup=mcmc.num_warmup if mcmc.post_warmup_state is None else 0,
         thin=mcmc.thinning,
@@ -128,7 +161,8 @@ def _first_state(mcmc: Any, rng_key: Any, init_params: Tree, *, is_vectorised: b
     init_params = jax.tree.map(jnp.asarray, init_params)
     if chains > 1 and any(leaf.shape[:1] != (chains,) for leaf in jax.tree.leaves(init_params)):
         raise InputError(f"There are {chains} chains. Give init_params a first axis of {chains}.")
-    keys = jax.random.split(rng_key, chains) if chains > 1 and is_prng_key(rng_key) else rng_key
+    is_shared = chains > 1 and numpyro.util.is_prng_key(rng_key)
+    keys = jax.random.split(rng_key, chains) if is_shared else rng_key
 
     def init(key: Any, params: Tree) -> Tree:
         return sampler.init(key, mcmc.num_warmup, params, mcmc._args, mcmc._kwargs)
@@ -143,22 +177,40 @@ def _first_state(mcmc: Any, rng_key: Any, init_params: Tree, *, is_vectorised: b
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], state) if chains == 1 else state
 
 
-def _depth_limit(sampler: Any) -> int | None:
-    """The limit after warm-up, or None for a kernel that builds no trees."""
-    kernel = getattr(sampler, "inner_kernel", sampler)  # as in the Gibbs kernels
-    if not isinstance(kernel, NUTS):
-        return None
-    limit = kernel._max_tree_depth
+def _hamiltonian_kernels(holder: Any) -> Iterator[Any]:
+    """The kernel if it is NUTS or HMC, or else those that it holds at any depth."""
+    if isinstance(holder, HMC):
+        yield holder
+    elif isinstance(holder, MCMCKernel | tuple | list):
+        for part in vars(holder).values() if isinstance(holder, MCMCKernel) else holder:
+            yield from _hamiltonian_kernels(part)
+
+
+def _depth_limit(nuts: Any) -> int:
+    """The limit after warm-up."""
+    limit = nuts._max_tree_depth
     return int(limit[-1] if isinstance(limit, tuple) else limit)
 
 
 def _statistics(state: Tree, shape: tuple[int, ...], has_trees: bool) -> dict[str, Any]:
-    inner = getattr(state, "hmc_state", state)  # as in the Gibbs kernels
-    found = statistics_in(inner, [*_STATISTICS, "potential_energy"], shape)
-    found |= statistics_in(getattr(inner, "adapt_state", None), ["step_size"], shape)
+    """The kernel's own, or those of the NUTS and HMC steps inside a composite kernel."""
+    inner = list(parts_with("diverging", state))
+    steps = [_step_statistics(part, shape, has_trees) for part in inner or [state]]
+    if not inner or inner[0] is state:
+        return steps[0]
+    # A block's density is that of the draw only if no other block moves after it.
+    last = state
+    while hasattr(last, "block_states"):
+        last = last.block_states[-1]
+    is_current = getattr(last, "hmc_state", last) is inner[-1]
+    own = {"lp__": is_current, "accept_stat__": len(steps) == 1}
+    return {name: x for name, x in steps[-1].items() if own.get(name)} | combined(steps, jnp)
+
+
+def _step_statistics(state: Tree, shape: tuple[int, ...], has_trees: bool) -> dict[str, Any]:
+    found = statistics_in(state, [*_STATISTICS, "potential_energy"], shape)
+    found |= statistics_in(getattr(state, "adapt_state", None), ["step_size"], shape)
     if has_trees and "num_steps" in found:  # a tree of depth d has 2^(d-1) to 2^d - 1 steps
         found["depth"] = jnp.frexp(found["num_steps"])[1]
-    if inner is not state:
-        found.pop("energy", None)  # E-BFMI means nothing when other steps move the energy too
     density = {"lp__": -found["potential_energy"]} if "potential_energy" in found else {}
     return density | renamed_statistics(found, _STATISTICS)

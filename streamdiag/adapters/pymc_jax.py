@@ -1,18 +1,33 @@
 """PyMC's `nuts_sampler="numpyro"` and `"blackjax"`: their loops, run in chunks."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from pymc.backends.arviz import coords_and_dims_for_inferencedata
-from pymc.sampling.jax import _numpyro_stats_to_dict, get_jaxified_graph
-from pymc.util import get_default_varnames
+import jax.numpy as jnp
+import pymc as pm
 
+from streamdiag.adapters.internals import Internals
 from streamdiag.adapters.jax_chunks import Tree, run_chunks
 from streamdiag.adapters.session import Session
-from streamdiag.model.errors import needing
+from streamdiag.model.errors import InputError
 from streamdiag.model.names import ARVIZ_STATISTICS, renamed_statistics
 
+INTERNALS: dict[str, Internals] = {
+    "numpyro": {
+        "pymc.sampling.jax": [
+            "_numpyro_stats_to_dict",
+            "_sample_numpyro_nuts",
+            "get_jaxified_graph",
+        ]
+    },
+    "blackjax": {
+        "pymc.sampling.jax": ["_sample_blackjax_nuts", "get_jaxified_graph"],
+        "blackjax.adaptation.mass_matrix": ["mass_matrix_adaptation"],
+        "blackjax.adaptation.step_size": ["dual_averaging_adaptation"],
+        "blackjax.adaptation.window_adaptation": ["build_schedule"],
+    },
+}
 _NUMPYRO_FIELDS = (
     "num_steps",
     "potential_energy",
@@ -23,8 +38,7 @@ _NUMPYRO_FIELDS = (
 
 
 def _numpyro(session: Session, var_names: Sequence[str] | None, **settings: Any) -> Any:
-    with needing("numpyro"):
-        import numpyro
+    import numpyro
 
     from streamdiag.adapters.numpyro import sample_in
 
@@ -40,57 +54,113 @@ def _numpyro(session: Session, var_names: Sequence[str] | None, **settings: Any)
         num_chains=settings["chains"],
         chain_method=settings["chain_method"],
     )
-    mcmc._args, mcmc._kwargs = (), {}
     constrain, labels = _view(settings["model"], var_names)
     key, points = jax.random.PRNGKey(settings["random_seed"]), settings["initial_points"]
-    sample_in(session, mcmc, key, _NUMPYRO_FIELDS, points, constrain, **labels)
-    return mcmc.get_samples(group_by_chain=True), _numpyro_stats_to_dict(mcmc), numpyro
+    sample_in(session, mcmc, key, _NUMPYRO_FIELDS, points, (), {}, constrain, **labels)
+    statistics = pm.sampling.jax._numpyro_stats_to_dict(mcmc)
+    return mcmc.get_samples(group_by_chain=True), statistics, numpyro
 
 
 def _blackjax(session: Session, var_names: Sequence[str] | None, **settings: Any) -> Any:
-    with needing("blackjax"):
-        import blackjax
+    import blackjax
 
-    from streamdiag.adapters.blackjax import kernel_of
+    from streamdiag.adapters.blackjax import kernel_of, statistics_of
 
-    density, chains, options = settings["logp_fn"], settings["chains"], settings["nuts_kwargs"]
-    algorithm = getattr(blackjax, options.pop("algorithm", "nuts"))
-    adaptation = blackjax.window_adaptation(
-        algorithm,
-        density,
-        target_acceptance_rate=settings["target_accept"],
-        adaptation_info_fn=blackjax.adaptation.base.get_filter_adapt_info_fn(),
-        **options,
-    )
+    density, chains, tune = settings["logp_fn"], settings["chains"], settings["tune"]
+    options = dict(settings["nuts_kwargs"])
+    if (name := options.pop("algorithm", "nuts")) not in ("nuts", "hmc"):
+        raise InputError(f"algorithm is {name!r:.80}. Choose 'nuts' or 'hmc'.")
+    algorithm = getattr(blackjax, name)
+    adaptation = _WindowAdaptation(tune, settings["target_accept"], options)
 
-    fixed = {}  # settings that adaptation hands on untouched, and that cannot be traced
+    def init(point: Tree) -> _ChainState:
+        return _ChainState(algorithm.init(point, density), adaptation.init(point))
 
-    def adapt(key: Any, point: Tree) -> Tree:
-        (state, tuned), _ = adaptation.run(key, point, settings["tune"])
-        fixed.update({name: tuned.pop(name) for name in options.keys() & tuned.keys()})
-        return state, tuned
-
-    def step(key: Any, state: Tree, **tuned: Any) -> Any:
-        return algorithm(density, **tuned, **fixed).step(key, state)
+    def step(key: Any, state: _ChainState, number: Any, _: object) -> Tree:
+        size, mass = state.tuning.step_size, state.tuning.mass.inverse_mass_matrix
+        moved, info = algorithm(density, size, mass, **options).step(key, state.sampler)
+        tuning = adaptation.update(state.tuning, number, moved.position, info.acceptance_rate)
+        return _ChainState(moved, tuning), statistics_of(moved, info, size)
 
     points = settings["initial_points"]
     points = [point[None] for point in points] if chains == 1 else points
-    adapting, sampling = jax.random.split(jax.random.PRNGKey(settings["random_seed"]))
-    states, tuned = jax.vmap(adapt)(jax.random.split(adapting, chains), points)
+    states, key = jax.jit(jax.vmap(init))(points), jax.random.PRNGKey(settings["random_seed"])
     constrain, labels = _view(settings["model"], var_names)
-    kernel, start = kernel_of(step, states, sampling, constrain, tuned, fixed, keep_positions=True)
+    kernel, start = kernel_of(step, states, key, constrain, {}, keep_positions=True)
     session.max_treedepth = options.get("max_num_doublings")
-    draws, _ = run_chunks(session, kernel, start, warmup=0, thin=1, **labels)
+    draws, _ = run_chunks(session, kernel, start, warmup=tune, thin=1, **labels)
     statistics = renamed_statistics(draws.statistics, {v: k for k, v in ARVIZ_STATISTICS.items()})
     return draws.extra, statistics, blackjax
+
+
+class _Tuning(NamedTuple):
+    step_size: Any
+    averaging: Any
+    mass: Any
+
+
+class _ChainState(NamedTuple):
+    sampler: Any
+    tuning: _Tuning
+
+    @property
+    def position(self) -> Tree:
+        return self.sampler.position
+
+
+class _WindowAdaptation:
+    """`blackjax.window_adaptation` a step at a time. Its own is one call that shows nothing."""
+
+    def __init__(self, steps: int, target: float, options: dict[str, Any]) -> None:
+        """Takes its own settings out of `options`, which leaves those of the kernel."""
+        from blackjax.adaptation.mass_matrix import mass_matrix_adaptation
+        from blackjax.adaptation.step_size import dual_averaging_adaptation
+        from blackjax.adaptation.window_adaptation import build_schedule
+
+        def given(name: str) -> list[Any]:  # older releases take no such argument
+            return [options.pop(name)] if name in options else []
+
+        self._steps, self._schedule = steps, jnp.asarray(build_schedule(max(steps, 1)))
+        self._first_size = options.pop("initial_step_size", 1.0)
+        self._first_mass = given("initial_inverse_mass_matrix")
+        self._size_init, self._size_update, self._size_final = dual_averaging_adaptation(target)
+        self._mass_init, self._mass_update, self._mass_final = mass_matrix_adaptation(
+            options.pop("is_mass_matrix_diagonal", True), *given("imm_shrinkage_to_previous")
+        )
+
+    def init(self, point: Tree) -> _Tuning:
+        mass = self._mass_init(sum(map(jnp.size, jax.tree.leaves(point))), *self._first_mass)
+        return _Tuning(
+            jnp.asarray(self._first_size, float), self._size_init(self._first_size), mass
+        )
+
+    def update(self, tuning: _Tuning, number: Any, position: Tree, acceptance: Any) -> Any:
+        """After the last step of warm-up, this changes nothing."""
+
+        def when(condition: Any, change: Callable[[Tree], Tree], value: Tree) -> Tree:
+            return jax.lax.cond(condition, change, lambda same: same, value)
+
+        def end_window(old: _Tuning) -> _Tuning:
+            averaging = self._size_init(self._size_final(old.averaging))
+            return _Tuning(jnp.exp(averaging.log_step_size), averaging, self._mass_final(old.mass))
+
+        def adapt(old: _Tuning) -> Any:
+            stage, is_window_end = self._schedule[number]
+            averaging = self._size_update(old.averaging, acceptance)
+            mass = when(stage == 1, lambda mass: self._mass_update(mass, position), old.mass)
+            is_last = number == self._steps - 1
+            size = jnp.where(is_last, self._size_final(averaging), jnp.exp(averaging.log_step_size))
+            return when(is_window_end, end_window, _Tuning(size, averaging, mass))
+
+        return when(number < self._steps, adapt, tuning)
 
 
 def _view(model: Any, var_names: Sequence[str] | None) -> tuple[Callable[[Tree], Tree], Any]:
     """The function from a point to the variables that PyMC will return, and their labels."""
     wanted = [v for v in model.unobserved_value_vars if var_names is None or v.name in var_names]
-    outputs = list(get_default_varnames(wanted, include_transformed=False))
-    values_at = get_jaxified_graph(inputs=model.value_vars, outputs=outputs)
-    coords, dims = coords_and_dims_for_inferencedata(model)
+    outputs = list(pm.util.get_default_varnames(wanted, include_transformed=False))
+    values_at = pm.sampling.jax.get_jaxified_graph(inputs=model.value_vars, outputs=outputs)
+    coords, dims = pm.backends.arviz.coords_and_dims_for_inferencedata(model)
     names = [output.name for output in outputs]
     return (
         lambda point: dict(zip(names, values_at(*point), strict=True)),

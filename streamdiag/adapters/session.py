@@ -2,11 +2,14 @@
 
 import contextlib
 import math
+import os
 import signal
 import threading
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from importlib.metadata import version
 from types import FrameType
 from typing import Any
 
@@ -15,21 +18,31 @@ import psutil
 from rich.text import Text
 
 from streamdiag.client.locator import MonitorArgument
+from streamdiag.client.observer import Observer
 from streamdiag.client.run import Run, start
-from streamdiag.model.draws import Array
+from streamdiag.model.draws import Array, Indices
 from streamdiag.model.errors import InputError, StreamdiagError, whole_number
+from streamdiag.model.names import log_density, matcher
 from streamdiag.model.rule import Rule, checked_rule
+from streamdiag.model.spec import REJOIN_SECONDS, DrawSpec
 from streamdiag.model.text import size
 from streamdiag.model.verdict import Verdict
 from streamdiag.views.status import console, showing_progress, worst_of_each_kind
 
 BATCH_SECONDS = 0.2  # of sampling between sends
+_POLL_SECONDS = 0.005
 DEFAULT_CAP = 100_000  # draws a chain
 _DEFAULT_VALUES = 1 << 28  # 2 GiB; fixed, so that a verdict does not depend on the machine
 
+Duration = float | str | timedelta
+
 
 class Session(contextlib.ExitStack):
-    """One call of an adapter: `open`, `send` while `sampling` and not `over`, then `finish`."""
+    """One call of an adapter: `open`, `send` while `sampling` and not `over`, then `finish`.
+
+    The result is to be built inside the `with` block: only leaving it without an error can delete
+    the run.
+    """
 
     run: Run
     cap: int
@@ -42,17 +55,24 @@ class Session(contextlib.ExitStack):
         monitor: MonitorArgument,
         progress: bool,
         draws: int | None = None,
+        *,
+        keep: bool = True,
+        store_ignored: bool = True,
+        rejoin_within: Duration = REJOIN_SECONDS,
     ) -> None:
         """`draws` is the sampler's own setting for its length, which serves as a cap."""
         super().__init__()
         self._name, self._monitor, self._progress = name, monitor, progress
+        self._keep, self._store_ignored, self._rejoin_within = keep, store_ignored, rejoin_within
         self._rule = checked_rule(rule)
         if draws is not None:
             draws = whole_number("The number of draws", draws)
             self._rule = self._rule.changed(max_draws=min(draws, self._rule.max_draws or draws))
         self._interrupts = Interrupts()
         self._display = contextlib.ExitStack()
-        self._told_to_stop = False
+        self._told_to_stop = self._has_sampled = False
+        self._stored: Indices | slice = slice(None)  # the columns that are sent
+        self._undelivered = ""  # why the monitor may lack draws
         self.max_treedepth: int | None = None  # the sampler's limit, to be set before `open`
         self.sent: list[int] = []  # each chain's draws after warm-up; empty until `open`
 
@@ -82,8 +102,12 @@ class Session(contextlib.ExitStack):
         default_cap: int = DEFAULT_CAP,
     ) -> None:
         self.cap = self.cap_for(chains, max(1, len(names)), default_cap)
-        rule = self._rule.changed(max_draws=self.cap)
+        rule = self._rule = self._rule.changed(max_draws=self.cap)
         self._deadline = time.monotonic() + (rule.max_time or math.inf)
+        self._width = len(names)
+        if not self._store_ignored:
+            self._stored, names, rule = _without_ignored(names, chains, rule)
+        # With `keep=False`, the run would be deleted even if building the result then failed.
         self.run = start(
             self._name,
             names,
@@ -91,17 +115,21 @@ class Session(contextlib.ExitStack):
             rule,
             groups=groups,
             max_treedepth=self.max_treedepth,
+            rejoin_within=self._rejoin_within,
             monitor=self._monitor,
         )
         self.sent = [0] * chains
-        self.push(self._stop_on_error)
+        self.push(self._leave)
         self.push(self._display)
         if self._progress:
             self._display.enter_context(showing_progress(self.run.id, self._monitor))
 
-    def sampling(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[None]:
         self._interrupts.hold(self)
-        return self._interrupts.ending_only_this()
+        with self._interrupts.ending_only_this():
+            yield
+        self._has_sampled = True
 
     @property
     def over(self) -> bool:
@@ -135,7 +163,20 @@ class Session(contextlib.ExitStack):
         """Hear a stop while there is nothing to `send`."""
         if self.sent:
             shortest = int(np.argmin(self.sent))
-            self.send(shortest, np.empty((0, len(self.run.names))), warmup=not self.sent[shortest])
+            self.send(shortest, np.empty((0, self._width)), warmup=not self.sent[shortest])
+
+    def wait_until_judged(self, count: int) -> None:
+        """Block until the monitor has applied the rule to `count` draws a chain, or is found away.
+
+        Another thread may call this.
+        """
+        observer = Observer(self._monitor, start=False)
+        status = observer.status(self.run.id)
+        while not (status.verdict or self.over) and min(c.draws for c in status.chains) < count:
+            time.sleep(_POLL_SECONDS)
+            status = observer.status(self.run.id)
+        if status.verdict or observer.status(self.run.id, fresh=True).verdict:
+            self._told_to_stop = True
 
     def finish(self, rows_of: Callable[[int], Array]) -> slice:
         """Get the verdict, and return its range of draws.
@@ -154,6 +195,7 @@ class Session(contextlib.ExitStack):
                 trouble = str(error)
         self._display.close()
         if verdict is None:
+            self._undelivered = trouble
             warnings.warn(f"The draws are judged in this process. {trouble}", RuntimeWarning, 2)
             verdict = self._judge_here(rows_of)
         self.verdict = verdict
@@ -170,13 +212,53 @@ class Session(contextlib.ExitStack):
             warnings.warn(_in_brief(verdict), RuntimeWarning, 2)
         return slice(verdict.burn_in, verdict.draws)
 
-    def _stop_on_error(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type and not hasattr(self, "verdict"):
-            self.run.__exit__(error_type)
+    def with_attributes(self, result: Any) -> Any:
+        """Record the verdict, the rule and our version in an ArviZ result, as text."""
+        if hasattr(result, "posterior"):
+            for holder in (result, result.posterior):
+                holder.attrs |= {
+                    "streamdiag_status": self.verdict.status,
+                    "streamdiag_verdict": self.verdict.model_dump_json(),
+                    "streamdiag_rule": self._rule.model_dump_json(),
+                    "streamdiag_version": version("streamdiag"),
+                }
+        return result
+
+    def _leave(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None:
+            if not self._keep:
+                self._delete()
+            return
+        if not hasattr(self, "verdict"):
+            if isinstance(error, Exception) and not self._has_sampled:
+                self.run.fail(error)
+            self.run.__exit__(type(error))
+        if not min(self.sent):
+            return
+        if self._has_sampled and isinstance(error, Exception):
+            raise StreamdiagError(
+                f"Sampling is over, but its result could not be built ({error!r:.300}). "
+                f"{self._where_the_draws_are()}"
+            ) from error
+        error.add_note(self._where_the_draws_are())
+
+    def _where_the_draws_are(self) -> str:
+        run, is_path = self.run.id, isinstance(self._monitor, str | os.PathLike)
+        monitor = f", monitor={str(self._monitor)!r}" if is_path else ""
+        return (
+            f"The draws are kept: streamdiag.open({run!r}{monitor}).draws() returns them, and "
+            f"`streamdiag export {run} --out draws.nc` saves them. {self._undelivered}"
+        ).strip()
+
+    def _delete(self) -> None:
+        try:
+            Observer(self._monitor).remove(self.run.id, force=True)
+        except (StreamdiagError, OSError) as error:
+            warnings.warn(f"Run {self.run.id} is not deleted. {error}", RuntimeWarning, 2)
 
     def _push(self, extend: Callable[[Array, bool], bool], rows: Array, warmup: bool) -> bool:
         try:
-            return extend(rows, warmup)
+            return extend(rows[..., self._stored], warmup)
         except StreamdiagError as refusal:
             warnings.warn(f"{refusal} Sampling goes on to the cap.", RuntimeWarning, 2)
             return time.monotonic() > self._deadline
@@ -197,7 +279,7 @@ class Session(contextlib.ExitStack):
         run, common = self.run, min(self.sent)
         if not common:
             return Verdict(status="stopped", burn_in=0, draws=0)
-        draws = np.stack([rows_of(chain)[:common] for chain in range(run.chains)])
+        draws = np.stack([rows_of(chain)[:common, self._stored] for chain in range(run.chains)])
         verdict = replay(
             draws, run.rule, names=run.names, groups=run.groups, max_treedepth=self.max_treedepth
         )
@@ -205,6 +287,25 @@ class Session(contextlib.ExitStack):
             return verdict
         status = "out_of_budget" if time.monotonic() > self._deadline else "stopped"
         return verdict.model_copy(update={"status": status})
+
+
+def _without_ignored(
+    names: Sequence[str], chains: int, rule: Rule
+) -> tuple[Indices, list[str], Rule]:
+    """The columns that bear on the verdict, their names, and the rule without idle patterns."""
+    spec = DrawSpec.checked(names, rule, None, chains=chains)
+    is_needed = np.ones(len(names), bool)
+    is_needed[spec.parameters] = False
+    is_needed[spec.watched] = True
+    if density := log_density(names):  # findings use it, even if the rule does not
+        is_needed[density[0]] = True
+    columns = np.flatnonzero(is_needed)
+    left = spec.named(np.intersect1d(columns, spec.parameters))
+    only, ignore = (
+        [pattern for pattern in patterns if any(map(matcher([pattern]).match, left))]
+        for patterns in (rule.only, rule.ignore)
+    )
+    return columns, spec.named(columns), rule.changed(only=only, ignore=ignore)
 
 
 def _in_brief(verdict: Verdict) -> str:

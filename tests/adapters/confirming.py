@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import threading
+from importlib.metadata import version
 
 import numpy as np
 from support import eventually, need_module
@@ -15,6 +16,16 @@ ENDLESS = sd.Rule(ess=1e9, max_draws=1_000_000)
 SCHOOLS = {"y": [28, 8, -3, 7, -1, 1, 18, 12], "sigma": [15, 10, 16, 11, 9, 11, 10, 18]}
 
 
+def at_least(package, *release):
+    return tuple(map(int, version(package).split(".")[: len(release)])) >= release
+
+
+def as_idata(posterior):
+    """The installed ArviZ's own kind of result."""
+    arrays = {name: np.asarray(values) for name, values in posterior.items()}
+    return need_module("arviz").from_dict({"posterior": arrays} if at_least("arviz", 1) else arrays)
+
+
 def kept(verdict):
     return verdict.draws - verdict.burn_in
 
@@ -23,7 +34,7 @@ def confirm(idata, verdict, truth, chains=4, ess=400):
     """ArviZ finds the rule met on the result, and the means within 4 MCSE of the truth."""
     az = need_module("arviz")
     assert verdict.status == "converged", str(verdict)
-    posterior = idata["posterior"].to_dataset()
+    posterior = idata["posterior"]
     assert (posterior.sizes["chain"], posterior.sizes["draw"]) == (chains, kept(verdict))
     table = az.summary(idata, round_to="none")
     assert table["ess_bulk"].min() >= ess
@@ -40,9 +51,10 @@ def assert_monitor_saw(idata, name):
     az = need_module("arviz")
     run = sd.open(name)
     stored = dict(zip(run.names, np.moveaxis(run.draws(), 2, 0), strict=True))
-    labels = list(az.summary(idata, kind="stats").index)
+    shown = [name for name in idata["posterior"].data_vars if not name.endswith("__")]
+    labels = list(az.summary(idata, shown, kind="stats").index)
     assert sorted(labels) == sorted(name for name in run.names if not name.endswith("__"))
-    arrays = [array.values for array in idata["posterior"].data_vars.values()]
+    arrays = [idata["posterior"][name].values for name in shown]
     returned = np.concatenate([array.reshape(*array.shape[:2], -1) for array in arrays], axis=2)
     np.testing.assert_array_equal(np.stack([stored[label] for label in labels], 2), returned)
     return stored

@@ -1,12 +1,16 @@
+import warnings
+
 import numpy as np
 import pytest
 from adapters.confirming import (
     ENDLESS,
+    as_idata,
     assert_monitor_saw,
     assert_trees_reported,
     confirm,
     kept,
     once_sampling,
+    shortest,
 )
 from support import need_module
 
@@ -17,6 +21,7 @@ jax = need_module("jax")
 az = need_module("arviz")
 jnp = jax.numpy
 sample = sd.adapters.blackjax.sample
+pytestmark = pytest.mark.filterwarnings("ignore:This sampler follows gradients")
 KEY = jax.random.key(1)
 
 
@@ -42,7 +47,7 @@ def test_a_pytree_is_judged_and_returned_on_the_constrained_scale():
         nuts, jax.vmap(nuts.init)(positions), KEY, transform=constrain, warmup=50, name="tree"
     )
     flat = {"layer.weights": draws["layer"]["weights"], "scale": draws["scale"]}
-    idata = az.from_dict({"posterior": jax.device_get(flat)})
+    idata = as_idata(flat)
     confirm(idata, verdict, {"layer.weights": 1, "scale": np.exp(1 / 8)})
     assert {"lp__", "divergent__", "energy__"} <= assert_monitor_saw(idata, "tree").keys()
     assert sd.open("tree").draws(warmup=True).shape[1] == 50
@@ -84,6 +89,38 @@ def test_divergences_make_it_suspect():
     nuts = blackjax.nuts(walled, 0.5, jnp.ones(2))
     _, verdict = sample(nuts, jax.vmap(nuts.init)(jnp.zeros((4, 2))), KEY)
     assert (verdict.status, verdict.blockers[0].condition) == ("suspect", "divergences")
+
+
+def test_a_kernel_that_keeps_its_momentum_is_not_judged_by_its_energy():
+    ghmc = blackjax.ghmc(normal, 0.5, jnp.ones(3), alpha=0.1, delta=0.05)
+    states = jax.vmap(ghmc.init)(jax.random.normal(KEY, (4, 3)), jax.random.split(KEY, 4))
+    draws, verdict = sample(ghmc, states, KEY, name="ghmc")
+    confirm(as_idata({"x": draws}), verdict, {"x": 1})
+    assert {"energy__", "divergent__", "stepsize__"} - set(sd.open("ghmc").names) == {"energy__"}
+
+
+def test_divergences_are_found_in_a_composite_step_or_missed_aloud():
+    nuts = blackjax.nuts(lambda x: normal(x) - 1e6 * (x > 3).any(), 0.5, jnp.ones(2))
+    states = jax.vmap(nuts.init)(jnp.zeros((4, 2)))
+
+    def composite(key, state):
+        state, info = nuts.step(key, state)
+        return state, {"first": None, "second": (info,)}
+
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        _, verdict = sample(composite, states, KEY, name="inner")
+    assert (verdict.status, verdict.findings[0].kind) == ("suspect", "divergences")
+    assert "energy__" not in sd.open("inner").names
+    with pytest.warns(RuntimeWarning, match="reports no divergences"):
+        sample(lambda *given: (nuts.step(*given)[0], None), states, KEY, rule=sd.Rule(max_draws=40))
+
+
+def test_a_release_that_hides_an_algorithms_settings_is_refused(monkeypatch):
+    algorithm, states = mala(2)
+    monkeypatch.setattr(blackjax, "nuts", lambda *_, **__: algorithm)
+    with pytest.raises(sd.StreamdiagError, match=r"works with blackjax 1\.2 to"):
+        sample(algorithm, states, KEY, name="hidden")
+    assert shortest("hidden") == 0
 
 
 def test_ctrl_c():

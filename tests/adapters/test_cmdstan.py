@@ -10,6 +10,7 @@ import pytest
 from adapters.confirming import (
     ENDLESS,
     SCHOOLS,
+    at_least,
     confirm,
     kept,
     once_sampling,
@@ -24,6 +25,10 @@ import streamdiag as sd
 cmdstanpy = need_module("cmdstanpy")
 az = need_module("arviz")
 sample = sd.adapters.cmdstan.sample
+load = cmdstanpy.from_output_files if at_least("cmdstanpy", 2) else cmdstanpy.from_csv
+METRIC = "inv_metric" if at_least("cmdstanpy", 1, 3) else "metric"
+# Before this, cmdstanpy cannot read `save_warmup = true` or `false`, even in its own runs.
+READS_WARMUP_SETTING = at_least("cmdstanpy", 1, 2, 4)
 DATA = {"N": 3}
 
 
@@ -49,25 +54,27 @@ def test_an_early_stop_leaves_files_that_stans_tools_load(model, tmp_path):
 
     bare = model.sample(DATA, iter_sampling=2 * verdict.draws, show_progress=False, **options)
     np.testing.assert_array_equal(fit.draws(inc_warmup=True), bare.draws()[verdict.burn_in :])
-    np.testing.assert_allclose(fit.inv_metric, bare.inv_metric, rtol=1e-5)
-    np.testing.assert_array_equal(cmdstanpy.from_output_files(tmp_path).draws(), fit.draws())
+    np.testing.assert_allclose(getattr(fit, METRIC), getattr(bare, METRIC), rtol=1e-5)
+    if READS_WARMUP_SETTING:
+        np.testing.assert_array_equal(load(tmp_path).draws(), fit.draws())
     command = [cmdstan() / "bin/stansummary", *tmp_path.glob("*.csv")]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert f"iter={2 * kept(verdict)}" in printed
     assert fit.summary().loc["mu", "Mean"] == pytest.approx(fit.stan_variable("mu").mean(), 1e-4)
 
 
+@pytest.mark.skipif(not READS_WARMUP_SETTING, reason="this cmdstanpy cannot save warm-up")
 def test_one_chain_keeps_the_warm_up_that_was_asked_for(model, tmp_path):
     fit, verdict = sample(model, DATA, chains=1, save_warmup=True, output_dir=tmp_path, seed=1)
     confirm(az.from_cmdstanpy(fit), verdict, {"mu": 1}, chains=1, ess=600)
-    assert len(cmdstanpy.from_output_files(tmp_path).draws(inc_warmup=True)) == 1000 + kept(verdict)
+    assert len(load(tmp_path).draws(inc_warmup=True)) == 1000 + kept(verdict)
 
 
 def test_iter_sampling_is_the_cap(model):
     fit, verdict = sample(model, DATA, iter_sampling=101, thin=2, chain_ids=5, metric="dense_e")
     assert (verdict.status, verdict.draws, len(fit.draws())) == ("out_of_budget", 51, 51)
     assert list(fit.chain_ids) == [5, 6, 7, 8]
-    assert fit.inv_metric.shape == (4, 5, 5)
+    assert getattr(fit, METRIC).shape == (4, 5, 5)
 
 
 @pytest.mark.parametrize("centred", [1, 0])
@@ -125,6 +132,20 @@ def test_a_chain_that_dies_ends_the_others(model):
         sample(model, DATA, name="dying", rule=ENDLESS)
     assert not running(model)
     assert sd.open("dying").verdict.draws >= 50
+
+
+def test_ignored_columns_can_stay_out_of_the_store(model):
+    options = {"rule": sd.Rule(ignore=["grid", "x[2]", "lp__"]), "seed": 1}
+    fit, verdict = sample(model, DATA, name="lean", store_ignored=False, **options)
+    whole, same = sample(model, DATA, name="whole", keep=False, **options)
+    assert verdict == same
+    np.testing.assert_array_equal(fit.draws(), whole.draws())
+    run = sd.open("lean")
+    stored = [name for name in fit.column_names if name[:4] not in ("grid", "x[2]")]
+    assert list(run.names) == stored
+    np.testing.assert_array_equal(run.draws().reshape(-1, len(stored)), fit.draws_pd()[stored])
+    with pytest.raises(sd.InputError, match="whole"):
+        sd.open("whole")
 
 
 def test_errors_name_their_cause(model):

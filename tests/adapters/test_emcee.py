@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from adapters.confirming import ENDLESS, ctrl_c, kept, once_sampling
+from adapters.confirming import ENDLESS, at_least, ctrl_c, kept, once_sampling
 from support import COMMAND, eventually, need_module
 
 import streamdiag as sd
@@ -41,7 +41,8 @@ def test_ensembles_stop_where_arviz_confirms_the_rule():
         centres = draws[..., column].reshape(3, WALKERS, -1).mean(axis=1)
         assert abs(centres.mean() - truth) < 4 * az.mcse(centres, method="mean")
         series = draws[..., column]
-        assert az.rhat_nested(series, superchain_ids=np.repeat(range(3), WALKERS)) <= 1.01
+        if at_least("arviz", 1):
+            assert az.rhat_nested(series, superchain_ids=np.repeat(range(3), WALKERS)) <= 1.01
         assert az.ess(series, method="bulk") >= 400
         assert az.ess(series, method="tail", prob=(0.05, 0.95)) >= 400
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from adapters.confirming import (
     ENDLESS,
+    as_idata,
     assert_monitor_saw,
     assert_trees_reported,
     confirm,
@@ -43,7 +44,7 @@ def mcmc_of(kernel, chains=4, **options):
 
 
 def as_tree(mcmc):
-    return az.from_dict({"posterior": jax.device_get(mcmc.get_samples(group_by_chain=True))})
+    return as_idata(mcmc.get_samples(group_by_chain=True))
 
 
 def test_it_stops_with_the_draws_that_run_makes():
@@ -75,7 +76,7 @@ def test_one_chain_of_a_potential_goes_on_from_its_warm_up():
     mcmc = mcmc_of(infer.NUTS(potential_fn=lambda x: 0.5 * ((x - 1) ** 2).sum()), chains=1)
     mcmc.warmup(KEY, init_params=np.zeros(2))
     mcmc, verdict = sample(mcmc, KEY, init_params=np.zeros(2), name="potential")
-    confirm(az.from_dict({"posterior": {"x": mcmc.get_samples(True)}}), verdict, {"x": 1}, 1, 600)
+    confirm(as_idata({"x": mcmc.get_samples(True)}), verdict, {"x": 1}, 1, 600)
     assert sd.open("potential").draws(warmup=True).size == 0
     assert mcmc.last_state.z.shape == (2,)
 
@@ -89,6 +90,33 @@ def test_a_gibbs_kernel_reports_its_divergences():
     mcmc, verdict = sample(mcmc_of(kernel, 2, chain_method="sequential"), KEY, name="gibbs")
     confirm(as_tree(mcmc), verdict, {"side": 1.3, "x": 1}, chains=2)
     assert "divergent__" in sd.open("gibbs").names
+
+
+@pytest.mark.skipif(not hasattr(infer, "Gibbs"), reason="this NumPyro has no Gibbs")
+def test_divergences_are_found_in_every_block_of_a_nested_kernel():
+    def walled():
+        numpyro.sample("side", dist.Bernoulli(0.3))
+        numpyro.sample("free", dist.Normal())
+        numpyro.factor("wall", -1e5 * jax.nn.relu(numpyro.sample("x", dist.Normal()) - 2) ** 2)
+
+    nuts = infer.NUTS(walled, max_tree_depth=5)
+    both = infer.Gibbs([(nuts, ["x"]), (nuts, ["free"])])
+    kernel = infer.Gibbs([(both, ["x", "free"]), (infer.DiscreteGibbs(walled), ["side"])])
+    fields = [f"block_states.0.block_states.{block}.diverging" for block in (0, 1)]
+    mcmc = mcmc_of(kernel, 2, chain_method="sequential")
+    _, verdict = sample(mcmc, KEY, name="blocks", extra_fields=fields)
+    run = sd.open("blocks")
+    diverged = np.any([mcmc.get_extra_fields(True)[field] for field in fields], axis=0)
+    np.testing.assert_array_equal(run.draws()[..., run.names.index("divergent__")], diverged)
+    assert (verdict.findings[0].kind, run.load().max_treedepth) == ("divergences", 5)
+    assert verdict.status != "converged"
+    statistics = {name for name in run.names if name.endswith("__")}
+    assert statistics == {"divergent__", "stepsize__", "treedepth__", "n_leapfrog__"}
+
+
+def test_a_gradient_kernel_without_divergences_is_warned_of():
+    with pytest.warns(RuntimeWarning, match="reports no divergences"):
+        sample(mcmc_of(infer.BarkerMH(normal), 1), KEY, rule=sd.Rule(max_draws=40))
 
 
 def test_an_ensemble_kernel_is_one_group():

@@ -1,22 +1,31 @@
+import json
+import time
+from collections import namedtuple
+from importlib.metadata import version
+from types import SimpleNamespace
+
 import numpy as np
+import psutil
 import pytest
 from adapters.confirming import (
     ENDLESS,
     SCHOOLS,
     assert_monitor_saw,
     assert_trees_reported,
+    at_least,
     confirm,
     kept,
     once_sampling,
     schools_means,
 )
-from support import need_module
+from support import monitor_pid, need_module
 
 import streamdiag as sd
 
 pm = need_module("pymc")
 nutpie = need_module("nutpie")
 sample = sd.adapters.pymc.sample
+IS_PYMC_6 = at_least("pymc", 6)
 TRUTH = {"grid": np.arange(6).reshape(2, 3), "rate": 18 / 6, "double": 36 / 6}
 
 
@@ -35,14 +44,32 @@ def compiled(model):
     return nutpie.compile_pymc_model(model)
 
 
+def with_nuts(sampler, **nuts):
+    """How this release of PyMC takes a sampler and its settings."""
+    if IS_PYMC_6 or sampler == "pymc":
+        return {"nuts_sampler": sampler, "nuts": nuts}
+    if sampler == "nutpie":
+        return {"nuts_sampler": sampler, "nuts_sampler_kwargs": {"maxdepth": nuts["max_treedepth"]}}
+    method = {"chain_method": nuts.pop("chain_method")} if "chain_method" in nuts else {}
+    return {"nuts_sampler": sampler, "nuts_sampler_kwargs": {"nuts_kwargs": nuts, **method}}
+
+
+def assert_recorded(idata, verdict, ess=400):
+    for attributes in (idata.attrs, idata["posterior"].attrs):
+        assert sd.Verdict.model_validate_json(attributes["streamdiag_verdict"]) == verdict
+        assert attributes["streamdiag_status"] == verdict.status
+        assert sd.Rule(**json.loads(attributes["streamdiag_rule"])).ess == ess
+        assert attributes["streamdiag_version"] == version("streamdiag")
+
+
 def assert_same_draws(result, bare, verdict):
-    expected = bare["posterior"].to_dataset().isel(draw=slice(verdict.burn_in, None))
-    assert set(result.children) == set(bare.children)
-    for name, values in expected.items():
+    expected = bare["posterior"].isel(draw=slice(verdict.burn_in, None))
+    assert (type(result), set(result)) == (type(bare), set(bare))
+    for name, values in expected.data_vars.items():
         np.testing.assert_array_equal(result["posterior"][name], values)
 
 
-@pytest.mark.parametrize("sampler", [None, "pymc"])
+@pytest.mark.parametrize("sampler", [None if IS_PYMC_6 else "nutpie", "pymc"])
 def test_it_stops_with_the_draws_that_pm_sample_makes(model, sampler):
     options = {"nuts_sampler": sampler, "random_seed": 1, "chains": 4, "cores": 2, "tune": 300}
     options["target_accept"] = 0.95
@@ -52,18 +79,64 @@ def test_it_stops_with_the_draws_that_pm_sample_makes(model, sampler):
     np.testing.assert_array_equal(stored["energy__"], idata["sample_stats"]["energy"])
     assert sd.open("pm").draws(warmup=True).shape[1] == 300
     assert idata["posterior"].attrs["inference_library"] == (sampler or "nutpie")
+    assert_recorded(idata, verdict)
     assert_same_draws(idata, pm.sample(verdict.draws, model=model, **options), verdict)
 
 
 @pytest.mark.parametrize("sampler", ["numpyro", "blackjax"])
 def test_jax_samplers(model, sampler):
     need_module(sampler)
-    nuts = {"chain_method": "vectorized", "target_accept": 0.95}
-    idata, verdict = sample(model, name="pmjax", nuts_sampler=sampler, nuts=nuts, random_seed=1)
+    options = with_nuts(sampler, chain_method="vectorized") | {"target_accept": 0.95, "tune": 300}
+    idata, verdict = sample(model, name="pmjax", random_seed=1, **options)
+    assert_recorded(idata, verdict)
+    assert sd.open("pmjax").draws(warmup=True).shape[1] == 300
     confirm(idata, verdict, TRUTH)
     stored = assert_monitor_saw(idata, "pmjax")
     np.testing.assert_array_equal(stored["energy__"], idata["sample_stats"]["energy"])
     assert idata["posterior"].attrs["inference_library"] == sampler
+
+
+@pytest.mark.parametrize("is_diagonal", [True, False])
+def test_blackjax_is_tuned_as_by_its_own_window_adaptation(is_diagonal):
+    """Both are given the same positions and acceptance rates, by a kernel that plays them back."""
+    blackjax, jax = need_module("blackjax"), need_module("jax")
+    from streamdiag.adapters.pymc_jax import _WindowAdaptation
+
+    rng, steps = np.random.default_rng(1), 300
+    points = jax.numpy.asarray(rng.normal(0, [1, 10], (steps + 5, 2)), float)
+    rates = jax.numpy.asarray(rng.uniform(0.6, 1, steps + 5), float)
+    State, Info = (
+        namedtuple("State", "position number logdensity_grad"),
+        namedtuple("Info", "acceptance_rate"),
+    )
+
+    def play(key, state, *_, **__):
+        return State(points[state.number], state.number + 1, points[0]), Info(rates[state.number])
+
+    player = SimpleNamespace(init=lambda x, _: State(x, 0, x), build_kernel=lambda *_: play)
+    options = {"is_mass_matrix_diagonal": is_diagonal, "initial_step_size": 0.5}
+    theirs = blackjax.window_adaptation(player, None, target_acceptance_rate=0.8, **options)
+    (_, expected), _ = theirs.run(jax.random.key(1), points[0], steps)
+    ours = _WindowAdaptation(steps, 0.8, options)
+    tuning = jax.lax.fori_loop(
+        0, steps + 5, lambda i, t: ours.update(t, i, points[i], rates[i]), ours.init(points[0])
+    )
+    np.testing.assert_allclose(tuning.step_size, expected["step_size"], rtol=1e-3)
+    mass = tuning.mass.inverse_mass_matrix
+    np.testing.assert_allclose(mass, expected["inverse_mass_matrix"], rtol=1e-3)
+
+
+def test_only_nuts_gives_the_log_density_of_its_draws():
+    with pm.Model():
+        pm.Normal("x")
+        options = {"chains": 2, "draws": 100, "tune": 50, "random_seed": 1}
+        sample(name="hmc", step=pm.HamiltonianMC(), **options)
+        sample(name="nuts", step=pm.NUTS(), **options)
+    wanted = {"lp__", "divergent__", "stepsize__", "n_leapfrog__"}
+    assert wanted - set(sd.open("hmc").names) == {"lp__"}
+    run = sd.open("nuts")
+    x, density = (run.draws()[..., run.names.index(name)] for name in ("x", "lp__"))
+    np.testing.assert_allclose(density, -(x**2 + np.log(2 * np.pi)) / 2)
 
 
 def test_discrete_variables_and_a_callback():
@@ -111,7 +184,8 @@ def test_eight_schools(centred):
         else:
             theta = mu + tau * pm.Normal("raw", shape=8)
         pm.Normal("y", theta, SCHOOLS["sigma"], observed=SCHOOLS["y"])
-        idata, verdict = sample(draws=20_000, target_accept=0.8 if centred else 0.99, random_seed=1)
+        options = {"nuts_sampler": "nutpie", "target_accept": 0.8 if centred else 0.99}
+        idata, verdict = sample(draws=20_000, random_seed=1, **options)
     if centred:
         assert idata["sample_stats"]["diverging"].sum() > 0
         assert verdict.status in ("suspect", "failed")
@@ -149,7 +223,9 @@ def test_nutpie_stops_with_the_draws_that_it_makes_alone(compiled):
     idata, verdict = sd.adapters.nutpie.sample(compiled, name="nut", **options)
     confirm(idata, verdict, TRUTH, chains=5)
     assert_monitor_saw(idata, "nut")
-    assert idata["unconstrained_posterior"].sizes["draw"] == kept(verdict)
+    assert_recorded(idata, verdict)
+    if at_least("nutpie", 0, 16, 11):
+        assert idata["unconstrained_posterior"].sizes["draw"] == kept(verdict)
     assert_same_draws(idata, nutpie.sample(compiled, draws=verdict.draws, **options), verdict)
 
 
@@ -162,19 +238,47 @@ def test_nutpie_that_reaches_the_cap_unseen(compiled, save_warmup):
     assert_monitor_saw(idata, "brief")
 
 
-@pytest.mark.parametrize("sampler", ["nuts", "mclmc"])
-def test_nutpie_with_python_functions(sampler):
-    model = nutpie.compiled_pyfunc.from_pyfunc(
+def python_model(on_draw=lambda: None):
+    def expand(x):
+        on_draw()
+        return {"x": x.copy()}
+
+    return nutpie.compiled_pyfunc.from_pyfunc(
         2,
         lambda: lambda x: (-0.5 * ((x - 1) ** 2).sum(), 1 - x),
-        lambda *_: lambda x: {"x": x.copy()},
+        lambda *_: expand,
         [np.dtype("float64")],
         [(2,)],
         ["x"],
     )
-    idata, verdict = sd.adapters.nutpie.sample(model, name="plain", sampler=sampler, seed=1)
+
+
+@pytest.mark.parametrize("options", [{}, {"sampler": "mclmc"}][: 1 + at_least("nutpie", 0, 16, 11)])
+def test_nutpie_with_python_functions(options):
+    idata, verdict = sd.adapters.nutpie.sample(python_model(), name="plain", seed=1, **options)
     confirm(idata, verdict, {"x": 1})
-    assert_monitor_saw(idata, "plain")
+    assert ("energy__" in assert_monitor_saw(idata, "plain")) == (not options)
+
+
+def test_nutpie_waits_for_a_monitor_that_lags(home):
+    """The monitor is frozen for as long as nutpie would need to make over twice the draws."""
+    made = []
+
+    def on_draw():
+        time.sleep(0.002)
+        made.append(None)
+
+    def freeze():
+        monitor = psutil.Process(monitor_pid(home))
+        monitor.suspend()
+        time.sleep(6)
+        monitor.resume()
+
+    with once_sampling("lag", freeze):
+        options = {"name": "lag", "chains": 1, "tune": 100, "seed": 1, "rule": sd.Rule(ess=200)}
+        _, verdict = sd.adapters.nutpie.sample(python_model(on_draw), **options)
+    assert verdict.status == "converged"
+    assert len(made) - 102 <= 1.1 * verdict.draws  # less the warm-up and the trial step
 
 
 def test_ctrl_c_in_nutpie_leaves_no_padding(compiled):
@@ -210,8 +314,8 @@ def test_bad_arguments_name_a_remedy(model, compiled):
 def test_trees_and_their_limit_are_reported(model, sampler, limit):
     need_module(sampler)
     nuts = {limit: 2} | ({"chain_method": "vectorized"} if sampler == "numpyro" else {})
-    sample(model, name="trees", nuts_sampler=sampler, nuts=nuts, draws=300, tune=100, random_seed=1)
-    assert_trees_reported("trees", 2, warmup=sampler != "blackjax")
+    sample(model, name="trees", draws=300, tune=100, random_seed=1, **with_nuts(sampler, **nuts))
+    assert_trees_reported("trees", 2)
 
 
 def test_trees_are_reported_beside_another_step_method():
