@@ -27,6 +27,7 @@ from streamdiag.wire import messages as m
 _FULL_BYTES = 1 << 19  # a buffer with this much is sent at once
 _BATCH_BYTES = 1 << 20
 _BATCH_CHAINS = 256  # each is a file for the monitor to write, while other runs wait
+_MOST_BATCHES = 16  # that are gathered at once
 _NO_PHASE = object()  # sends the next push the slow way
 
 
@@ -104,6 +105,9 @@ class ChainBuffer:
         self.holder: Callable[[], object] = lambda: self  # gives None once nothing can push
         self.stop = self.closed = False
         self._row_bytes = 8 * len(chains) * len(run.names)
+        # Many chains go in several batches, each of which should still hold many draws.
+        batches = min(-(-len(chains) // _BATCH_CHAINS), _MOST_BATCHES)
+        self._full_bytes, self._batch_bytes = batches * _FULL_BYTES, batches * _BATCH_BYTES
         self._begin(start, warmup_start)
         _buffers.add(weakref.ref(self, _buffers.discard))
 
@@ -169,7 +173,7 @@ class ChainBuffer:
 
     def extend(self, block: Array, warmup: bool) -> bool:
         """Accept (chains, draws, names), a batch at a time so that memory stays bounded."""
-        step = max(1, _BATCH_BYTES // self._row_bytes)
+        step = max(1, self._batch_bytes // self._row_bytes)
         parts = (block[:, first : first + step] for first in range(0, block.shape[1], step))
         return self._accept((p.astype(m.FLOAT, copy=False).tobytes() for p in parts), bool(warmup))
 
@@ -205,7 +209,7 @@ class ChainBuffer:
             self._notify(self, False)
         for block in blocks:
             (self._warmup if warmup else self._draws).items.append(block)
-            if self.waiting_bytes >= _FULL_BYTES:
+            if self.waiting_bytes >= self._full_bytes:
                 self._notify(self, True)
         self._check_open()  # another thread may have closed it since
         count = self.count
@@ -214,7 +218,7 @@ class ChainBuffer:
         self._notify(self, (count >= due or not self.batched) and self.waiting_bytes > 0)
         if run.stop or count >= run.limit or time.time() > run.deadline:
             self.stop = True
-        room = (_FULL_BYTES - self.waiting_bytes) // self._row_bytes
+        room = (self._full_bytes - self.waiting_bytes) // self._row_bytes
         self._room = room if warmup else min(room, self._next_decisive(count) - count - 1)
         if (notice := run.notice) not in (None, run.notice_shown):
             run.notice_shown = notice
@@ -246,7 +250,7 @@ class ChainBuffer:
             while queue.items[0] < end:
                 taken, length, total = queue.measure()
                 blocks, size = queue.items[1:length], total - taken
-                while size > _BATCH_BYTES and len(blocks) > 1:
+                while size > self._batch_bytes and len(blocks) > 1:
                     blocks = blocks[: len(blocks) // 2]
                     size = sum(map(len, blocks))
                 if self.resume and not (self.batched or taken) and queue is self._draws:

@@ -99,7 +99,7 @@ class Samplers:
                 del self.heard[peer]
         if now - self._searched_at >= self._probe_seconds:
             self._searched_at = now
-            for identity in self._owing(limit) - self.connected():
+            for identity in set(self._owing(limit)) - self.connected():
                 for peer in (Peer(listener, identity) for listener in self._listeners):
                     if peer.send(orders()):
                         self.note(peer, now)
@@ -112,7 +112,7 @@ class Samplers:
     def present(self, limit: int | None) -> bool:
         """Whether one is connected that may yet push, and has not handed all its chains on."""
         connected = self.connected()
-        return bool(connected - self._writers or connected & self._owing(limit))
+        return bool(connected - self._writers or not connected.isdisjoint(self._owing(limit)))
 
     def all_gone(self, now: float) -> bool:
         return now - self._present_at > self.patience
@@ -120,9 +120,9 @@ class Samplers:
     def skip(self, seconds: float) -> None:
         self._present_at += seconds
 
-    def _owing(self, limit: int | None) -> set[bytes]:
+    def _owing(self, limit: int | None) -> Iterator[bytes]:
         owing = (state for state in self._chains if not (state.finished(limit) or state.failure))
-        return {state.sampler for state in owing if state.sampler}
+        return (state.sampler for state in owing if state.sampler)
 
 
 class MissingChains:

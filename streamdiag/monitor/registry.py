@@ -215,7 +215,7 @@ class Registry:
                 self._save(run)
         for run_id in [run_id for run_id, at in self._deadlines.items() if now >= at]:
             del self._deadlines[run_id]
-            self._load_unasked(run_id, writing=True)
+            self._load_unasked(run_id, writing=True)  # to end it
         if self._in_doubt:
             unheard = sum(run.live and not run.samplers.seen for run in self.loaded.values())
             for _ in range(min(len(self._in_doubt), _MOST_UNASKED - unheard - len(self._jobs))):
@@ -296,7 +296,7 @@ class Registry:
     def _load_unasked(self, run_id: str, *, writing: bool) -> None:
         if run_id in self._index.entries:
             with contextlib.suppress(NotYet, Refusal):
-                self.get(run_id, writing=writing)
+                self.get(run_id, writing=writing, ending=writing)
 
     def _count_with_samplers(self, most: int) -> int:
         runs = [run for run in self.loaded.values() if run.live and run.samplers.heard]

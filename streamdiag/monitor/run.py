@@ -310,7 +310,7 @@ class ServedRun:
         self.samplers.tell(self.orders())
         if not (self.samplers.heard or self.decided or self.ending):
             self._abandon()
-        return self._is_dormant()
+        return self._is_dormant(soon=0)
 
     def rest(self) -> None:
         """Give the run up. This object goes on answering observers, until the folder changes."""
@@ -366,14 +366,14 @@ class ServedRun:
         """Whether the stored draws are known to give no verdict, or cannot be judged."""
         return not self._tracking and bool(self.tracking_problem or not self._check_is_due())
 
-    def _is_dormant(self) -> bool:
-        """Whether nothing will happen soon unless a sampler comes."""
+    def _is_dormant(self, soon: float = _IMMINENT_SECONDS) -> bool:
+        """Whether nothing will happen for `soon` seconds unless a sampler comes."""
         if not self.live or self.decided or self.ending or self.write_error or self.samplers.heard:
             return False
-        is_unattended = self._abandoned or not self.owes_draws
-        return (
-            bool(is_unattended) and self._is_judged() and not self._ends_within(_IMMINENT_SECONDS)
+        is_unattended = (
+            self._abandoned or not self.owes_draws or self._ends_within(_IMMINENT_SECONDS)
         )
+        return bool(is_unattended) and self._is_judged() and not self._ends_within(soon)
 
     def _abandon(self) -> None:
         soon = time.monotonic() + _IMMINENT_SECONDS
