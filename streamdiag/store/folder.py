@@ -21,7 +21,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from streamdiag.model.draws import Array, Figures, Indices
-from streamdiag.model.events import Event, VerdictReached, identities
+from streamdiag.model.events import ChainClosed, ChainStarted, Event, VerdictReached, identities
 from streamdiag.model.record import Record, first_problem
 from streamdiag.model.spec import RunSpec
 from streamdiag.model.text import listing
@@ -375,7 +375,8 @@ class Journal:
         self.verdict, self.unsynced_verdict = self.verdict or self.unsynced_verdict, None
         for event in self._written[len(self.events) :]:
             self.events.append(event)
-            log.info("%s: %s", self._folder.id, event.message)
+            if not isinstance(event, ChainStarted | ChainClosed):  # there may be thousands
+                log.info("%s: %s", self._folder.id, event.message)
 
 
 def _verdict_in(events: list[Event]) -> Verdict | None:
