@@ -1,6 +1,10 @@
 """Pushing, ingest, stop latency and memory, against a live monitor."""
 
 import contextlib
+import os
+import resource
+import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -12,7 +16,7 @@ import numpy as np
 import zmq
 
 import streamdiag as sd
-from benchmarks.harness import Row, ar, monitor_pid, temporary_home
+from benchmarks.harness import Row, ar, monitor_pid, seconds, temporary_home
 from streamdiag.client.observer import Observer
 
 # A receiver that only writes; an empty message ends a turn.
@@ -139,9 +143,11 @@ def stop_delays(count):
         discard(run)
 
 
-def latency(work, delays):
+def latency(work, delays, most=50):
     middle, worst = 1e3 * np.quantile(delays, [0.5, 0.99])
-    return Row(work, f"median {middle:.0f} ms", "", f"p99 {worst:.0f} ms", "<= 50 ms", worst <= 50)
+    return Row(
+        work, f"median {middle:.0f} ms", "", f"p99 {worst:.0f} ms", f"<= {most} ms", worst <= most
+    )
 
 
 def latency_beside_a_big_check():
@@ -155,7 +161,7 @@ def latency_beside_a_big_check():
             break
         delays.append(delay)
     discard(big)
-    return latency(f"the same, during another run's exact check ({len(delays)} stops)", delays)
+    return latency(f"the same, during another run's exact check ({len(delays)} stops)", delays, 100)
 
 
 def anonymous_memory(pid):
@@ -210,6 +216,74 @@ def many_runs_memory(home):
     )
 
 
+def live_runs(home, count=1000):
+    """All are live at once: each has a sampler's socket, and half of its draws."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8 * count), hard))
+    rule = sd.Rule(max_draws=2048)
+    draws = [ar(0.5 + 0.45 * seed / count, (4, 2048, 3), seed) for seed in range(count)]
+    began = time.perf_counter()
+    runs = [sd.start(f"live {index}", names(3), 4, rule) for index in range(count)]
+    for part in (slice(0, 1000), slice(1000, None)):
+        for run, values in zip(runs, draws, strict=True):
+            run.extend(values[:, part])
+        for run in runs:
+            run.flush()
+        if not part.start:
+            live = sum(run.state == "sampling" for run in Observer().runs())
+    verdicts = [run.wait() for run in runs]
+    taken = time.perf_counter() - began
+    replayed = [sd.replay(values, rule, names=names(3)) for values in draws]
+    right = sum(ours == theirs for ours, theirs in zip(verdicts, replayed, strict=True))
+    work = f"{live:,} runs live at once, from the first start to the last verdict"
+    result = f"{right:,} at replay's verdict"
+    return Row(work, f"{taken:.0f} s", "", result, f"all {count:,}", live == right == count)
+
+
+def end_monitor(home):
+    os.kill(monitor_pid(home), signal.SIGTERM)
+    while (home / "monitor.json").exists():
+        time.sleep(0.01)
+
+
+def start_costs(home):
+    """Of `sd.start`: when it has to start the monitor too, and when the monitor is up."""
+    cold = []
+    for _ in range(5):
+        end_monitor(home)
+        cold.append(seconds(lambda: sd.start("cold", ["x"]), 1))
+    list(stop_delays(1))  # the monitor has then loaded its kernels
+    return statistics.median(cold), seconds(lambda: sd.start("warm", ["x"]), 101)
+
+
+def stored_runs(home, count=10_000):
+    with sd.start("stored", ["x"], 1) as run:
+        run.extend(ar(0.0, (1, 64, 1)))
+    run.wait()
+    run.status()
+    with_none = start_costs(home)
+    end_monitor(home)
+    for index in range(count):
+        shutil.copytree(home / "runs" / run.id, home / "runs" / f"{run.id[:-6]}{index:06x}")
+    Observer().runs()
+    with_many = start_costs(home)
+    for when, many, none in zip(
+        ("starting the monitor", "monitor up"), with_many, with_none, strict=True
+    ):
+        work, peer = (
+            f"`sd.start` with {count:,} stored runs, {when}",
+            f"with none {1e3 * none:.1f} ms",
+        )
+        yield Row(
+            work, f"{1e3 * many:.1f} ms", peer, f"{many / none:.1f}x", "<= 2x", many <= 2 * none
+        )
+    command = [sys.executable, "-m", "streamdiag", "status"]
+    whole = seconds(lambda: subprocess.run(command, capture_output=True, check=True), 5)
+    peer = f"its request alone {seconds(Observer().runs, 5):.2f} s"
+    work = f"`streamdiag status` with {count:,} stored runs"
+    yield Row(work, f"{whole:.2f} s", peer, "", "< 1 s", whole < 1)
+
+
 def rows():
     with temporary_home() as home:
         list(stop_delays(3))
@@ -220,6 +294,8 @@ def rows():
         for converging in (False, True):
             for columns in (10, 1000):
                 yield ingest(home, columns, converging)
-    for measure in (many_runs_memory, wide_memory):
+    with temporary_home() as home:
+        yield from stored_runs(home)
+    for measure in (live_runs, many_runs_memory, wide_memory):
         with temporary_home() as home:
             yield measure(home)

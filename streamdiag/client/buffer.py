@@ -120,7 +120,7 @@ class ChainBuffer:
         self.reported = self._warned = False  # whether the user has seen its error, its warning
         self.abandoned = False  # whether waiting for it has failed for good
         self._copied_at: object = None
-        self._news: list[tuple[str | None, int, int]] = []  # to report: an error, and a position
+        self._news: list[tuple[object, dict[str, Any]]] = []  # a position, and what to say there
         self._failed_at: object = None
         # Written by the sender's thread alone:
         self.registered, self._close_taken = False, self.closed
@@ -182,11 +182,11 @@ class ChainBuffer:
         self._room = 0
         self.closed, self._phase = True, _NO_PHASE
 
-    def report(self, error: str | None) -> None:
-        """After the draws so far, tell the monitor that the sampler has died, or is back."""
+    def report(self, **news: Any) -> None:
+        """After the draws so far, send a push with no rows and these fields."""
         if not self.closed and self._failed_at != (position := self.position):
-            self._failed_at = position if error else None
-            self._news.append((error, position[0] or 0, position[1]))
+            self._failed_at = position if news.get("error") else None
+            self._news.append((position, news))
             self._notify(self, True)
 
     def error(self) -> StreamdiagError | None:
@@ -258,10 +258,11 @@ class ChainBuffer:
                     yield from self._batch(self._warmup.items[0], b"", warmup=True)
                 yield from self._batch(taken, self._joined(blocks), warmup=queue is self._warmup)
                 queue.items[: len(blocks) + 1] = [taken + size]
-        for error, draws, warmup in news:
-            if (draws, warmup) == (self.count, self.position[1]):  # or the sampler has gone on
-                offset = (draws or warmup) * self._row_bytes
-                yield from self._batch(offset, b"", warmup=not draws, error=error)
+        for position, fields in news:
+            start, warmup = now_at = self.position
+            if position == now_at and not self.waiting_bytes:  # or the sampler has gone on
+                offset = (start or warmup) * self._row_bytes
+                yield from self._batch(offset, b"", warmup=not start, **fields)
         del self._news[: len(news)]
         if closing:
             yield from self._batch(self._draws.items[0], b"", close=True)
@@ -269,10 +270,11 @@ class ChainBuffer:
 
     def settle(self, header: m.Push, failure: m.Failure | None) -> None:
         """For the sender: a batch is stored, or `failure` says why it never will be."""
+        is_excused = failure and failure.code == "unknown_run" and not self.run.keep
+        if is_excused or header.handed_on:
+            failure = None
         if failure and failure.code not in ("gap", "unknown_run", "full"):
             self._refusal, self._phase = self._refusal or failure, _NO_PHASE
-        elif failure and failure.code == "unknown_run" and not self.run.keep:
-            pass
         elif failure and (header.rows or (header.close and failure.code != "unknown_run")):
             draws = "warm-up draws" if header.warmup else "draws"
             self._lose(f"{draws} from {header.start} on", failure.message)

@@ -115,6 +115,8 @@ class Chain:
             self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.buffer.used and not (self.buffer.copied or self.buffer.run.stop):
+            self.buffer.report(handed_on=True)
         return Chain, (self.buffer.run, self.buffer.chains, *self.buffer.note_copy())
 
     def __repr__(self) -> str:
@@ -153,7 +155,7 @@ def fail_chains(chains: Sequence[Chain], error: BaseException | str) -> None:
     """Report the death of these chains' sampler. This never raises over the sampler's error."""
     with contextlib.suppress(StreamdiagError):
         for chain in chains:
-            chain.buffer.report(error_text(error))
+            chain.buffer.report(error=error_text(error))
     flush_or_warn(chains)
 
 

@@ -126,7 +126,7 @@ class Run:
         self._handles[chains] = Chain(self._ref, chains, int(start), int(warmup_start))
         self._in_step = self._handles[range(self.chains)]  # the same one, in a run of one chain
         if stored.phase == "failed" or status.state == "abandoned":
-            self._handles[chains].buffer.report(None)  # it is back, however slow its first draw
+            self._handles[chains].buffer.report()  # it is back, however slow its first draw
             self._handles[chains].flush()
         return self._handles[chains]
 

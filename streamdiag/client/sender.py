@@ -190,7 +190,7 @@ class _Sender:
             with contextlib.suppress(KeyboardInterrupt):
                 for buffer in live_buffers() if isinstance(error, Exception) else ():
                     if buffer.used and not (buffer.run.stop or buffer.copied):
-                        buffer.report(error_text(error))
+                        buffer.report(error=error_text(error))
                 self.flush_all(patience)
                 if self._connections:  # no socket may be in use while the interpreter shuts down
                     self._call(self._forget_all)

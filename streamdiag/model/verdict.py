@@ -9,6 +9,7 @@ from streamdiag.model.text import listing
 Status = Literal["converged", "suspect", "out_of_budget", "failed", "stopped", "ended"]
 
 MOST_BLOCKERS = 32  # for each condition
+_DEATHS = ("chain_failed", "silent")
 _TREND_TESTS = ("trend", "slow")
 
 _HEADLINES: dict[Status, str] = {
@@ -70,8 +71,11 @@ class Verdict(Record):
     @property
     def headline(self) -> str:
         """The status, its meaning and the range, in a line."""
+        has_died = self.status == "failed" and any(
+            b.condition in _DEATHS for b in self.blockers[:1]
+        )
         return (
-            f"{self.status}: {_HEADLINES[self.status]} "
+            f"{self.status}: {'a sampler died' if has_died else _HEADLINES[self.status]} "
             f"(draws {self.burn_in:,} to {self.draws:,} of each chain)"
         )
 

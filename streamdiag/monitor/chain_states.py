@@ -21,6 +21,7 @@ class ChainState:
     closed: bool = False
     writer: str | None = None
     sampler: bytes | None = None  # the routing id of that writer's sockets, if it chose one
+    handed_on: bool = False  # whether that writer may leave the chain to a copy
     failure: Trouble | None = None  # the error that its sampler reported, until it rejoins
     failed_at: float = 0.0
     displaced: set[str] = field(default_factory=set)
@@ -120,7 +121,7 @@ class ChainStates:
         self, chain: int, push: Push, rows: memoryview, now: float, events: list[Event]
     ) -> None:
         state = self.chains[chain]
-        stored = state.stored(push.warmup)
+        stored, is_remark = state.stored(push.warmup), bool(push.error or push.handed_on)
         if push.start > stored:
             held = plural(stored, "warm-up draw" if push.warmup else "draw")
             raise Refusal(
@@ -129,7 +130,7 @@ class ChainStates:
                 f"Go on from draw {stored:,} or earlier.",
             )
         if state.writer not in (None, push.writer):
-            if (push.close or push.error) and not push.rows:
+            if (push.close or is_remark) and not push.rows:
                 return  # a handle that was passed on; the chain is no longer its to end
             self._check_takeover(chain, push)
         repeated = min(push.rows, stored - push.start)
@@ -137,9 +138,10 @@ class ChainStates:
             self._check_repeat(chain, push, rows[: repeated * self._files.row_bytes], repeated)
         if state.writer not in (None, push.writer):
             state.displaced.add(state.writer)
-        is_new_writer = state.writer != push.writer and not push.error
-        if push.rows or not push.error:  # a sampler that failed before any draw may just be rerun
+        is_new_writer = state.writer != push.writer and not is_remark
+        if push.rows or not is_remark:  # a sampler that failed before any draw may just be rerun
             state.writer = push.writer
+        state.handed_on = push.handed_on
         if fresh := push.rows - repeated:
             self._check_open(chain, push, stored + fresh)
             self._files.append(chain, push.warmup, stored, rows[repeated * self._files.row_bytes :])

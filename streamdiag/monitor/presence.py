@@ -12,7 +12,7 @@ from streamdiag.model.spec import RunSpec
 from streamdiag.model.text import duration
 from streamdiag.monitor.chain_states import ChainState
 from streamdiag.monitor.sockets import Listener, Peer
-from streamdiag.wire.messages import Ack
+from streamdiag.wire.messages import Ack, Push
 
 _PROBE_SECONDS = 3.0  # longer than a client waits between its pings
 _LEAST_ABSENCE = 2.0  # seconds; a client that replaces its socket is away for less
@@ -28,6 +28,7 @@ class SavedSamplers(Record):
     """What a restarted monitor needs to find the samplers again."""
 
     chains: dict[str, list[int]] = {}  # by routing id, in hex  # noqa: RUF012
+    handed_on: tuple[int, ...] = ()
     nameless: bool = False  # whether some sampler has no routing id of its own
     longest_pause: float = 0.0
 
@@ -59,6 +60,8 @@ class Samplers:
         for identity, written in saved.chains.items():
             for chain in written:
                 chains[chain].sampler = bytes.fromhex(identity)
+        for chain in saved.handed_on:
+            chains[chain].handed_on = True
         for state in chains:
             state.longest_pause = saved.longest_pause
 
@@ -70,6 +73,7 @@ class Samplers:
                 chains[state.sampler.hex()].append(chain)
         return SavedSamplers(
             chains=chains,
+            handed_on=tuple(chain for chain, state in enumerate(self._chains) if state.handed_on),
             nameless=any(state.total and not state.sampler for state in self._chains),
             longest_pause=max(state.longest_pause for state in self._chains),
         )
@@ -78,10 +82,11 @@ class Samplers:
         self.changed |= peer not in self.heard
         self.heard[peer], self.seen = now, True
 
-    def note_push(self, peer: Peer, chains: range, writer: str, now: float) -> None:
+    def note_push(self, peer: Peer, push: Push, now: float) -> None:
         identity, self._present_at = peer.identity if peer.is_named else None, now
-        for state in self._chains[chains.start : chains.stop]:
-            if state.writer == writer and state.sampler != identity:
+        self.changed |= push.handed_on
+        for state in self._chains[push.chain : push.chain + push.chains]:
+            if state.writer == push.writer and state.sampler != identity:
                 state.sampler, self.changed = identity, True
         if identity:
             self._writers.add(identity)
@@ -195,7 +200,7 @@ class MissingChains:
                 self.deadlines[chain] = state.failed_at + self._spec.rejoin_within
                 yield chain, state.failure
                 continue
-            if state.sampler and state.sampler not in connected:
+            if state.sampler and state.sampler not in connected and not state.handed_on:
                 self._gone_since[chain] = gone_since.get(chain, now)
             pause = now - max(state.last_grew, self._resumed_at)
             if now - (since := self._gone_since.get(chain, now)) > self._samplers.patience:

@@ -32,6 +32,7 @@ Retry = Callable[[BaseException | None], object]  # is given the error, if the w
 _SAVE_SECONDS, _SAVE_INDEX_SECONDS = 5.0, 60.0
 _KEEP_UNUSED = 3.0  # seconds after the last request
 _KEEP_FOREIGN = 1.0  # seconds after loading; another host's run changes under us
+_LISTING_SECONDS = 0.02  # of the socket loop's time
 _SPARE_FILES = 64  # for the monitor's own sockets, its workers and observers
 _MOST_UNASKED = 32  # runs loaded at a time only to learn whether they are abandoned
 _MUCH_SPACE = 5 * 10**9  # bytes
@@ -58,9 +59,11 @@ class Registry:
         self._jobs: dict[str, list[Retry]] = {}  # who waits for each
         self._scanned_from: float | None = None  # when the last finished scan began
         self._saved: dict[str, object] = {}  # how each loaded run stood when it was last saved
+        self._save_at: dict[str, float] = {}  # each has its own time, so that they take turns
+        self._listed: dict[str, tuple[float, int, RunOverview]] = {}  # when, and at which event
         self._deadlines: dict[str, float] = {}  # when the clock ends a run that is at rest
         self._in_doubt: set[str] = set()  # unfinished runs that no sampler has come back to
-        self._began = self._saved_at = self._index_saved_at = time.monotonic()
+        self._began = self._index_saved_at = time.monotonic()
         # A live run holds its lock, and has a sampler's socket.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_locks = max(1, (files - _SPARE_FILES) // 2) if files > 0 else 1 << 20
@@ -141,7 +144,7 @@ class Registry:
         if (self._scanned_from or 0) < since:
             raise NotYet(self._scan())
         entries = {i: e for i, e in self._index.entries.items() if name in (None, e.overview.name)}
-        shown = {i: overview(run) for i, run in self.loaded.items() if i in entries}
+        shown = self._loaded_overviews(self.loaded.keys() & entries.keys())
         idle = {"state": "idle", "reason": "Unfinished, and no sampler is connected."}
         for run_id, entry in entries.items():
             is_in_doubt = entry.overview.state in _UNDER_WAY and run_id not in shown
@@ -199,9 +202,9 @@ class Registry:
 
     def tick(self, now: float) -> None:
         """Act on the passing of time."""
-        if is_due := now - self._saved_at >= _SAVE_SECONDS:
-            self._saved_at = now
         for run_id, run in list(self.loaded.items()):
+            if is_due := now >= self._save_at.get(run_id, 0.0):
+                self._save_at[run_id] = now + _SAVE_SECONDS
             if is_due and not run.folder.path.exists():
                 self.forget(run_id)
                 continue
@@ -264,6 +267,16 @@ class Registry:
 
         work = partial(self._index.scan, dict(self._index.entries), list(self.loaded))
         return self._job(_SCAN, self._workers.save, work, apply)  # after the saves so far
+
+    def _loaded_overviews(self, ids: set[str]) -> dict[str, RunOverview]:
+        """Of very many, the stalest are brought up to date, and any that has had an event."""
+        began, listed = time.thread_time(), self._listed
+        for run_id in sorted(ids, key=lambda run_id: listed.get(run_id, (0.0,))[0]):
+            events = len((run := self.loaded[run_id]).journal.events)
+            has_news = run_id not in listed or listed[run_id][1] != events
+            if has_news or time.thread_time() - began < _LISTING_SECONDS:
+                listed[run_id] = time.monotonic(), events, overview(run)
+        return {run_id: listed[run_id][2] for run_id in ids}
 
     def _describe(self, folder: RunFolder) -> RunOverview:
         return overview(ServedRun(folder, self._service, adopt=False))
@@ -356,7 +369,8 @@ class Registry:
             self._workers.save(partial(self._index.save, list(self._index.entries.values())))
 
     def _release(self, run_id: str) -> None:
-        self._saved.pop(run_id, None)
+        for known in (self._saved, self._save_at, self._listed):
+            known.pop(run_id, None)
         if run := self.loaded.pop(run_id, None):
             run.unload()
 

@@ -235,9 +235,7 @@ class ServedRun:
         if push:
             if self.states.record(push, rows, now):
                 self.quiet.note_failures()
-            self.samplers.note_push(
-                peer, range(push.chain, push.chain + push.chains), push.writer, now
-            )
+            self.samplers.note_push(peer, push, now)
         if self._abandoned and (push or self.samplers.present(self.limit)):
             self._rejoin()
 

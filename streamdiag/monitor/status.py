@@ -149,10 +149,10 @@ def _phase(run: ServedRun, chain: int, state: ChainState) -> Phase:
 def _blockers(run: ServedRun) -> list[Blocker]:
     if run.verdict:
         return run.verdict.blockers
-    found = run.problems()
-    if abandoned := run.abandoned:
-        found.append(Blocker(condition="abandoned", message=abandoned.message))
-    return found + run.absences() + run.figures.progress.blockers
+    absences = run.absences()
+    if abandoned := run.abandoned:  # which says it for every chain
+        absences = [Blocker(condition="abandoned", message=abandoned.message)]
+    return run.problems() + absences + run.figures.progress.blockers
 
 
 def _reason(run: ServedRun, findings: list[Finding]) -> str:

@@ -78,6 +78,7 @@ class Push(AboutRows):
     writer: Token
     resume: bool = False
     close: bool = False
+    handed_on: bool = False  # a copy may go on with the chain, so this sampler may leave
     error: str | None = Field(default=None, max_length=LONGEST_ERROR)  # what its sampler died of
 
 

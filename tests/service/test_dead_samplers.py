@@ -1,5 +1,6 @@
 """A sampler raises, is killed, is slow or has yet to start: only the first two end anything."""
 
+import pickle
 import signal
 import subprocess
 import time
@@ -59,6 +60,7 @@ def test_a_chain_that_raises_warns_the_others_and_fails_the_run(draws):
     assert len(caught) == 1
     assert (verdict.status, verdict.draws) == ("failed", draws)  # even where the draws would pass
     assert (verdict.blockers[0].condition, verdict.blockers[0].chain) == ("chain_failed", 1)
+    assert str(verdict).startswith("failed: a sampler died")
     assert "bad gradient" in str(verdict)
     assert "\x1b" not in str(verdict)
 
@@ -113,6 +115,18 @@ def test_a_killed_chain_ends_a_run_that_it_holds_back(monitor, python):
         other.result(60)
     assert "Chain 1's sampler has gone" in str(caught[-1].message)
     assert (run.wait(30).status, run.verdict.blockers[0].chain) == ("failed", 1)
+
+
+def test_a_chain_that_was_handed_on_may_wait_for_its_next_process(monitor, python):
+    run = sd.start("relay", AB, 2, NEVER, rejoin_within=0)
+    run.chain(0).extend(ar()[0]), run.flush()
+    first = python(
+        "import pickle; c = sd.open('relay').chain(1); c.push([1, 2]); print(pickle.dumps(c).hex())"
+    )
+    chain = pickle.loads(bytes.fromhex(first.communicate(timeout=60)[0]))
+    with pytest.raises(TimeoutError):
+        run.wait(3.5)
+    assert not chain.push([3, 4])
 
 
 def test_an_abandoned_run_says_so_costs_nothing_and_can_be_rejoined(monitor, python, tmp_path):
