@@ -257,11 +257,17 @@ class _Sender:
         finally:
             for answer, result in answers:
                 answer.put(result)
-        for connection in self._connections.values():
-            if periodic and connection.delivery.unanswered:
-                with contextlib.suppress(OSError, StreamdiagError):
-                    connection.run.locator.refresh()
-                    connection.run.locator.revive()
+        if periodic:
+            self._seek_monitors()
+
+    def _seek_monitors(self) -> None:
+        """Look once for each monitor that does not answer, however many runs it has."""
+        silent = [c.run.locator for c in self._connections.values() if c.delivery.unanswered]
+        for locator in silent:
+            locator.refresh()
+        for locator in {(each.file, each.info.address): each for each in reversed(silent)}.values():
+            with contextlib.suppress(OSError, StreamdiagError):
+                locator.revive()
 
     def _take(self, buffers: Sequence[ChainBuffer]) -> _Connection:
         if (key := _key(buffers[0].run)) not in self._connections:

@@ -402,12 +402,15 @@ class ServedRun:
         return () if self.states.cap is None or self.seconds_left == 0 else (self.states.cap,)
 
     def _start_tracking(self, now: float) -> None:
+        values = self.states.rows * len(self.spec.names)
         if self.verdict and not self.has_final_figures:
             work = partial(self._take_job().final_figures, self.verdict)
-            self._workers.track(work, self._on_final_figures)
+            self._workers.track(work, self._on_final_figures, values)
         elif self.owned and not self.decided and (self.ending or self._tracking_is_due(now)):
             job = self._take_job()
-            self._workers.track(job.track, partial(self._on_tracked, job.counts, self.ending))
+            self._workers.track(
+                job.track, partial(self._on_tracked, job.counts, self.ending), values
+            )
 
     def _check_is_due(self) -> bool:
         """Whether a checkpoint or the limit has come."""

@@ -100,7 +100,10 @@ class Server:
             wake = min(
                 [next_tick, *(call.received + later.seconds for call, later in self._waiting)]
             )
-            ready = dict(poller.poll(max(1, int(1000 * (wake - time.monotonic())))))
+            if not (ready := dict(poller.poll(0))):
+                self._workers.loop_is_idle.set()
+                ready = dict(poller.poll(max(1, int(1000 * (wake - time.monotonic())))))
+                self._workers.loop_is_idle.clear()
             for listener in self._listeners:
                 if listener.socket in ready:
                     self._receive(listener)

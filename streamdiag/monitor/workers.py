@@ -32,6 +32,10 @@ T = TypeVar("T")
 Callback = Callable[[Future[T]], object]
 
 _THREADS = 16  # far more than cores, so that a small run's work never queues behind big ones
+# Work on a small run is mostly Python. More threads of it would only keep the socket loop from
+# the interpreter's lock, so it gets few, and when much of it is queued the loop goes first.
+_SMALL_VALUES, _SMALL_THREADS = 1 << 20, 2
+_LONG_QUEUE, _LONGEST_YIELD = 8, 0.25  # jobs, and seconds
 _REFRESH_SECONDS = 0.5  # the least time between two refreshes of the running figures
 _REFRESH_DUTY = 20  # running figures take at most one part in this of the time
 _MOST_SECONDS_A_SERIES = 1e-5
@@ -54,6 +58,9 @@ class Workers:
         # The other threads first wait for this: two that import numba and scipy together can fail.
         kernels = self._syncers.submit(_load_kernels, self._may_load)
         self._trackers = ThreadPoolExecutor(_THREADS, "track", kernels.exception)
+        self._small_trackers = ThreadPoolExecutor(_SMALL_THREADS, "small", kernels.exception)
+        self._small_jobs = 0
+        self.loop_is_idle = threading.Event()
         self._readers = ThreadPoolExecutor(4, "read", kernels.exception)
 
     def load_kernels(self) -> None:
@@ -74,8 +81,23 @@ class Workers:
     def finish_saving(self) -> None:
         self._saver.shutdown()
 
-    def track(self, work: Callable[[], T], done: Callback[T]) -> None:
-        self._submit(self._trackers, work, done)
+    def track(self, work: Callable[[], T], done: Callback[T], values: int) -> None:
+        """`values` is how many the run has stored."""
+        if values > _SMALL_VALUES:
+            self._submit(self._trackers, work, done)
+            return
+
+        def after_the_loop() -> T:
+            if self._small_jobs > _LONG_QUEUE:
+                self.loop_is_idle.wait(_LONGEST_YIELD)
+            return work()
+
+        def count_done(outcome: Future[T]) -> None:
+            self._small_jobs -= 1
+            done(outcome)
+
+        self._small_jobs += 1
+        self._submit(self._small_trackers, after_the_loop, count_done)
 
     def read(self, work: Callable[[], T], done: Callback[T]) -> None:
         self._submit(self._readers, work, done)

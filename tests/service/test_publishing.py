@@ -89,7 +89,7 @@ class Monitor:
     def save(self, work):
         work()
 
-    def track(self, work, done):
+    def track(self, work, done, values=0):
         self.started.append((work, done))
 
     sync = track
