@@ -6,6 +6,7 @@ from support import COMMAND, ar, eventually
 import streamdiag as sd
 
 
+@pytest.mark.parametrize("language", ["python", "r"])
 def test_a_busy_sampler_is_abandoned_only_once_it_is_dead(home, spawn, launch, language):
     spawn([*COMMAND, "serve", "--silent-after", 1])
     eventually((home / "monitor.json").exists)

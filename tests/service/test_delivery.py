@@ -229,9 +229,9 @@ def test_chains_in_step_go_a_few_at_a_time(monkeypatch):
 def test_a_copy_waits_for_the_warm_up_that_another_process_holds(monkeypatch):
     world = World(monkeypatch)
     world.push(0, 9, True, None)
+    world.pickle(0, True)
     parents = list(world.notified)
     world.notified.clear()
-    world.pickle(0, True)
     world.push(0, 9, False, None)
     world.exchange(), world.exchange()
     assert world.states.chains[0].total == 0
