@@ -152,7 +152,7 @@ class ChainStates:
         if state.failure and (fresh or push.close or is_new_writer):
             state.failure = None
             events.append(Rejoined(chain=chain, message=f"Chain {chain} has rejoined."))
-        if push.error and chain == push.chain and not state.closed:
+        if push.error and chain == push.chain and not (state.closed or self._journal.verdict):
             self._fail(push, now, events)
         if push.close and not state.closed:
             self._close(chain, state.draws)

@@ -477,7 +477,8 @@ class ServedRun:
                 draws, message = self.figures.draws, self.tracking_problem
                 self.journal.add([Trouble(kind="cannot_judge", draws=draws, message=message)])
             self._tracked = None
-            self._retry_tracking_at = time.monotonic() + _TRACKING_RETRY_SECONDS
+            if self.decided or not self.ending:  # an end that came during the job must not wait
+                self._retry_tracking_at = time.monotonic() + _TRACKING_RETRY_SECONDS
         return not (error or self.unloaded)
 
     def _sync_is_due(self, now: float) -> bool:

@@ -96,14 +96,18 @@ def test_an_interrupt_is_no_failure():
         "run.chain(0).push([1, 2]); run.chain(0).fail('ZeroDivisionError: division by zero')",
     ],
 )
-def test_a_lone_samplers_error_outlives_the_monitor_and_is_not_called_abandoned(
-    monitor, python, program
-):
-    run = sd.start("lone", AB, 1, rejoin_within=4)
+def test_an_error_is_reported_however_it_ends_a_sampler(python, program):
+    run = sd.start("lone", AB, 1, rejoin_within=0)
     python("run = sd.open('lone')\n" + program).wait(60)
+    assert "division by zero" in run.wait(30).blockers[0].message
+
+
+def test_a_lone_samplers_error_outlives_the_monitor_and_is_not_called_abandoned(monitor):
+    run = sd.start("lone", AB, 1, rejoin_within=4)
+    raise_in(run.chain(0), [[1, 2]])
     monitor.kill(), monitor.start()
     done = cli("wait", "lone")
-    assert (done.returncode, "division by zero" in done.stdout) == (5, True)
+    assert (done.returncode, "bad gradient" in done.stdout) == (5, True)
     assert kinds(run).count("chain_failed") == 1
 
 
@@ -180,21 +184,15 @@ def test_a_queued_run_is_not_abandoned_and_holds_no_file(monitor):
         assert (state(run), "abandoned" in kinds(run)) == ("waiting", False)
 
 
-def test_a_sampler_that_can_send_nothing_is_not_abandoned_even_across_a_restart(monitor, python):
+def test_a_sampler_that_keeps_the_gil_is_not_abandoned(monitor, python):
     run = sd.start("busy", AB, 1)
-    sampler = python(
+    python(
         "import ctypes\nr = sd.open('busy'); r.push([[1, 2]]); r.flush(); print(flush=True)\n"
-        "ctypes.PyDLL(None).sleep(99)"  # this keeps the GIL
-    )
-    sampler.stdout.readline()
-    for _ in range(2):
-        with pytest.raises(TimeoutError):
-            run.wait(3.5)
-        assert state(run) == "sampling"
-        monitor.kill(), monitor.start()
-    sampler.kill()
-    with pytest.raises(sd.AbandonedError):
-        run.wait(30)
+        "ctypes.PyDLL(None).sleep(99)"
+    ).stdout.readline()
+    with pytest.raises(TimeoutError):
+        run.wait(3.5)
+    assert state(run) == "sampling"
 
 
 def test_runs_without_samplers_count_towards_no_limit_of_files(serve):

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -19,8 +20,10 @@ from streamdiag.client.observer import Observer
 from streamdiag.model.spec import RunSpec
 from streamdiag.monitor.run import ServedRun, Service
 from streamdiag.monitor.status import status
+from streamdiag.monitor.workers import TrackingJob
 from streamdiag.store.folder import RunFolder
 from streamdiag.wire import messages as m
+from streamdiag.wire.connection import published
 
 AB = ["a", "b"]
 
@@ -232,6 +235,19 @@ def test_under_any_order_of_jobs_faults_and_restarts_a_known_verdict_is_on_disk(
     assert (monitor.run.verdict, monitor.run.figures.draws) == (expected, expected.draws)
 
 
+def test_a_stop_during_a_check_that_fails_gives_its_verdict_at_once(monitor, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    monkeypatch.setattr(TrackingJob, "track", fail)
+    for chain, draws in enumerate(ar()):
+        monitor.push(chain, draws)
+    monitor.tick()
+    monitor.run.end("stopped")
+    monitor.settle()
+    assert (monitor.run.verdict.status, monitor.run.verdict.draws) == ("stopped", 2000)
+
+
 def test_a_job_that_returns_after_its_run_was_let_go_changes_nothing(monitor):
     for chain, draws in enumerate(ar()):
         monitor.push(chain, draws)
@@ -319,6 +335,22 @@ def test_stop_and_forced_removal_work_on_a_full_disk(serve, home, small_disk):
     assert runs[0].verdict is None
     assert cli("rm", "removed", "--force").returncode == 0
     assert runs[0].wait(30).status == "stopped"  # the removal has made room
+
+
+def test_a_monitor_starts_on_a_home_that_is_full_so_that_a_run_can_go(tmp_path, namespace, python):
+    (home := tmp_path / "small").mkdir()
+    root, enter = namespace(f"mount -t tmpfs -o size=2m none {home}")
+    program = (
+        f"os.environ['STREAMDIAG_HOME'] = '{home}'\n"
+        "from streamdiag.client.observer import Observer\n"
+        "Observer().remove('full', force=True); print(Observer().runs())"
+    )
+    (runs := Path(f"{root}{home}/runs")).mkdir()
+    RunFolder.create(runs, RunSpec(name="full", names=AB, chains=1), "key", "host")
+    with pytest.raises(OSError, match="No space"):
+        (runs / ".ballast").write_bytes(bytes(4 << 20))
+    assert python(program, prefix=enter).communicate(timeout=60)[0] == "[]\n"
+    os.kill(eventually(lambda: published(runs.with_name("monitor.json"))).pid, signal.SIGTERM)
 
 
 @pytest.mark.parametrize(
