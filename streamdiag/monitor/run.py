@@ -248,7 +248,8 @@ class ServedRun:
             elif not state.total:
                 message = f"Chain {chain} has not started."
                 found.append(Blocker(condition="never_started", chain=chain, message=message))
-        found.sort(key=lambda blocker: blocker.chain not in self.quiet.deadlines)  # the dead first
+        dead = self.quiet.deadlines  # these come first, and chains that may only be slow last
+        found.sort(key=lambda each: (each.chain not in dead, each.condition == "silent"))
         return found[:MOST_BLOCKERS]
 
     def end(self, status: Status, *blockers: Blocker) -> None:
