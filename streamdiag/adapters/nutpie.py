@@ -50,6 +50,7 @@ _READING_SHARE, _UNSEEN_SHARE = 0.003, 0.1
 # when the sampler is paused. The rest of the promised tenth allows for a misjudged speed.
 _READ_AT, _PAUSE_AT = 1.03, 1.07
 _PAUSE_DELAY = 0.02  # seconds that a pause may need to take hold on a busy machine
+_SLOW_READ = 0.05  # seconds that a read may take there
 _LONGEST_PAUSE = 10  # seconds, after which the monitor counts as away
 
 
@@ -165,17 +166,19 @@ def _follow(session: Session, sampler: Any, reader: "_ArrowReader") -> Any:
         with contextlib.suppress(TimeoutError):
             return sampler.wait(timeout=pace.seconds_to_wait())
         session.listen()
-        if (must_pause := pace.must_pause()) or session.over:
+        must_wait = pace.must_wait()
+        if not (must_wait or session.over or pace.must_read()):
+            continue
+        if is_paused := must_wait or session.over or pace.is_too_fast_to_read():
             sampler.pause()
-        if must_pause or session.over or pace.must_read():
-            now, spent = time.monotonic(), time.thread_time()
-            reader.take(*sampler._sampler.inspect().get_arrow_trace())
-            pace.note_read(now, min(reader.seen), time.thread_time() - spent)
-        if must_pause:
+        now, spent = time.monotonic(), time.thread_time()
+        reader.take(*sampler._sampler.inspect().get_arrow_trace())
+        pace.note_read(now, list(reader.seen), time.thread_time() - spent)
+        if must_wait:
             pace.wait_for_monitor()
         if session.over:
             return None
-        if must_pause:
+        if is_paused:
             pace.note_resumed()
             sampler.resume()
 
@@ -189,7 +192,7 @@ class _Pace:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._began = self._read_at = self._due = time.monotonic()
-        self._rows = 0  # of the shortest chain at the last read, with warm-up
+        self._rows: list[int] = []  # at the last read, with warm-up; empty until all have some
         self._speeds = deque([0.0], maxlen=4)  # rows a second, between recent reads
         self._judged = 0  # draws a chain that the monitor has judged without a verdict
         self._asking: threading.Thread | None = None
@@ -202,12 +205,18 @@ class _Pace:
     def must_read(self) -> bool:
         return time.monotonic() >= min(self._due, self._time_of_read())
 
-    def must_pause(self) -> bool:
+    def must_wait(self) -> bool:
         return time.monotonic() >= self._time_of_pause()
 
-    def note_read(self, now: float, rows: int, cost: float) -> None:
-        if rows > self._rows:
-            self._speeds.append((rows - self._rows) / (now - self._read_at))
+    def is_too_fast_to_read(self) -> bool:
+        """Whether the sampler could overrun during a read. The first may start a monitor."""
+        tenth = 0.1 * self._earliest_end(self._draws) if self._rows else 0
+        return tenth <= max(self._speeds) * _SLOW_READ
+
+    def note_read(self, now: float, rows: list[int], cost: float) -> None:
+        # On a busy machine, the shortest chain may next go as fast as any chain has.
+        if min(rows) and (gain := np.subtract(rows, self._rows or 0).max()):
+            self._speeds.append(gain / (now - self._read_at))
             self._rows, self._read_at = rows, now
         self._due = now + min(cost / _READING_SHARE, _UNSEEN_SHARE * (now - self._began))
         self._ask_if_needed()
