@@ -5,6 +5,7 @@ Both set up and compile afresh on each call, wherever the sampler's own call doe
 """
 
 import logging
+import os
 import sys
 from pathlib import Path
 
@@ -99,7 +100,16 @@ def emcee_case():
     )
 
 
+def keep_xla_on_one_thread():
+    """With two, about one call in four passes its loop between them, and takes 50% more CPU.
+
+    A bare run is one call and an adapter's is many, so that chance would swamp their difference.
+    """
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+
 def numpyro_case():
+    keep_xla_on_one_thread()
     import jax
     import numpyro
     from numpyro import distributions as dist
@@ -132,6 +142,7 @@ def blackjax_nuts(rows, chains):
 
 
 def blackjax_case():
+    keep_xla_on_one_thread()
     import jax
 
     nuts, states, key = blackjax_nuts(7000, CHAINS)
@@ -151,7 +162,6 @@ def many_chains(chains):
     return sd.adapters.blackjax.sample(*blackjax_nuts(100, chains), warmup=100)[1]
 
 
-# Those that fork come before JAX starts its threads.
 CASES = {
     "pymc": pymc_case,
     "nutpie": nutpie_case,
