@@ -7,7 +7,7 @@ import numpy as np
 
 from streamdiag.model.draws import Array
 
-_FIRST_LAGS = 1 << 14
+_FIRST_SIZE = 1 << 15
 
 
 def autocovariance(series: Array, lags: int, pool_axis: int | None = None) -> Array:
@@ -34,17 +34,19 @@ def growing_autocovariance(centred: Array) -> Iterator[Array]:
     Each range of lags is summed over short stretches of the chains.
     """
     length = centred.shape[1]
-    covariance, known, width = np.empty(length), 0, _FIRST_LAGS
+    covariance, known = np.empty(length), 0
+    size, lags = _FIRST_SIZE, _FIRST_SIZE // 8  # of each FFT; the rest of it holds the stretch
     while known < length:
-        total = np.zeros(width + 1, np.complex128)
+        total, width = np.zeros(size // 2 + 1, np.complex128), size - lags
         for chain, start in itertools.product(centred, range(0, length - known, width)):
-            product = np.fft.rfft(chain[start : start + width], 2 * width)
+            product = np.fft.rfft(chain[start : start + width], size)
             np.conjugate(product, out=product)
-            product *= np.fft.rfft(chain[start + known : start + known + 2 * width], 2 * width)
+            product *= np.fft.rfft(chain[start + known : start + known + size], size)
             total += product
-        added = min(width, length - known)
+        added = min(lags, length - known)
         covariance[known : known + added] = np.fft.irfft(total)[:added] / centred.size
-        known, width = known + added, _fast_length(max(_FIRST_LAGS, centred.size // 32))
+        size = _fast_length(max(_FIRST_SIZE, centred.size // 16))
+        known, lags = known + added, size // 2
         yield covariance[:known]
 
 

@@ -99,11 +99,11 @@ class Diagnosis:
         dropped, is_clear = check.stats.burn_in()
         start = max(start, dropped * check.accumulator.width)
         # No burn-in may be able to drop a stay yet, or the choice of one may have missed it.
-        half, late = (max(start, quarters * check.count // 4) for quarters in (2, 3))
-        lost = lost_mode(check, half) if self._result else None
-        if not lost and len(settled := _settled(check, unmixed, late)):
-            lost = None if self._result else lost_mode(check, half, settled)
-            lost = lost or lost_mode(check, late, settled)
+        lost = None
+        for quarters, among in ((2, check.spec.watched if self._result else unmixed), (3, unmixed)):
+            first = max(start, quarters * check.count // 4)
+            if not lost and len(settled := _settled(check, among, first)):
+                lost = lost_mode(check, first, settled)
         if lost:
             unmixed = unmixed[~np.isin(check.spec.named(unmixed), lost.parameters)]
             unmixed = unmixed[:0] if check.density and [*unmixed] == [check.density[0]] else unmixed

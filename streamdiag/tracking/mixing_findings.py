@@ -161,6 +161,9 @@ class _Sample:
             if not 2 <= len(elements := np.array(self.variables[name])) <= _MOST_ELEMENTS:
                 continue
             values = self.draws.read(self.span, elements)
+            own = self.level[np.isin(self.columns, elements)].slow_share.max()
+            if _scores(values.sum(axis=0)[None])[0].slow_share[0] > own / 2:
+                continue  # no order changes the sum, so sorting would not mend it
             before, after = _scores(values)[0], _scores(np.sort(values, axis=0))[0]
             is_slow = before.slow_share > 4 * np.nanmax(after.slow_share, initial=0)
             halves = after.draws.reshape(len(elements), 2 * self.spec.chains, -1)
