@@ -288,7 +288,8 @@ def test_brms_stops_with_the_right_posterior_and_its_methods_work(brms, tmp_path
     verdict <- attr(fit, "verdict")
     confirm(as_draws_array(fit, variable = c("b_Intercept", "b_x")), coef(lm(y ~ x, rows)))
     stopifnot(verdict$status == "converged", niterations(fit) == verdict$draws - verdict$burn_in,
-              inherits(pp_check(fit, ndraws = 5), "ggplot"), control_params(fit)$adapt_delta == 0.9,
+              inherits(pp_check(fit, ndraws = 5), "ggplot"),
+              isTRUE(control_params(fit)$adapt_delta == 0.9),
               abs(loo(fit)$estimates["p_loo", 1] - 2) < 1.5,
               identical(sd_brm(formula, rows, file = "{tmp_path}/fit")$fit@sim, fit$fit@sim),
               "b_x" %in% sd_summary(fit)$parameters$variable)
@@ -307,7 +308,39 @@ def test_brms_keeps_to_iter_and_a_saved_fit_warns_again(brms, tmp_path):
     assert first.startswith(ONE_POINT) and second.startswith("out_of_budget: 150 draws")
     brms(f"stopifnot(niterations({call}) == 150)")
     assert brms.warnings == [second]
+    changed = call.replace("rows", "rows[-1, ], file_refit = 'on_change'")
+    brms(f"stopifnot(nobs({changed}) == 29, nobs({call}) == 29)")
     assert "Leave out algorithm" in brms.fails("sd_brm(formula, rows, algorithm = 'meanfield')")
+
+
+def test_brms_needs_no_cmdstanr_with_rstan_and_has_the_draws_of_a_plain_run():
+    with session("brms", BRMS) as r:
+        r("""
+        rows$group <- rep(1:5, 6)
+        priors <- prior(constant(1), sd) + prior(normal(0, 1), b)
+        formula <- bf(y | se(error) ~ x + (1 | group), center = FALSE)
+        fit <- sd_brm(formula, rows, prior = priors, backend = "rstan", seed = 1, chains = 2,
+                      control = list(max_treedepth = 11))
+        verdict <- attr(fit, "verdict")
+        design <- cbind(1, rows$x, outer(rows$group, 1:5, "=="))  # all have standard normal priors
+        truth <- solve(crossprod(design) + diag(7), crossprod(design, rows$y))
+        confirm(as_draws_array(fit, variable = "^[br]_", regex = TRUE), c(truth))
+        plain <- brm(fit = fit, seed = 1, chains = 2, warmup = 1000, iter = 1000 + verdict$draws,
+                     control = list(max_treedepth = 11), refresh = 0)
+        kept <- (verdict$burn_in + 1):verdict$draws
+        stopifnot(verdict$status == "converged", identical(variables(fit), variables(plain)),
+                  abs(as.array(fit) - as.array(plain)[kept, , ]) < 1e-3,
+                  identical(dim(ranef(fit)$group), dim(ranef(plain)$group)),
+                  inherits(pp_check(fit, ndraws = 5), "ggplot"), is.finite(loo(fit)$estimates),
+                  summary(fit)$total_ndraws == 2 * length(kept),
+                  isTRUE(control_params(fit)$max_treedepth == 11),
+                  sd_summary(fit)$judgement$status == "converged")
+        """)
+        r("stopifnot(ndraws(sd_brm(fit = fit, iter = 100, init = 0, chains = 2)) == 100)")
+        assert r.warnings[0].startswith("All 2 chains start at one point")
+        assert r.warnings[1].startswith("out_of_budget: 50 draws")
+        assert "cannot start" in r.fails("sd_brm(fit = fit, init = function() list(b = 1:9))")
+        assert r.samplers_loaded() == {"brms"}
 
 
 def test_ctrl_c_returns_the_brms_draws_so_far(brms):

@@ -27,6 +27,11 @@ new_token <- function() {
   paste(readBin(source, "raw", 16L), collapse = "")
 }
 
+private_folder <- function() {
+  dir.create(folder <- tempfile("streamdiag-"), mode = "0700")
+  folder
+}
+
 check_whole <- function(value, what, least, most = Inf) {
   fits <- is.numeric(value) && length(value) == 1L && is.finite(value) &&
     value == round(value) && value >= least && value <= most

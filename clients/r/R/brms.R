@@ -1,72 +1,112 @@
-# Fits a brms model to the verdict. brms does all its own work, but samples through sd_cmdstanr.
+# Fits a brms model to the verdict, with either of its backends.
 
 sd_brm <- function(formula, data, ..., chains = 4, iter = NULL, warmup = NULL, cores = NULL,
-                   fit = NA, file = NULL, backend = "cmdstanr", rule = sd_rule(), name = NULL,
+                   fit = NA, file = NULL, backend = NULL, rule = sd_rule(), name = NULL,
                    monitor = NULL, progress = interactive()) {
   need_package("brms", "sd_brm")
-  need_cmdstanr("sd_brm")
   options <- list(...)
-  check_brm_options(options, if (inherits(fit, "brmsfit")) fit$backend else backend)
+  is_new <- !inherits(fit, "brmsfit")
+  backend <- brm_backend(if (is_new) backend else fit$backend)
+  if (length(refused <- intersect(names(options), c("algorithm", "future", "empty")))) {
+    fail("input", "sd_brm runs all the chains at once, by MCMC. Leave out ", refused[1L], ".")
+  }
   check_whole(chains, "chains", 1)
   if (!is.null(iter)) check_whole(iter, "iter", 1)
   warmup <- warmup %||% if (is.null(iter)) 1000 else iter %/% 2
   check_whole(warmup, "warmup", 0, (iter %||% Inf) - 1)
-  capped_rule(rule)
+  thin <- options[["thin"]] %||% 1
+  check_whole(thin, "thin", 1)
+  rule <- capped_rule(rule, if (!is.null(iter)) ceiling((iter - warmup) / thin))
   check_flag(progress, "progress")
   name <- name %||% unique_name("brms")
-  refit <- options$file_refit %||% getOption("brms.file_refit", "never")
-  if (!is.null(file) && refit == "never" && file.exists(sub("([.]rds)?$", ".rds", file))) {
-    return(saved_fit(brms::brm(file = file, file_refit = "never"), progress))
-  }
-  new_locator(monitor) # with no monitor to be had, the compiling would be wasted
+  check_text(name, "name")
 
-  if (!inherits(fit, "brmsfit")) {
+  if (is_new) {
     fit <- brms::brm(formula, data, ..., backend = backend, algorithm = "sampling", empty = TRUE)
     attr(fit$data, "data_name") <- strtrim(deparse(substitute(data), nlines = 1L), 50L)
   }
-  model <- attr(fit$fit, "CmdStanModel") %||% compile_brm(fit)
-  sampled <- NULL
-  sample <- function(..., iter_sampling) {
-    sampled <<- sd_cmdstanr(model, ..., iter_sampling = if (!is.null(iter)) iter_sampling,
-                            rule = rule, name = name, monitor = monitor, progress = progress)
+  if (!is.null(file)) {
+    file <- brm_file(file)
+    if (!is.null(saved <- saved_fit(file, fit, options$file_refit, progress))) return(saved)
   }
-  fit$fit <- structure(list(), CmdStanModel = list(sample = sample)) # where brms keeps its model
-  fit <- withCallingHandlers(
-    brms::brm(formula, data, ..., fit = fit, chains = chains, iter = iter %||% (warmup + 1),
-              warmup = warmup, file = file, algorithm = "sampling", future = FALSE),
-    error = function(error) if (!is.null(sampled)) fail_with_draws(error, sampled$output_files())
-  )
-  if (is.null(sampled)) return(saved_fit(fit, progress))
-  attr(fit$fit, "CmdStanModel") <- model
-  fit <- structure(fit, verdict = attr(sampled, "verdict"), run = attr(sampled, "run"))
-  if (!is.null(file)) saveRDS(fit, fit$file, compress = options$file_compress %||% TRUE)
+  new_locator(monitor) # with no monitor to be had, the compiling would be wasted
+  options <- c(options[nzchar(names(options))], chains = chains, warmup = warmup)
+  sample <- if (backend == "rstan") brm_by_rstan else brm_by_cmdstanr
+  fit <- sample(fit, options, rule, name, monitor, progress)
+  fit$file <- file
+  if (!is.null(file)) saveRDS(fit, file, compress = options$file_compress %||% TRUE)
   fit
 }
 
-check_brm_options <- function(options, backend) {
-  if (!identical(backend, "cmdstanr")) {
-    fail("input", "The backend is ", shown(backend), ", but sd_brm follows CmdStan's files. Use ",
-         'backend = "cmdstanr".')
+brm_backend <- function(given) {
+  has_cmdstan <- function() {
+    requireNamespace("cmdstanr", quietly = TRUE) &&
+      !is.null(cmdstanr::cmdstan_version(error_on_NA = FALSE))
   }
-  if (length(refused <- intersect(names(options), c("algorithm", "future", "empty")))) {
-    fail("input", "sd_brm runs all the chains at once, by MCMC. Leave out ", refused[1L], ".")
+  backend <- given %||% getOption("brms.backend") %||% if (has_cmdstan()) "cmdstanr" else "rstan"
+  if (!isTRUE(backend %in% c("cmdstanr", "rstan"))) {
+    fail("input", "backend is ", shown(backend), '. Give "cmdstanr" or "rstan".')
   }
+  if (backend == "cmdstanr") need_cmdstanr('sd_brm(backend = "cmdstanr")')
+  backend
 }
 
-compile_brm <- function(fit) {
+# Checked before the sampling, whose result could not otherwise be saved.
+brm_file <- function(file) {
+  check_text(file, "file")
+  if (file.access(dirname(file), 2L) != 0L) {
+    fail("input", "Cannot write to the folder of ", file, ". Make it, or give another file.")
+  }
+  if (endsWith(tolower(file), ".rds")) file else paste0(file, ".rds")
+}
+
+# The fit in `file` if brm() would return it, or NULL. One that was saved after Ctrl-C, say, must
+# not pass for a good one.
+saved_fit <- function(file, wanted, refit, progress) {
+  refit <- refit %||% getOption("brms.file_refit", "never")
+  if (refit == "always" || !file.exists(file)) return(NULL)
+  saved <- brms::brm(file = file, file_refit = "never")
+  is_outdated <- refit == "on_change" && brms::brmsfit_needs_refit(
+    saved, brms::standata(wanted), brms::stancode(wanted), wanted$data, silent = TRUE
+  )
+  if (is_outdated) return(NULL)
+  if (is.null(attr(saved, "verdict"))) {
+    warning("The fit in ", file, ' has no verdict. Give file_refit = "always" to sample again.',
+            call. = FALSE)
+  }
+  report_verdict(attr(saved, "verdict"), progress)
+  saved
+}
+
+# brm() of an existing fit. `settings` take the place of the user's `options`.
+brm_again <- function(fit, options, ...) {
+  settings <- list(..., future = FALSE)
+  options[names(settings)] <- settings
+  do.call(function(...) brms::brm(fit = fit, ...), options)
+}
+
+# brms does all its own work, but is given a model whose `$sample()` is sd_cmdstanr.
+brm_by_cmdstanr <- function(fit, options, rule, name, monitor, progress) {
+  model <- attr(fit$fit, "CmdStanModel") %||% compile_by_cmdstanr(fit)
+  sampled <- NULL
+  sample <- function(..., iter_sampling) {
+    sampled <<- sd_cmdstanr(model, ..., rule = rule, name = name, monitor = monitor,
+                            progress = progress)
+  }
+  fit$fit <- structure(list(), CmdStanModel = list(sample = sample))
+  fit <- withCallingHandlers(
+    brm_again(fit, options, iter = options$warmup + 1, algorithm = "sampling",
+              threads = fit$threads, opencl = fit$opencl),
+    error = function(error) if (!is.null(sampled)) fail_with_draws(error, sampled$output_files())
+  )
+  attr(fit$fit, "CmdStanModel") <- model
+  structure(fit, verdict = attr(sampled, "verdict"), run = attr(sampled, "run"))
+}
+
+compile_by_cmdstanr <- function(fit) {
   arguments <- as.list(fit$stan_args$stan_model_args)
   arguments$stan_file <- cmdstanr::write_stan_file(brms::stancode(fit))
   if (!is.null(fit$threads$threads)) arguments$cpp_options$stan_threads <- TRUE
   if (!is.null(fit$opencl$ids)) arguments$cpp_options$stan_opencl <- TRUE
   do.call(cmdstanr::cmdstan_model, arguments)
-}
-
-# A fit that was saved after Ctrl-C, say, must not pass for a good one when it is read again.
-saved_fit <- function(fit, progress) {
-  if (is.null(attr(fit, "verdict"))) {
-    warning("The fit in ", fit$file, ' has no verdict. Give file_refit = "always" to sample again.',
-            call. = FALSE)
-  }
-  report_verdict(attr(fit, "verdict"), progress)
-  fit
 }

@@ -5,7 +5,6 @@
 # chain's command, which is then run under `streamdiag watch`. The second call reads the cut files,
 # and so returns a fit with all its methods.
 
-MOST_ITERATIONS <- 2^30 # CmdStan counts them, warm-up included, in an int
 FORMER_NAMES <- c("cores", "num_cores", "num_chains", "num_samples") # these would override ours
 
 sd_cmdstanr <- function(model, data = NULL, ..., rule = sd_rule(), name = NULL, monitor = NULL,
@@ -27,12 +26,10 @@ sd_cmdstanr <- function(model, data = NULL, ..., rule = sd_rule(), name = NULL, 
   options$iter_sampling <- min(thin * (rule$max_draws %||% Inf), MOST_ITERATIONS)
   locator <- new_locator(monitor)
 
-  folder <- tempfile("streamdiag-")
-  dir.create(folder, mode = "0700")
+  folder <- private_folder()
   on.exit(unlink(folder, recursive = TRUE, expand = FALSE))
   plan <- plan_chains(model, options, folder)
-  warn_if_one_start(stan_starts(model, plan$init, options$chains),
-                    "Give an init that differs between chains.")
+  warn_if_one_start(stan_starts(model, plan$init, options$chains), STAN_INIT_REMEDY)
   began <- now()
   result <- watch_stan(plan$commands, plan$files, folder, rule, name, locator, progress)
   options[c("data", "seed", "init")] <- list(plan$data, plan$seed, plan$init)
@@ -44,8 +41,6 @@ sd_cmdstanr <- function(model, data = NULL, ..., rule = sd_rule(), name = NULL, 
 }
 
 need_cmdstanr <- function(driver) need_package("cmdstanr", driver, "https://mc-stan.org/cmdstanr")
-
-unique_name <- function(stem) paste0(strtrim(stem, 40L), "-", substr(new_token(), 1L, 8L))
 
 sample_options <- function(model, options) {
   if (!all(nzchar(names(options)))) {

@@ -2,6 +2,10 @@
 
 WATCH_SECONDS <- 0.1 # between looks at it
 VERDICT_CODES <- c(0L, 3:7) # its exit codes that stand for a verdict
+MOST_ITERATIONS <- 2^30 # Stan counts them, warm-up included, in an int
+STAN_INIT_REMEDY <- "Give an init that differs between chains."
+
+unique_name <- function(stem) paste0(strtrim(stem, 40L), "-", substr(new_token(), 1L, 8L))
 
 # `commands` has each chain's program and arguments, and `files` the CSV file that each one writes.
 # Their output goes to `folder`. Returns the run's id, its verdict if any, and the cut files.

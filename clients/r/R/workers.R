@@ -7,8 +7,7 @@ POLL_SECONDS <- 0.002
 
 # Worker k answers each request with `answer(k, request)`.
 start_workers <- function(count, answer) {
-  workers <- list2env(list(folder = tempfile("streamdiag-"), jobs = list()), parent = emptyenv())
-  dir.create(workers$folder, mode = "0700")
+  workers <- list2env(list(folder = private_folder(), jobs = list()), parent = emptyenv())
   parent <- Sys.getpid()
   work <- function(k) {
     repeat {

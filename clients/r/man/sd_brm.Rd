@@ -2,12 +2,11 @@
 \alias{sd_brm}
 \title{Fit a brms model until it has converged}
 \description{
-Takes the place of \code{brms::brm}, and samples as \code{\link{sd_cmdstanr}} does. It needs
-\pkg{cmdstanr} and CmdStan.
+Takes the place of \code{brms::brm}, and samples as \code{\link{sd_cmdstanr}} does.
 }
 \usage{
 sd_brm(formula, data, ..., chains = 4, iter = NULL, warmup = NULL, cores = NULL,
-       fit = NA, file = NULL, backend = "cmdstanr", rule = sd_rule(),
+       fit = NA, file = NULL, backend = NULL, rule = sd_rule(),
        name = NULL, monitor = NULL, progress = interactive())
 }
 \arguments{
@@ -18,7 +17,9 @@ sd_brm(formula, data, ..., chains = 4, iter = NULL, warmup = NULL, cores = NULL,
 \item{warmup}{By default half of \code{iter}, or 1,000 without it.}
 \item{cores}{Has no effect, since all the chains run at once.}
 \item{file}{As for \code{brm}. A saved fit that had not converged warns again when it is read.}
-\item{backend}{Only \code{"cmdstanr"} is possible.}
+\item{backend}{\code{"cmdstanr"} or \code{"rstan"}. The default is the option \code{brms.backend}, or
+  else \pkg{cmdstanr} if it and CmdStan are installed. RStan's draws pass through its CSV files,
+  which have six significant digits, and it takes at most a million draws unless given a cap.}
 \item{rule, name, monitor, progress}{As for \code{\link{sd_cmdstanr}}.}
 }
 \details{
