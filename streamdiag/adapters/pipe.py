@@ -22,14 +22,13 @@ from streamdiag.client.run import Run
 from streamdiag.formats.files import WRITTEN_WHOLE, Parser, check_format
 from streamdiag.formats.options import ReadOptions
 from streamdiag.formats.reader import Block, Label, Reader
-from streamdiag.model.errors import InputError
+from streamdiag.model.errors import AbandonedError, InputError
 from streamdiag.model.names import checked_names, split_names
 from streamdiag.model.rule import Rule
 from streamdiag.model.spec import RunSpec
 from streamdiag.model.status import RunStatus
 from streamdiag.model.text import listing, plural, printable
 from streamdiag.model.verdict import Verdict
-from streamdiag.wire import messages as m
 
 SIBLING_SECONDS = 3.0  # pipes that are launched together reach the monitor within this
 
@@ -73,7 +72,7 @@ def join(observer: Observer, options: PipeOptions, reader: Reader, walkers: int)
 def _started(observer: Observer, spec: RunSpec, *seed: str) -> str:
     """Requests with the same key start one run between them."""
     key = hashlib.sha256(repr((spec.name, *seed)).encode()).hexdigest()
-    return observer.ask(m.Start(key=key, spec=spec), m.Opened).run
+    return observer.start(spec, key).run
 
 
 def _shared(observer: Observer, spec: RunSpec, chain: int) -> str:
@@ -331,8 +330,11 @@ def _verdict(observer: Observer, piped: PipedChains, sequential: bool) -> Verdic
         idle = any(chain.phase in ("waiting", "silent") for chain in status.chains)
         if idle and time.monotonic() > deadline:
             return None
-        with contextlib.suppress(TimeoutError):
-            return piped.run.wait(timeout=1)
+        try:
+            with contextlib.suppress(TimeoutError):
+                return piped.run.wait(timeout=1)
+        except AbandonedError:
+            return None
     return status.verdict
 
 

@@ -40,7 +40,7 @@ class Stay(NamedTuple):
     chain: int
     windows: Indices
     stretches: float  # how many independent draws it is worth
-    is_beyond: bool  # whether it lies past the kept draws, and not only in their far tail
+    beyond: float  # the share of it that lies past the kept draws, and not only in their far tail
 
 
 def level_stays(windows: Array, before: int, kept: Array) -> Iterator[Stay]:
@@ -56,13 +56,13 @@ def level_stays(windows: Array, before: int, kept: Array) -> Iterator[Stay]:
             candidates = np.sort(distances[chain, :before][is_far[chain]])
             for level, stay in _levels(distances[chain], before, candidates):
                 values = early[chain, stay].ravel()
-                is_beyond = bool((values > later[-1]).mean() >= 0.3)
+                beyond = float((values > later[-1]).mean())
                 values = values[values - centre > level / 2]  # without the ways there and back
                 steps, variance = (np.diff(values) ** 2).mean(), values.var()
                 stretches = float(independent_stretches(steps, variance, len(values)))
                 # A pause in a random walk is wider than the kept draws, and does not mix.
                 if stretches >= _FEWEST_STRETCHES or (variance <= 2 * sd**2 and not must_mix):
-                    yield Stay(chain, stay, stretches, is_beyond)
+                    yield Stay(chain, stay, stretches, beyond)
 
 
 def _ends(early: Array, ordered: Array) -> Iterator[tuple[Array, Array, bool]]:

@@ -22,7 +22,7 @@ _MOST_COLUMNS = 64
 _EARLY_DRAWS = 8192
 _KEPT_DRAWS = 4096
 _SAMPLE_VALUES = 1 << 22
-_LONG_STAY, _FEWEST_KEPT = 10, 30  # autocorrelation times
+_LONG_STAY, _FEWEST_KEPT, _AMPLE_KEPT = 10, 30, 200  # autocorrelation times
 
 
 class _Evidence(NamedTuple):
@@ -93,7 +93,9 @@ def _stays(draws: DrawsSoFar, burn_in: int, among: Indices) -> Iterator[_Evidenc
         if kept.size < _FEWEST_KEPT * time:  # draws that have not mixed may yet go anywhere
             continue
         long = _LONG_STAY * time * later.step / (WINDOW * span.step)
-        for stay in (stay for stay in stays if stay.is_beyond or len(stay.windows) >= long):
+        # Few independent draws reach less far, so an ordinary visit to a tail may pass them.
+        beyond = 0.3 if kept.size >= _AMPLE_KEPT * time else 0.95
+        for stay in (stay for stay in stays if stay.beyond >= beyond or len(stay.windows) >= long):
             chain, gap = stay.chain, None
             if density is not None and kept_density is not None:
                 own = density[chain].reshape(-1, WINDOW)[stay.windows]
