@@ -25,11 +25,16 @@ import streamdiag as sd
 cmdstanpy = need_module("cmdstanpy")
 az = need_module("arviz")
 sample = sd.adapters.cmdstan.sample
-load = cmdstanpy.from_output_files if at_least("cmdstanpy", 2) else cmdstanpy.from_csv
 METRIC = "inv_metric" if at_least("cmdstanpy", 1, 3) else "metric"
 # Before this, cmdstanpy cannot read `save_warmup = true` or `false`, even in its own runs.
 READS_WARMUP_SETTING = at_least("cmdstanpy", 1, 2, 4)
 DATA = {"N": 3}
+
+
+def load(folder):
+    if at_least("cmdstanpy", 2):
+        return cmdstanpy.from_output_files(folder)
+    return cmdstanpy.from_csv(sorted(map(str, folder.glob("*.csv"))))  # it does not sort them
 
 
 @pytest.fixture
