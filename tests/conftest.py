@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from support import stop_monitor
 
@@ -20,3 +22,8 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("STREAMDIAG_HOME", str(folder))
     yield folder
     stop_monitor(folder)
+
+
+def pytest_configure():
+    # A shell ignores Ctrl-C in its background jobs, and the tests that send it would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
