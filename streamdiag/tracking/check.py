@@ -35,6 +35,7 @@ TREND_LEVELS = {"trend": 0.016, "slow": 0.011}  # each is shared between the par
 _SLACK = 2.0  # estimates within this factor of their targets earn an exact check
 _EXPLAINED_VALUES = 1 << 21  # the most that are ranked only to explain a failure
 _SLAB_VALUES = 1 << 23  # read at once; wide enough to use the pages it touches
+_PAIRED_VALUES = 3 << 21  # a longer column is ranked alone, which leaves a core idle
 _LARGEST_DRAW_SHARE = 0.05  # of the sum of squares
 _FEWEST_TAIL_DRAWS, _TAIL_DRAWS = 1000, 16_384  # over all chains
 _LABELS = {
@@ -334,7 +335,7 @@ class RuleCheck(DrawsSoFar):
     def _slabs(self, worst_first: Indices, each: int, at_least: int) -> Iterator[Indices]:
         """Ever more of the worst columns; then the rest in stored order, which reads faster."""
         order = worst_first[np.argsort(worst_first != self.last_failure, kind="stable")]
-        widest = max(1, _SLAB_VALUES // each)
+        widest = max(2 if each <= _PAIRED_VALUES else 1, _SLAB_VALUES // each)
         for part in np.split(order, [max(cut, at_least) for cut in (1, 5, 17, 33)]):
             part = np.sort(part)
             yield from (part[first : first + widest] for first in range(0, len(part), widest))
