@@ -38,6 +38,7 @@ _SMALL_VALUES, _SMALL_THREADS = 1 << 20, 2
 _LONG_QUEUE, _LONGEST_YIELD = 8, 0.25  # jobs, and seconds
 _REFRESH_SECONDS = 0.5  # the least time between two refreshes of the running figures
 _REFRESH_DUTY = 20  # running figures take at most one part in this of the time
+_NARROW_DUTY, _NARROW_SECONDS = 60, 3.0  # the same, and the longest pause, for few parameters
 _MOST_SECONDS_A_SERIES = 1e-5
 _TABLES = ("figures", "chain-figures")
 _WORTH_RESUMING = 0.02  # seconds that a job took
@@ -202,8 +203,10 @@ class TrackingJob(NamedTuple):
             figures = self._figures(tracker, burn_in=None)
             # Loading or compiling kernels can take seconds, and says nothing of later costs.
             most = _MOST_SECONDS_A_SERIES * self.spec.chains * len(self.spec.names)
-            cost = min(time.monotonic() - began, most)
-            refresh_at = time.monotonic() + max(_REFRESH_SECONDS, _REFRESH_DUTY * cost)
+            cost = time.monotonic() - began
+            # Explaining a run that has not mixed takes tens of milliseconds, however narrow it is.
+            pause = max(_REFRESH_DUTY * min(cost, most), min(_NARROW_DUTY * cost, _NARROW_SECONDS))
+            refresh_at = time.monotonic() + max(_REFRESH_SECONDS, pause)
         return TrackingResult(tracker, figures, refresh_at, events, not more, verdict, state)
 
     def final_figures(self, verdict: Verdict) -> RunFigures:
