@@ -8,6 +8,7 @@ from streamdiag.model.text import listing
 
 Status = Literal["converged", "suspect", "out_of_budget", "failed", "stopped", "ended"]
 
+PASSED = ("converged", "suspect")
 MOST_BLOCKERS = 32  # for each condition
 _DEATHS = ("chain_failed", "silent")
 _TREND_TESTS = ("trend", "slow")
@@ -32,6 +33,11 @@ class Blocker(Record):
     value: Figure = None
     target: Figure = None
 
+    @property
+    def is_max_divergences(self) -> bool:
+        """Whether this is the rule's limit on divergences, which no finding states."""
+        return self.condition == "divergences" and bool(self.target)
+
     def __str__(self) -> str:
         return self.message
 
@@ -39,11 +45,7 @@ class Blocker(Record):
 def unexplained(blockers: list[Blocker], findings: list[Finding]) -> list[Blocker]:
     """The blockers to show under the findings: those that no finding has stated already."""
     stated = {"ebfmi" if finding.kind == "low_energy" else finding.kind for finding in findings}
-    return [
-        b
-        for b in blockers
-        if b.condition not in stated or (b.condition == "divergences" and b.target)
-    ]
+    return [b for b in blockers if b.condition not in stated or b.is_max_divergences]
 
 
 class Verdict(Record):
@@ -66,7 +68,7 @@ class Verdict(Record):
     @property
     def passed(self) -> bool:
         """Whether the rule passed, so that the status is "converged" or "suspect"."""
-        return self.status in ("converged", "suspect")
+        return self.status in PASSED
 
     @property
     def headline(self) -> str:

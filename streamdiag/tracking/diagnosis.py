@@ -50,7 +50,7 @@ class Diagnosis:
         spec, accumulator = check.spec, check.accumulator
         if not result and check.count < min(EARLIEST, spec.rule.min_draws):
             return [*faults.findings(spec, faults.non_finite(accumulator, spec, 0))]
-        start = result.burn_in if result else self._chosen_burn_in()
+        start = result.burn_in if result else self._live_burn_in()
         blockers = faults.chain_faults(accumulator, spec) + faults.non_finite(
             accumulator, spec, start
         )
@@ -76,12 +76,12 @@ class Diagnosis:
         mixing = [f for f in mixing if f.kind != "lost_mode" or neck.isdisjoint(f.parameters)]
         return [*broken, *mixing, diverging, energy, depth, lagging]
 
-    def _chosen_burn_in(self) -> int:
+    def _live_burn_in(self) -> int:
         """Choosing takes a pass over all blocks, which the rule makes from `min_draws` on."""
         check = self._check
         if check.count < check.spec.rule.min_draws and not check.stats.knows_burn_in:
             return 0
-        return check.stats.burn_in()[0] * check.accumulator.width
+        return check.chosen_burn_in
 
     def _of_sampler(self, start: int) -> list[Finding | None]:
         check = self._check
@@ -96,8 +96,7 @@ class Diagnosis:
         unmixed = unmixed_columns(check, [each.columns[each.misses()] for each in measures])
         if not (len(unmixed) or self._result):
             return [lost_mode(check, start)]
-        dropped, is_clear = check.stats.burn_in()
-        start = max(start, dropped * check.accumulator.width)
+        start, is_clear = max(start, check.chosen_burn_in), check.stats.burn_in()[1]
         # No burn-in may be able to drop a stay yet, or the choice of one may have missed it.
         lost = None
         for quarters, among in ((2, check.spec.watched if self._result else unmixed), (3, unmixed)):

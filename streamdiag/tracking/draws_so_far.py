@@ -32,6 +32,11 @@ class DrawsSoFar:
         """The column that stands for the log density, and the factor that turns it into one."""
         return log_density(self.spec.names)
 
+    @property
+    def chosen_burn_in(self) -> int:
+        """The draws that the rule would drop."""
+        return self.stats.burn_in()[0] * self.accumulator.width
+
     def first_block(self, start: int) -> int:
         """The first block that holds no draw before `start`, or else the last."""
         return min(-(-start // self.accumulator.width), self.accumulator.block_count - 1)

@@ -265,9 +265,7 @@ class Tracker:
         check = self.check
         if not (self._may_give_up and check.count >= USUAL_LENGTH and check.divergent().size):
             return False
-        start = sampler_findings.counted_from(
-            check, check.stats.burn_in()[0] * check.accumulator.width
-        )
+        start = sampler_findings.counted_from(check, check.chosen_burn_in)
         draws = self.spec.chains * (check.count - start)
         return bool(check.divergent(start).shape[1] > _MOST_DIVERGENT * draws)
 

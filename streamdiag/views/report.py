@@ -107,8 +107,7 @@ def _blockers(result: Summary) -> list[Blocker]:
     outside = [
         blocker
         for blocker in (verdict.blockers if verdict else ())
-        if blocker.condition in OUTSIDE_THE_DRAWS
-        or (blocker.condition == "divergences" and blocker.target)
+        if blocker.condition in OUTSIDE_THE_DRAWS or blocker.is_max_divergences
     ]
     return outside + unexplained(result.judgement.blockers, findings(result))
 

@@ -39,12 +39,11 @@ from streamdiag.model.text import (
     size,
     target,
 )
-from streamdiag.model.verdict import Blocker, unexplained
+from streamdiag.model.verdict import PASSED, Blocker, unexplained
 from streamdiag.views.palette import BAD, QUIET, STATES, WARN
 
 _RUNNING = ("waiting", "warmup", "sampling")
 UNFINISHED = (*_RUNNING, "idle", "abandoned")
-PASSED = ("converged", "suspect")
 _MOST_CHAINS = 16
 _MOST_BLOCKERS = 6
 _MOST_CAUSES = 5

@@ -24,9 +24,10 @@ from streamdiag.model.status import (
     RunStatus,
 )
 from streamdiag.model.text import duration, plural, printable, short_count, size
+from streamdiag.model.verdict import PASSED
 from streamdiag.views import status as shared
 from streamdiag.views.palette import ACCENT, BAD, GOOD, QUIET, STATES, WARN
-from streamdiag.views.status import PASSED, UNFINISHED, Cells, line
+from streamdiag.views.status import UNFINISHED, Cells, line
 from streamdiag.views.top import charts
 from streamdiag.views.top.panels import Drawing, Lines, ListPanel, Panel, hanging, table, wrapped
 from streamdiag.views.top.parameters import ParameterList
