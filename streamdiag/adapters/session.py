@@ -79,7 +79,8 @@ class Session(contextlib.ExitStack):
     def cap_for(self, chains: int, columns: int, default: int = DEFAULT_CAP) -> int:
         """The most draws a chain. Unless it is given, a wide model gets fewer, to fit in memory."""
         rule = self._rule
-        least = max(2 * rule.min_draws, math.ceil(10 * rule.ess / chains))
+        ess = max(rule.by_pattern("ess").values())
+        least = max(2 * rule.min_draws, math.ceil(10 * ess / chains))
         return rule.max_draws or max(least, min(default, _DEFAULT_VALUES // (chains * columns)))
 
     def reserve(self, chains: int, columns: int) -> int:

@@ -66,9 +66,8 @@ def estimates(summary: Diagnostics, shown: Indices, title: str) -> Grid:
         return Column(heading, list(map(estimate, figures[key].tolist(), scales)))
 
     def ess(heading: str, key: str) -> Column:
-        return _column(
-            heading, figures[key], ".0f", judged & (figures[key] < summary.spec.least_ess)
-        )
+        least = summary.spec.least_ess[summary.spec.parameters[shown]]
+        return _column(heading, figures[key], ".0f", judged & (figures[key] < least))
 
     headings = {"mean": "mean", "sd": "sd", "q2.5": "2.5%", "q50": "50%", "q97.5": "97.5%"}
     diagnostics = [

@@ -46,7 +46,7 @@ class Diagnostics(KeptDraws):
         self.chains, self.draws, _ = self._values.shape  # `draws` counts those kept
         self._columns = self.spec.parameters
         self.names = tuple(self.spec.named(self._columns))
-        self._all_exact = diagnose(self._values, self.spec.groups)
+        self._all_exact = diagnose(self._values, self.spec.groups, self.rule.quantiles)
         self._exact = {key: figure[self._columns] for key, figure in self._all_exact.items()}
 
     def keys(self) -> list[str]:
@@ -94,7 +94,8 @@ class Diagnostics(KeptDraws):
     def worst_first(self) -> Indices:
         """Places in `names`, from the one that is furthest from the thresholds."""
         ess = np.fmin(self["ess_bulk"], self["ess_either_tail"])
-        need = np.nan_to_num(length_factor(ess, self["rhat"], self.spec), nan=np.inf)
+        factors = length_factor(self._exact | {"ess": ess}, self.spec, self._columns)
+        need = np.nan_to_num(factors, nan=np.inf)
         idle = [self.undefined.get(name) in ("fixed", "NaN in every draw") for name in self.names]
         return np.argsort(-np.where(self.judged & ~np.array(idle), need, -np.inf), kind="stable")
 

@@ -16,8 +16,9 @@ from streamdiag.model.spec import INTERFACE, DrawSpec
 from streamdiag.model.text import diagnostic, listing, plural, printable, target
 from streamdiag.model.verdict import Blocker, unexplained
 from streamdiag.tracking import faults
-from streamdiag.tracking.check import CheckResult, Measure, RuleCheck, missed
+from streamdiag.tracking.check import CheckResult, RuleCheck
 from streamdiag.tracking.diagnosis import Diagnosis
+from streamdiag.tracking.measures import Measure, missed
 from streamdiag.tracking.refutation import refutation
 from streamdiag.tracking.running_stats import ArraySource, accumulated
 

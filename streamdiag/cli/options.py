@@ -10,7 +10,8 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from streamdiag.model.errors import InputError
-from streamdiag.model.rule import Rule, as_seconds
+from streamdiag.model.names import split_names
+from streamdiag.model.rule import PER_PATTERN, Rule, as_seconds
 from streamdiag.model.verdict import Verdict
 
 # 1 is any error, and 2 a wrong command line.
@@ -31,16 +32,26 @@ MonitorOption = Annotated[
 ]
 RunArgument = Annotated[str, typer.Argument(help="A run's name (the newest of that name) or id.")]
 
-_FLAG_TYPES: dict[str, Any] = {"only": list[str], "ignore": list[str], "max_time": str}
+_LISTS = ("only", "ignore", "quantiles", *PER_PATTERN)
+_FLAG_TYPES: dict[str, Any] = dict.fromkeys(_LISTS, list[str]) | {"max_time": str}
+_METAVARS = dict.fromkeys(PER_PATTERN, "[PATTERN=]VALUE") | {"quantiles": "P,P"}
 
 
 def with_rule(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's `rule` parameter with a flag for each setting of `Rule`."""
+    """Replace a command's `rule` or `settings` parameter with a flag for each setting of `Rule`.
+
+    `settings` gets only those that were given.
+    """
+    parameters = inspect.signature(command).parameters
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
-        settings = {name: given.pop(name) for name in Rule.model_fields}
-        command(rule=Rule(**{k: x for k, x in settings.items() if x is not None}), **given)
+        flags = {name: given.pop(name) for name in Rule.model_fields}
+        settings = {name: _setting(name, x) for name, x in flags.items() if x is not None}
+        if "rule" in parameters:
+            command(rule=Rule(**settings), **given)
+        else:
+            command(settings=settings, **given)
 
     flags = [
         inspect.Parameter(
@@ -51,6 +62,7 @@ def with_rule(command: Callable[..., None]) -> Callable[..., None]:
                 (_FLAG_TYPES.get(name) or field.annotation or str) | None,
                 typer.Option(
                     help=field.description,
+                    metavar=_METAVARS.get(name),
                     rich_help_panel="Stop rule",
                     show_default=str(field.default) if field.default else False,
                 ),
@@ -58,11 +70,32 @@ def with_rule(command: Callable[..., None]) -> Callable[..., None]:
         )
         for name, field in Rule.model_fields.items()
     ]
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "rule"]
-    parameters = [*own, *flags]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    taken = [p for p in parameters.values() if p.name not in ("rule", "settings")] + flags
+    wrapper.__signature__ = inspect.Signature(taken)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in taken}
     return wrapper
+
+
+def _setting(name: str, given: Any) -> Any:
+    """As `Rule` takes it. In `--ess 1000 --ess tau=4000`, the bare value is for all the rest."""
+    if name == "quantiles":
+        return [share for text in given for share in text.replace(",", " ").split()]
+    if name not in PER_PATTERN:
+        return given
+    parts = [part for text in given for part in (split_names(text) if "=" in text else [text])]
+    named: dict[str, str] = {}
+    rest = None
+    for pattern, _, value in (part.rpartition("=") for part in parts):
+        if pattern:
+            named[pattern.strip()] = value
+        elif len(parts) > len(given):
+            raise InputError(
+                f"--{name} has {value!r:.80} in a list. Give each pattern its own value, as in "
+                f"--{name} mu=0.1,tau=0.2, and a value for the rest in a flag of its own."
+            )
+        else:
+            rest = value
+    return rest if not named else named if rest is None else named | {"*": rest}
 
 
 def seconds_in(flag: str, given: str) -> float:

@@ -38,7 +38,7 @@ class RunRef:
     locator: Locator
     id: str
     names: tuple[str, ...]
-    min_draws: int
+    earliest_stop: int
     stop: bool = False
     limit: float = math.inf
     deadline: float = math.inf  # by the wall clock, which means the same in another process
@@ -234,7 +234,7 @@ class ChainBuffer:
 
     def _next_decisive(self, count: int) -> int:
         """The next length that could bring a verdict, and so is sent without delay."""
-        checkpoint = next_checkpoint(max(count, self.run.min_draws - 1))
+        checkpoint = next_checkpoint(max(count, self.run.earliest_stop - 1))
         return int(min(checkpoint, self.run.limit)) if count < self.run.limit else checkpoint
 
     def recheck(self) -> None:

@@ -94,7 +94,7 @@ class Run:
         self._made_from = observer, opened, spec
         self._started_in = os.getpid() if started_here else None
         self._shape = spec.chains, len(spec.names)
-        self._ref = RunRef(observer.locator, self.id, spec.names, spec.rule.min_draws, keep=keep)
+        self._ref = RunRef(observer.locator, self.id, spec.names, spec.earliest_stop, keep=keep)
         self._ref.obey(opened.orders)
         self._in_step = Chain(self._ref, range(self.chains))  # for `push` and `extend`
         self._handles = {range(self.chains): self._in_step}

@@ -88,6 +88,21 @@ def folded(names: Sequence[str]) -> str:
     return joined_by_and(parts)
 
 
+def varied_first(names: Sequence[str], missing: int) -> list[int]:
+    """An order for names that come worst first, of which the first `missing` miss the rule.
+
+    Each variable's worst element comes before any variable's second, so that one long array hides
+    no other. Those that miss stay ahead of those that do not.
+    """
+    seen: Counter[tuple[bool, str]] = Counter()
+    turns = []
+    for place, name in enumerate(names):
+        variable = place >= missing, name.partition("[")[0]
+        turns.append((variable[0], seen[variable]))
+        seen[variable] += 1
+    return sorted(range(len(names)), key=turns.__getitem__)
+
+
 def _ranges(indices: list[str]) -> str:
     """As `1..8` or `1..2,1..3`, if the indices are whole numbers that fill such a range."""
     if not all(re.fullmatch(r"[0-9]+(, ?[0-9]+)*", index) for index in indices):

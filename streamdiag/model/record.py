@@ -26,10 +26,10 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-def past_limit(error: ValidationError) -> str | None:
+def past_limit(error: ValidationError, place: str = "") -> str | None:
     """If the first problem is that something is too large, a sentence that says so."""
     problem = error.errors(include_url=False)[0]
-    place = next((part for part in reversed(problem["loc"]) if isinstance(part, str)), "It")
+    place = place or next((p for p in reversed(problem["loc"]) if isinstance(p, str)), "It")
     given, bounds = problem["input"], problem.get("ctx", {})
     if problem["type"] == "less_than_equal":
         return f"{place} is {given!s:.30}, and the limit is {bounds['le']:,}. Give a lower number."

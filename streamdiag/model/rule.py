@@ -2,16 +2,31 @@
 
 import math
 import re
+from collections.abc import Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Annotated, Any
+from numbers import Real
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    model_validator,
+)
 
 from streamdiag.model.errors import InputError
+from streamdiag.model.names import matcher
 from streamdiag.model.record import LONGEST_NAME, MOST_PATTERNS, Record, past_limit
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400}
 _DRAWS_IN_A_TIME = 100_000
+_MOST_QUANTILES = 20
+USUAL_ESS = 400.0
+PER_PATTERN = ("ess", "mcse", "within")  # the settings that take a value for each pattern
 
 
 def as_seconds(value: object) -> object:
@@ -26,35 +41,71 @@ def _as_patterns(value: object) -> object:
     return (value,) if isinstance(value, str) else () if value is None else value
 
 
+def _as_shares(value: object) -> object:
+    return (value,) if isinstance(value, Real) else () if value is None else value
+
+
+_Pattern = Annotated[str, Field(max_length=LONGEST_NAME)]
+_Positive = Annotated[float, Field(gt=0)]
+_Share = Annotated[float, Field(gt=0, lt=1)]
+_ONE_OR_EACH = Discriminator(lambda given: "each" if isinstance(given, Mapping) else "one")
+_SOME = Field(min_length=1, max_length=MOST_PATTERNS)
+
 Patterns = Annotated[
-    tuple[Annotated[str, Field(max_length=LONGEST_NAME)], ...],
-    Field(max_length=MOST_PATTERNS),
-    BeforeValidator(_as_patterns),
+    tuple[_Pattern, ...], Field(max_length=MOST_PATTERNS), BeforeValidator(_as_patterns)
+]
+Positives = Annotated[
+    Annotated[_Positive, Tag("one")] | Annotated[dict[_Pattern, _Positive], _SOME, Tag("each")],
+    _ONE_OR_EACH,
+]
+Shares = Annotated[
+    Annotated[_Share, Tag("one")] | Annotated[dict[_Pattern, _Share], _SOME, Tag("each")],
+    _ONE_OR_EACH,
+]
+Quantiles = Annotated[
+    tuple[_Share, ...],
+    Field(max_length=_MOST_QUANTILES),
+    BeforeValidator(_as_shares),
+    AfterValidator(lambda shares: tuple(sorted(set(shares)))),
 ]
 
 
 class Rule(Record):
     """When a run is good enough to stop, such as `Rule(ess=1000, max_time="12h")`.
 
-    The thresholds are `rhat` (1.01) and `ess` (400), and if wanted `mcse`, `psrf` and `geweke`.
-    `only` and `ignore` choose the parameters by glob. No stop comes before `min_draws` (1,024), nor
-    by itself without `auto_stop`. `max_draws`, `max_time` and `max_divergences` are the budget.
-    With `max_draws` or `max_time`, a run that they cannot mend ends `failed` early, unless
-    `give_up` is False.
+    The thresholds are `rhat` (1.01) and `ess` (400), and if wanted `psrf` and `geweke`. A precision
+    is `within`, the half-width of the mean's 95% Monte Carlo interval, or `mcse`, as a share of the
+    sd; `quantiles` are held to it too. `ess`, `within` and `mcse` take one value, or one for each
+    pattern, as in `{"tau": 4000, "*": 400}`, where the first that matches holds. `only` and
+    `ignore` choose the parameters by glob.
+
+    No stop comes before `min_draws`, nor by itself without `auto_stop`. Unless you give
+    `min_draws`, the end of warm-up counts towards its 1,024 (`count_warmup`). `max_draws`,
+    `max_time` and `max_divergences` are the budget. With `max_draws` or `max_time`, a run that they
+    cannot mend ends `failed` early, unless `give_up` is False.
     """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     rhat: float = Field(default=1.01, gt=1, description="Largest rank-normalised R-hat.")
-    ess: float = Field(default=400, gt=0, description="Least bulk and tail ESS.")
+    ess: Positives = Field(default=USUAL_ESS, description="Least bulk and tail ESS.")
+    within: Positives | None = Field(
+        default=None, description="Largest half-width of the mean's 95% Monte Carlo interval."
+    )
+    mcse: Shares | None = Field(
+        default=None, description="Largest MCSE of the mean, as a share of the sd."
+    )
+    quantiles: Quantiles = Field(
+        default=(), description="Hold these quantiles, such as 0.975, to within and mcse too."
+    )
     min_draws: int = Field(default=1024, ge=0, description="Least draws a chain.")
+    count_warmup: bool = Field(
+        default=True, description="Count warm-up towards min_draws. Off if you give min_draws."
+    )
     auto_stop: bool = Field(default=True, description="Stop the samplers on convergence.")
     give_up: bool = Field(default=True, description="Stop early if the budget cannot mend the run.")
     psrf: float | None = Field(default=None, gt=1, description="Largest Gelman-Rubin PSRF.")
     geweke: float | None = Field(default=None, gt=0, description="Largest Geweke |z| of a chain.")
-    mcse: float | None = Field(
-        default=None, gt=0, lt=1, description="Largest MCSE of the mean, as a share of the sd."
-    )
     only: Patterns = Field(default=(), description="Judge only parameters matching this pattern.")
     ignore: Patterns = Field(default=(), description="Leave out parameters matching this pattern.")
     max_draws: int | None = Field(default=None, ge=1, description="Most draws a chain.")
@@ -73,6 +124,49 @@ class Rule(Record):
             except ValidationError as error:
                 raise InputError(_explain(error)) from None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _heed_min_draws(cls, given: Any) -> Any:
+        return _with_implied(given) if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _check_quantiles(self) -> Self:
+        if self.quantiles and not (self.within or self.mcse):
+            raise ValueError(
+                "quantiles are held to within or mcse, and the rule has neither. Add one, such as "
+                "within=0.01, or drop quantiles."
+            )
+        return self
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.stated()))
+
+    def __repr_args__(self) -> Any:
+        return self.stated().items()
+
+    def stated(self) -> dict[str, Any]:
+        """The fewest settings that give this rule."""
+        stated = {name: x for name, x in self if x != Rule.model_fields[name].default}
+        if self.count_warmup:
+            return stated | ({"count_warmup": True} if "min_draws" in stated else {})
+        del stated["count_warmup"]
+        return stated | {"min_draws": self.min_draws}
+
+    def by_pattern(self, setting: str) -> dict[str, float]:
+        """The values of `ess`, `within` or `mcse`. The first pattern that matches a name holds."""
+        given = getattr(self, setting)
+        values = dict(given) if isinstance(given, dict) else {"*": given} if given else {}
+        if setting == "ess":
+            values.setdefault("*", USUAL_ESS)
+        return values
+
+    def target(self, setting: str, name: str) -> float | None:
+        """A setting's value for one parameter."""
+        if not isinstance(value := getattr(self, setting), dict):
+            return value  # type: ignore[no-any-return]
+        values = self.by_pattern(setting)
+        return next((x for pattern, x in values.items() if matcher([pattern]).match(name)), None)
+
     @property
     def draw_budget(self) -> float:
         """The draws that the budget allows. For a time it is a guess, made without the clock."""
@@ -80,7 +174,12 @@ class Rule(Record):
 
     def changed(self, **settings: Any) -> "Rule":
         """A rule like this one, but for these settings."""
-        return Rule(**{**self.model_dump(), **settings})
+        return Rule(**self.model_dump() | _with_implied(settings))
+
+
+def _with_implied(settings: dict[str, Any]) -> dict[str, Any]:
+    """A `min_draws` that is given counts draws after warm-up, unless it is said otherwise."""
+    return {"count_warmup": False} | settings if "min_draws" in settings else settings
 
 
 def checked_rule(rule: Rule | None) -> Rule:
@@ -91,10 +190,12 @@ def checked_rule(rule: Rule | None) -> Rule:
 
 def _explain(error: ValidationError) -> str:
     problem = error.errors()[0]
+    if not problem["loc"]:
+        return problem["msg"].removeprefix("Value error, ")
     name = str(problem["loc"][0])
     if name not in Rule.model_fields:
         return f"A rule has no setting {name[:50]!r}. Choose from {', '.join(Rule.model_fields)}."
-    return past_limit(error) or (
+    return past_limit(error, name) or (
         f"The rule cannot take {name}={problem['input']!r:.80}. {problem['msg']}. "
         f"({Rule.model_fields[name].description})"
     )

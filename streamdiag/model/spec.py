@@ -14,9 +14,9 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from streamdiag.model.draws import Indices
+from streamdiag.model.draws import Array, Indices
 from streamdiag.model.errors import InputError
-from streamdiag.model.names import checked_names, is_parameter, matches, suggestion
+from streamdiag.model.names import checked_names, is_parameter, log_density, matches, suggestion
 from streamdiag.model.record import (
     LONGEST_NAME,
     MOST_CHAINS,
@@ -25,7 +25,7 @@ from streamdiag.model.record import (
     Record,
     first_problem,
 )
-from streamdiag.model.rule import Rule, as_seconds, checked_rule
+from streamdiag.model.rule import PER_PATTERN, Rule, as_seconds, checked_rule
 from streamdiag.model.text import listing, printable
 
 Name = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
@@ -33,6 +33,8 @@ Name = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
 INTERFACE = ContextVar("interface", default="python")
 ONE_CHAIN_FACTOR = 1.5  # times the ESS, since no second chain can check the first
 REJOIN_SECONDS = 30.0
+_FEWEST_AFTER_WARMUP = 256  # draws a chain
+_FEWEST_IN_ALL = 1024  # which show a divergence rate of 0.5% in 99 runs of 100
 _TIMES_PER_WALKER = 50  # autocorrelation times, for a chain that depends on others
 
 
@@ -83,7 +85,7 @@ class DrawSpec(Record):
             return self.parameters
         chosen = np.full(len(self.parameters), not self.rule.only)
         for setting in ("only", "ignore"):
-            for places in self._matches(setting):
+            for places in self._matches(setting).values():
                 chosen[places] = setting == "only"
         return np.extract(chosen, self.parameters)
 
@@ -104,18 +106,35 @@ class DrawSpec(Record):
         return self.chains if self.groups is None else len(set(self.groups))
 
     @property
-    def independent_ess(self) -> float:
-        """The least ESS of the independent chains, or of the groups' means."""
-        return self.rule.ess * (ONE_CHAIN_FACTOR if self.independent == 1 else 1)
+    def earliest_stop(self) -> int:
+        """The fewest draws a chain at which the rule can pass, given a long enough warm-up."""
+        fewest = max(_FEWEST_AFTER_WARMUP, math.ceil(_FEWEST_IN_ALL / self.independent))
+        return min(fewest, self.rule.min_draws) if self.rule.count_warmup else self.rule.min_draws
 
-    @property
-    def least_ess(self) -> float:
-        """The least bulk and tail ESS, which take every chain as independent."""
+    @cached_property
+    def targets(self) -> dict[str, Array]:
+        """`ess`, `within` and `mcse` for each column. A precision that is not asked is infinite."""
+        return {setting: self._targets(setting) for setting in PER_PATTERN}
+
+    @cached_property
+    def precise(self) -> Indices:
+        """The judged columns that are held to a precision."""
+        least = np.minimum(self.targets["within"], self.targets["mcse"])
+        return self.watched[np.isfinite(least[self.watched])]
+
+    @cached_property
+    def independent_ess(self) -> Array:
+        """For each column, the least ESS of the independent chains, or of the groups' means."""
+        return self.targets["ess"] * (ONE_CHAIN_FACTOR if self.independent == 1 else 1)
+
+    @cached_property
+    def least_ess(self) -> Array:
+        """For each column, the least bulk and tail ESS, which take every chain as independent."""
         if self.independent == self.chains:
             return self.independent_ess
-        return max(self.independent_ess, _TIMES_PER_WALKER * self.chains)
+        return np.maximum(self.independent_ess, _TIMES_PER_WALKER * self.chains)
 
-    def setting(self, name: str, value: str | bool | int) -> str:
+    def setting(self, name: str, value: str | bool | float) -> str:
         """A setting as the user would type it: `ignore='y'`, `--ignore y`, `ignore = "y"`."""
         if self.interface == "command":
             flag = name.replace("_", "-")
@@ -130,18 +149,46 @@ class DrawSpec(Record):
 
     def warnings(self) -> list[str]:
         """Settings that have no effect, and so are likely mistakes."""
-        return [self._unmatched("ignore", pattern) for pattern in self._idle("ignore")]
+        found = [self._unmatched("ignore", pattern) for pattern in self._idle("ignore")]
+        for setting in self._set_by_pattern:
+            taken: set[int] = set()
+            for pattern, places in self._matches(setting).items():
+                if taken.issuperset(places) and pattern != "*":
+                    found.append(
+                        f"The {setting} for {pattern!r} has no effect, since the first pattern "
+                        "that matches holds. Put it before the wider one."
+                    )
+                taken.update(places)
+        return found
 
-    def _matches(self, setting: str) -> list[list[int]]:
-        patterns = getattr(self.rule, setting)
-        return matches(patterns, self.named(self.parameters)) if patterns else []
+    @property
+    def _set_by_pattern(self) -> list[str]:
+        return [name for name in PER_PATTERN if isinstance(getattr(self.rule, name), dict)]
+
+    def _targets(self, setting: str) -> Array:
+        values = self.rule.by_pattern(setting)
+        targets = np.full(len(self.names), values.get("*", math.inf), np.float64)
+        named = self._matches(setting) if setting in self._set_by_pattern else {}
+        for pattern, places in reversed(named.items()):
+            targets[self.parameters[places]] = values[pattern]
+        if setting == "within" and values and (density := log_density(self.names)):
+            # It is not in the parameters' units, so no wildcard means it.
+            targets[density[0]] = values.get(self.names[density[0]], math.inf)
+        return targets
+
+    def _matches(self, setting: str) -> dict[str, list[int]]:
+        """The places among the parameters that each of a setting's patterns matches."""
+        patterns = list(getattr(self.rule, setting))
+        found = matches(patterns, self.named(self.parameters)) if patterns else []
+        return dict(zip(patterns, found, strict=True))
 
     def _idle(self, setting: str) -> list[str]:
-        found = zip(getattr(self.rule, setting), self._matches(setting), strict=True)
-        return [pattern for pattern, places in found if not places]
+        return [pattern for pattern, places in self._matches(setting).items() if not places]
 
     def _unmatched(self, setting: str, pattern: str) -> str:
         remedy = suggestion(pattern, self.named(self.parameters))
+        if setting in PER_PATTERN:
+            return f"The {setting} for {pattern!r} matches no parameter. {remedy}"
         return f"{self.setting(setting, pattern)} matches no parameter. {remedy}"
 
     @model_validator(mode="after")
@@ -156,6 +203,21 @@ class DrawSpec(Record):
             raise ValueError(self._unmatched("only", pattern))
         if not len(self.watched):
             raise ValueError("No parameter is left to judge: all are ignored. Ignore fewer.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_targets(self) -> Self:
+        """A target that reaches nothing would be taken as met."""
+        for setting in self._set_by_pattern:
+            is_watched = np.isin(self.parameters, self.watched)
+            for pattern, places in self._matches(setting).items():
+                if not places:
+                    raise ValueError(self._unmatched(setting, pattern))
+                if not is_watched[places].any():
+                    raise ValueError(
+                        f"The {setting} for {pattern!r} is for parameters that only or ignore "
+                        "leaves out. Judge them, or drop it."
+                    )
         return self
 
     @model_validator(mode="after")

@@ -10,28 +10,41 @@ from streamdiag.model.draws import Array, Figures
 from streamdiag.stats.compute import column_chunks, joined, kernel, parallel_map, summing_kernel
 from streamdiag.stats.degenerate import is_fixed, is_rare, units_for
 from streamdiag.stats.ess import Mixing, mixing
+from streamdiag.stats.precision import ONE_SD, quantile_key, quantile_margin, quantile_mcse
 from streamdiag.stats.ranks import Ranks, score_table
 from streamdiag.stats.rhat import halves_rhat, nested_rhat
 
 _QUANTILES = {"q2.5": 0.025, "q50": 0.5, "q97.5": 0.975}
 _DIAGNOSTICS = ("rhat", "ess_bulk", "ess_tail", "ess_either_tail", "ess_mean", "mcse_mean")
 _FLAGS = ("fixed", "rare")
+_OF_A_QUANTILE = ("", "mcse_", "margin_")
 KEYS = ("mean", "sd", *_QUANTILES, *_DIAGNOSTICS, *_FLAGS)
 
 
-def diagnose(values: Array, groups: Sequence[int] | None = None) -> Figures:
+def diagnose(
+    values: Array, groups: Sequence[int] | None = None, quantiles: Sequence[float] = ()
+) -> Figures:
     """Every figure in `KEYS` for each column of (chains, draws, columns).
 
     `fixed` and `rare` are 0 or 1. `ess_tail` is undefined if the indicator of either tail never
     changes, while `ess_either_tail` passes over that tail. With `groups`, R-hat is nested.
+    Each of `quantiles` adds the like of `q90`, `mcse_q90` and `margin_q90`, the half-width of its
+    95% Monte Carlo interval. With them comes `spread`, which stands in for an infinite sd.
     """
-    return Exact(values.shape[0], values.shape[1], groups).of(values)
+    return Exact(values.shape[0], values.shape[1], groups, quantiles).of(values)
 
 
 class Exact:
     """Diagnoses chunks of columns of one length, which share a table of normal scores."""
 
-    def __init__(self, chains: int, draws: int, groups: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        chains: int,
+        draws: int,
+        groups: Sequence[int] | None = None,
+        quantiles: Sequence[float] = (),
+    ) -> None:
+        self._quantiles = {quantile_key(share): share for share in quantiles}
         self._chains, self._draws, self._groups = chains, draws, groups
         self._halves = (2 * chains, draws // 2)
 
@@ -50,13 +63,15 @@ class Exact:
 
     def of_rows(self, rows: Array, *, with_mcse: bool) -> Figures:
         """From `halves_first`. The rows are overwritten, so the whole takes 20 bytes a value."""
-        figures = {key: np.full(len(rows), 0.0 if key in _FLAGS else np.nan) for key in KEYS}
+        keys = [*KEYS, *(f"{kind}{q}" for q in self._quantiles for kind in _OF_A_QUANTILE)]
+        keys += ["spread"] if self._quantiles else []
+        figures = {key: np.full(len(rows), 0.0 if key in _FLAGS else np.nan) for key in keys}
         if not rows.size:
             return figures
         low, high = rows.min(axis=1), rows.max(axis=1)
         fixed = is_fixed(low, high)
         figures["fixed"][fixed] = 1
-        for key in ("mean", *_QUANTILES):
+        for key in ("mean", *_QUANTILES, *self._quantiles):
             figures[key][fixed] = rows[fixed, 0]
         figures["sd"][fixed] = 0.0 if rows.shape[1] > 1 else np.nan
         with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
@@ -84,8 +99,18 @@ class Exact:
             figures["mean"], figures["sd"] = np.empty((2, len(rows)))
             _moments(ranks.ordered, figures["q50"], unit, figures["mean"], figures["sd"])
             figures["mcse_mean"] = figures["sd"] / np.sqrt(figures["ess_mean"])
-        middle, limits = ranks.middle(), [ranks.quantile(share) for share in (0.05, 0.95)]
+        tails = [self._indicator_ess(ranks, rows, share) for share in (0.05, 0.95)]
+        figures["ess_tail"], figures["ess_either_tail"] = np.minimum(*tails), np.fmin(*tails)
+        for key, share in self._quantiles.items():
+            ess, figures[key] = self._indicator_ess(ranks, rows, share), ranks.quantile(share)
+            figures[f"mcse_{key}"] = quantile_mcse(ranks.ordered, share, ess)
+            # No draw is above a quantile that is the greatest value, as a binary one may be.
+            ess = np.where(np.isnan(ess), figures.get("ess_mean", ess), ess)
+            figures[f"margin_{key}"] = quantile_margin(ranks.ordered, share, ess)
+        if self._quantiles:
+            figures["spread"] = (ranks.quantile(1 - ONE_SD) - ranks.quantile(ONE_SD)) / 2
 
+        middle = ranks.middle()
         ranks.keep_first(width * half)
         series = self._as_scored(rows)
         ranks.write_scores(series, self._table)
@@ -94,12 +119,11 @@ class Exact:
         spread = self._mixing(rows, moments_only=True)
         rhats = [halves_rhat(part.means, part.variances, half, groups) for part in (bulk, spread)]
         figures["ess_bulk"], figures["rhat"] = bulk.ess, np.maximum(np.fmax(*rhats), plain_rhat)
-        tails = []
-        for limit in limits:
-            ranks.write_at_most(series, limit)
-            tails.append(self._mixing(rows).ess)
-        figures["ess_tail"], figures["ess_either_tail"] = np.minimum(*tails), np.fmin(*tails)
         return figures
+
+    def _indicator_ess(self, ranks: Ranks, buffer: Array, share: float) -> Array:
+        ranks.write_at_most(self._as_scored(buffer), ranks.quantile(share))
+        return self._mixing(buffer).ess
 
     def _as_scored(self, buffer: Array) -> Array:
         """The start of a buffer, as rows without the middle draws."""

@@ -10,12 +10,15 @@ HEAVIEST_TAIL = 0.7  # above this, a mean's Monte Carlo error is unreliable (Veh
 _PRIOR_WEIGHT = 10  # draws' worth of belief in k = 0.5
 
 
+def tail_length(count: int) -> int:
+    """How many of `count` independent draws a tail is fitted to."""
+    return int(3 * math.sqrt(count)) if count > 225 else count // 5
+
+
 def pareto_k(values: Array) -> float:
     """Of the heavier tail of independent draws; NaN if both are too short or full of ties."""
     ordered = np.sort(values, axis=None)
-    count = len(ordered)
-    length = int(3 * math.sqrt(count)) if count > 225 else count // 5
-    if length < 5:
+    if (length := tail_length(len(ordered))) < 5:
         return math.nan
     upper, lower = ordered[-length:] - ordered[-length - 1], ordered[length] - ordered[:length]
     return float(np.fmax(_shape(upper), _shape(lower[::-1])))

@@ -91,7 +91,7 @@ class Ranks:
             _to_scores(out, out.shape[1])
 
     def write_at_most(self, out: Array, limits: Array) -> None:
-        """1 where a value is at most its row's limit, and 0 elsewhere."""
+        """For each row's first values, 1 if at most its limit and else 0. Before `keep_first`."""
         _mark_at_most(self.ordered, self._positions, limits, out)
 
 
@@ -188,15 +188,16 @@ def _score_folded(
 @kernel
 def _mark_at_most(ordered: Array, all_positions: Positions, limits: Array, out: Array) -> None:
     """Fill with the commoner mark, and then visit only the tail."""
-    count = out.shape[1]
+    length, count = ordered.shape[1], out.shape[1]
     for column in range(len(ordered)):
         positions, marks = all_positions[column], out[column]
-        cut = _count_at_most(ordered[column, :count], limits[column])
-        is_low = 2 * cut < count
+        cut = _count_at_most(ordered[column], limits[column])
+        is_low = 2 * cut < length
         for place in range(count):
             marks[place] = 0.0 if is_low else 1.0
-        for place in range(0 if is_low else cut, cut if is_low else count):
-            marks[positions[place]] = 1.0 if is_low else 0.0
+        for place in range(0 if is_low else cut, cut if is_low else length):
+            if positions[place] < count:
+                marks[positions[place]] = 1.0 if is_low else 0.0
 
 
 @kernel

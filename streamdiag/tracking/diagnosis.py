@@ -11,8 +11,10 @@ from streamdiag.model.rule import Rule
 from streamdiag.model.text import rounded
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.tracking import faults, sampler_findings
-from streamdiag.tracking.check import CheckResult, RuleCheck, length_factor, missed
+from streamdiag.tracking.check import CheckResult, RuleCheck, length_factor
+from streamdiag.tracking.heavy_tails import heavy_tails, tails_of_precise
 from streamdiag.tracking.lost_modes import lost_mode
+from streamdiag.tracking.measures import missed
 from streamdiag.tracking.mixing_findings import (
     SURE_FROM,
     disagreement_figures,
@@ -46,7 +48,7 @@ class Diagnosis:
         check, result = self._check, self._result
         if result and result.passed:
             start = result.burn_in
-            return [*cautions(check, start), *self._of_sampler(start), check.heavy_tails(start)]
+            return [*cautions(check, start), *self._of_sampler(start), heavy_tails(check, start)]
         spec, accumulator = check.spec, check.accumulator
         if not result and check.count < min(EARLIEST, spec.rule.min_draws):
             return [*faults.findings(spec, faults.non_finite(accumulator, spec, 0))]
@@ -115,8 +117,8 @@ class Diagnosis:
         slow = None if is_settling else self._slow_mixing(start)
         # Chains that have not mixed give no fair sample of a tail.
         is_fair = not (is_settling or (slow and (slow.value or 0) > 3 * check.count))
-        heavy = check.heavy_tails(start) if is_fair else None
-        if heavy and check.spec.rule.mcse:
+        heavy = heavy_tails(check, start) if is_fair else None
+        if heavy and not check.spec.rule.quantiles and len(tails_of_precise(check, start).heavy):
             self.final_from["heavy_tails"] = 4 * SURE_FROM
             return [heavy]
         return [slow, heavy]
@@ -126,7 +128,7 @@ class Diagnosis:
         if check.count < EARLIEST:
             return None
         figures = check.stats.figures(check.first_block(start), mixing_figures)
-        factors, columns = length_factor(figures["ess"], figures["rhat"], spec), spec.watched
+        factors, columns = length_factor(figures, spec, spec.watched), spec.watched
         usual = max(spec.rule.min_draws, USUAL_LENGTH)
         if result:
             columns, factors = _shortfalls(result, check, columns, np.nan_to_num(factors))

@@ -323,7 +323,7 @@ class _Sample:
         spec = self.spec
         # A stationary chain that looks like this has an autocorrelation time of over a third of
         # its length, and the rule needs this many of those times.
-        times = max(spec.least_ess / spec.chains, 1 / (spec.rule.rhat - 1))
+        times = max(spec.least_ess[spec.watched].min() / spec.chains, 1 / (spec.rule.rhat - 1))
         is_sure = fewest < 0.6 * walk_limit(len(self.members), self.candidates)
         final_from = max(4 * SURE_FROM, 2 * spec.rule.draw_budget * 3 / times)
         return Cause(finding, final_from if is_sure else 2 * final_from)

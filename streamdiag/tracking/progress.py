@@ -10,9 +10,10 @@ from streamdiag.model.status import Condition, Milestone, RuleProgress
 from streamdiag.model.text import short_count
 from streamdiag.model.verdict import Blocker
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
-from streamdiag.tracking.check import CheckResult, length_factor, missed
+from streamdiag.tracking.check import CheckResult, length_factor
 from streamdiag.tracking.diagnosis import Diagnosis, draws_needed, energy_start
 from streamdiag.tracking.faults import too_short
+from streamdiag.tracking.measures import missed
 from streamdiag.tracking.running_stats import (
     RunningStats,
     chain_moment_figures,
@@ -42,7 +43,7 @@ def running_figures(
     if len(spec.watched) < len(spec.parameters):
         stats = RunningStats(accumulator, spec.parameters, spec.groups)
     figures = stats.figures(dropped, *parts)
-    figures["shortfall"] = length_factor(figures["ess"], figures["rhat"], spec)
+    figures["shortfall"] = length_factor(figures, spec, spec.parameters)
     figures["undefined"] = accumulator.all_nan(spec.parameters).astype(float)
     figures["watched"] = (watching := np.isin(spec.parameters, spec.watched)).astype(float)
     watched = {key: figure[..., watching] for key, figure in figures.items()}

@@ -24,8 +24,8 @@ def refutation(spec: DrawSpec, source: Source, kept: range, stored: int) -> Find
     later = stored - kept.stop
     if 8 * later < len(kept):  # too few to move R-hat that far
         return None
-    rule = spec.rule
-    excess = max(_LEAST_EXCESS, 5 * (rule.rhat - 1), 5 * min(spec.chains, 4) / spec.least_ess)
+    rule, ess = spec.rule, float(spec.least_ess[spec.watched].min())
+    excess = max(_LEAST_EXCESS, 5 * (rule.rhat - 1), 5 * min(spec.chains, 4) / ess)
     tests = [(range(kept.start, stored), excess)]
     if 2 * later >= len(kept):
         tests.append((range(stored - len(kept), stored), 2 * excess))

@@ -23,8 +23,9 @@ from streamdiag.model.verdict import Blocker, Status, Verdict
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import next_checkpoint
 from streamdiag.tracking import faults, sampler_findings
-from streamdiag.tracking.check import CheckResult, RuleCheck, missed
+from streamdiag.tracking.check import CheckResult, RuleCheck
 from streamdiag.tracking.diagnosis import EARLIEST, USUAL_LENGTH, Diagnosis, cautions
+from streamdiag.tracking.measures import missed
 from streamdiag.tracking.refutation import refutation
 from streamdiag.tracking.running_stats import (
     SPAN_VALUES,
@@ -92,10 +93,12 @@ class Tracker:
         source: Source,
         stored: Callable[[], int] | None = None,
         resume: TrackerState | None = None,
+        judged_from: int = 0,
     ) -> None:
         """With `stored`, the length that all chains have now, later draws can hold back a pass.
 
-        `resume`, an earlier tracker's `state()`, spares its checks and its events.
+        `resume`, an earlier tracker's `state()`, spares its checks and its events. A rule that
+        holds only once the chains have `judged_from` draws is first applied at that very length.
         """
         self.spec, self._stored = spec, stored
         self.accumulator = Accumulator(spec.chains, len(spec.names), spec.parameters)
@@ -111,8 +114,8 @@ class Tracker:
         self._diagnosed: dict[int, set[str]] = {}  # the kinds found at each doubling
         self._converged = False
         leads = spec.sequential and spec.chains > 1 and spec.rule.auto_stop
-        self._lead = Tracker(_lead_spec(spec), source) if leads else None
-        self.checked = 0
+        self._lead = Tracker(_lead_spec(spec), source, judged_from=judged_from) if leads else None
+        self.checked, self._judged_from = 0, judged_from
         is_stored = resume and 0 < resume.checked <= (stored() if stored else resume.checked)
         if resume and is_stored and resume.last_draws == self._digest(resume.checked):
             self.checked, self._converged = resume.checked, resume.converged
@@ -188,14 +191,18 @@ class Tracker:
         values = self.check.source.rows(self.spec.chains, first, stop)
         while accumulator.count < stop and not self.verdict:
             checkpoint = next_checkpoint(accumulator.count)
+            if accumulator.count < self._judged_from:
+                checkpoint = min(checkpoint, self._judged_from)
             span = accumulator.count - first, min(stop, checkpoint) - first
             accumulator.add(values, *span)
             if (column := self.spec.statistic("divergent__")) is not None:
                 self.check.note_divergences(values[:, slice(*span), column])
-            if judging and accumulator.count == checkpoint > self.checked:
+            if not judging or accumulator.count < self._judged_from:
+                continue
+            if accumulator.count == checkpoint > self.checked:
                 self._checkpoint()
                 self.checked = self.checked if self.verdict else checkpoint
-            elif judging and accumulator.count == self.checked:
+            elif accumulator.count == self.checked:
                 self._watch_faults()
 
     def _checkpoint(self) -> None:
@@ -374,10 +381,16 @@ def _subject(kind: str, chain: int | None = None) -> tuple[str, int | None]:
 
 def _lead_spec(spec: DrawSpec) -> DrawSpec:
     """Chain 0 of a sequential run sets the length of all, so alone it must earn twice its share."""
-    rule = spec.rule
-    wanted = max(rule.ess, (rule.mcse or 1) ** -2)
-    ess = max(2 * wanted / spec.chains, 3 / (rule.rhat - 1))
+    rule, share = spec.rule, 2 / spec.chains
+
+    def each(setting: str, alone: Callable[[float], float]) -> dict[str, float] | None:
+        return {pattern: alone(x) for pattern, x in rule.by_pattern(setting).items()} or None
+
     alone = rule.changed(
-        ess=ess / ONE_CHAIN_FACTOR, rhat=np.finfo(np.float32).max, psrf=None, mcse=None
+        ess=each("ess", lambda ess: max(share * ess, 3 / (rule.rhat - 1)) / ONE_CHAIN_FACTOR),
+        within=each("within", lambda within: within / math.sqrt(share)),
+        mcse=each("mcse", lambda mcse: min(mcse / math.sqrt(share), 0.5)),
+        rhat=np.finfo(np.float32).max,
+        psrf=None,
     )
-    return spec.model_copy(update={"chains": 1, "sequential": False, "rule": alone})
+    return DrawSpec(names=spec.names, chains=1, rule=alone, max_treedepth=spec.max_treedepth)

@@ -16,6 +16,7 @@ _SETTINGS = frozenset({
     "rhat", "ess", "min_draws", "auto_stop", "psrf", "geweke", "mcse", "only", "ignore",
     "max_draws", "max_time", "max_divergences",
 })  # fmt: skip
+_BESIDE = {"give_up", "count_warmup"}
 _EVENTS = frozenset({
     "run_started", "chain_started", "chain_closed", "transient_ended", "converged",
     "convergence_lost", "verdict",
@@ -39,7 +40,7 @@ def encode_reply(reply: m.Reply) -> bytes:
     fields = json.loads(m.encode(reply))
     status = fields.get("status")
     if holder := status or fields.get("spec"):
-        holder["rule"] = {name: x for name, x in holder["rule"].items() if name in _SETTINGS}
+        holder["rule"] = {name: x for name, x in holder["rule"].items() if _knows(name, x)}
     for run in [status] if status else fields.get("runs") or ():
         run["state"] = _STATES.get(run["state"], run["state"])
         for chain in run.get("chains", ()):
@@ -62,10 +63,10 @@ def read_event_line(line: bytes) -> Event:
 
 
 def stored_spec(spec: RunSpec) -> bytes:
-    """For `spec.json`. That release may pass over `give_up`, so it stands beside the rule."""
-    unsaid = (m.defaults_in(spec.rule) - _SETTINGS) | {"give_up"}
+    """For `spec.json`. Settings that that release may pass over stand beside the rule."""
+    unsaid = (m.defaults_in(spec.rule) - _SETTINGS) | _BESIDE
     text = spec.model_dump_json(exclude={"rule": unsaid})
-    return f'{text[:-1]},"give_up":{json.dumps(spec.rule.give_up)}}}'.encode()
+    return f"{text[:-1]},{spec.rule.model_dump_json(include=_BESIDE)[1:]}".encode()
 
 
 def stored_spec_fields(content: bytes) -> dict[str, Any]:
@@ -73,9 +74,12 @@ def stored_spec_fields(content: bytes) -> dict[str, Any]:
     fields = json.loads(content)
     if not (isinstance(fields, dict) and isinstance(fields.setdefault("rule", {}), dict)):
         raise ValueError("it is not a run's description")
-    if "give_up" in fields:
-        fields["rule"]["give_up"] = fields.pop("give_up")
+    fields["rule"] |= {name: fields.pop(name) for name in _BESIDE if name in fields}
     return fields
+
+
+def _knows(setting: str, value: object) -> bool:
+    return setting in _SETTINGS and not isinstance(value, dict)
 
 
 def _stand_in(event: Event) -> Trouble | None:

@@ -212,8 +212,8 @@ def encode(message: Message) -> bytes:
 
 
 def defaults_in(rule: Rule) -> set[str]:
-    """The settings that are at their defaults."""
-    return {name for name, value in rule if value == Rule.model_fields[name].default}
+    """The settings that go without saying."""
+    return Rule.model_fields.keys() - rule.stated()
 
 
 def drop_later_settings(holder: dict[str, Any]) -> list[str]:

@@ -54,7 +54,7 @@ class World:
         self.files, events = Files(), []
         self.journal = SimpleNamespace(events=events, add=events.extend)
         self.restart()
-        run = RunRef(None, "run", NAMES, min_draws=8)
+        run = RunRef(None, "run", NAMES, earliest_stop=8)
         self.handles = [sd.Chain(run, chains) for chains in (range(1), range(1, 2), range(2, 4))]
         self.buffers = [handle.buffer for handle in self.handles]
 

@@ -59,7 +59,7 @@ def parameter_cells(row: ParameterRow, status: RunStatus, digits: int = 9) -> Ce
         "mean": estimate(row.mean, row.sd, digits),
         "sd": estimate(row.sd, row.sd, 8),
         f"{heading} ": flagged("rhat", rhat, rule.rhat),
-        "~ESS ": flagged("ess", rule.ess, row.ess),
+        "~ESS ": flagged("ess", rule.target("ess", row.name), row.ess),
         "~Geweke ": flagged("geweke", row.geweke, rule.geweke),
         "~MCSE": estimate(row.mcse, row.mcse, 8),
         "min": estimate(row.min, row.sd, digits),
@@ -270,7 +270,7 @@ def _autocorrelation(detail: ParameterDetail, status: RunStatus, *size: int) -> 
 def _history(
     scale: charts.Scale, title: str, detail: ParameterDetail, status: RunStatus, *size: int
 ) -> Drawing:
-    target = getattr(status.rule, scale.field) or charts.NORMAL_95
+    target = status.rule.target(scale.field, detail.name) or charts.NORMAL_95
     lines = charts.history(detail.history, scale, target, *size)
     if scale is charts.RHAT and status.final:  # the line of figures has the exact one
         return Drawing(lines, line((charts.UNRANKED, "bold")), "over time")

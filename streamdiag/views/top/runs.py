@@ -375,7 +375,7 @@ def _reasons(status: RunStatus, width: int) -> Lines:
 
 
 def _history(scale: charts.Scale, title: str, status: RunStatus, *size: int) -> Drawing:
-    target = getattr(status.rule, scale.field)
+    target = min(status.rule.by_pattern(scale.field).values())
     title = charts.UNRANKED if scale is charts.RHAT and status.final else title
     return Drawing(charts.history(status.history, scale, target, *size), title)
 
