@@ -9,7 +9,7 @@ import numpy as np
 from streamdiag.analysis.judgement import Judgement, KeptDraws
 from streamdiag.model.draws import Array, Draws, Figures, Indices, Mask
 from streamdiag.model.finding import Finding
-from streamdiag.model.names import column_named
+from streamdiag.model.names import column_named, varied_first
 from streamdiag.model.rule import Rule
 from streamdiag.stats.classical import (
     Dic,
@@ -92,12 +92,19 @@ class Diagnostics(KeptDraws):
 
     @cached_property
     def worst_first(self) -> Indices:
-        """Places in `names`, from the one that is furthest from the thresholds."""
+        """Places in `names`, from the one that is furthest from the thresholds.
+
+        Each variable's worst element comes before any variable's second.
+        """
         ess = np.fmin(self["ess_bulk"], self["ess_either_tail"])
         factors = length_factor(self._exact | {"ess": ess}, self.spec, self._columns)
         need = np.nan_to_num(factors, nan=np.inf)
         idle = [self.undefined.get(name) in ("fixed", "NaN in every draw") for name in self.names]
-        return np.argsort(-np.where(self.judged & ~np.array(idle), need, -np.inf), kind="stable")
+        counts = self.judged & ~np.array(idle)
+        order = np.argsort(-np.where(counts, need, -np.inf), kind="stable")
+        ranked, rest = np.split(order, [counts.sum()])
+        names = [self.names[place] for place in ranked.tolist()]
+        return np.append(ranked[varied_first(names, int((need[ranked] > 1).sum()))], rest)
 
     @cached_property
     def judgement(self) -> Judgement:

@@ -127,6 +127,13 @@ def test_the_table_fits_80_columns_and_keeps_its_digits():
     assert any(f"{x[..., 0].mean():.2f}" in line for line in lines)
 
 
+def test_worst_first_shows_each_variable_that_misses_before_an_arrays_second_element():
+    draws = {"fine": ar()[..., 0], "y_hat": ar(0.999, parameters=60), "tau": ar(0.97)[..., 1]}
+    result = sd.summary(draws | {"fixed": np.ones((4, 2000))})
+    order = [result.names[place].partition("[")[0] for place in result.worst_first]
+    assert order == ["y_hat", "tau", *["y_hat"] * 59, "fine", "fixed"]
+
+
 def test_names_stay_text():
     result = sd.summary(ar(), ["<script>alert(1)</script>", "[red]\x1b[2J\n"], all=True)
     assert "<script>" not in result._repr_html_()
