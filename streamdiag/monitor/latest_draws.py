@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _MOST_READ, _MOST_TIMED = 1024, 256  # chains; so many run in step, and have one speed
 _MARK_SECONDS = 0.1
 _READ_SECONDS, _UNWATCHED_SECONDS = 0.25, 2.0  # the least time between two readings
-_DUTY = 20  # readings take at most one part in this of the time
+_DUTY = 100  # readings take at most one part in this of the time
 _LONGEST_PAUSE = 10.0  # a first reading's cost says little about the next
 
 

@@ -38,7 +38,7 @@ _SMALL_VALUES, _SMALL_THREADS = 1 << 20, 2
 _LONG_QUEUE, _LONGEST_YIELD = 8, 0.25  # jobs, and seconds
 _REFRESH_SECONDS = 0.5  # the least time between two refreshes of the running figures
 _REFRESH_DUTY = 20  # running figures take at most one part in this of the time
-_NARROW_DUTY, _NARROW_SECONDS = 60, 3.0  # the same, and the longest pause, for few parameters
+_NARROW_DUTY, _NARROW_SECONDS = 200, 8.0  # the same, and the longest pause, for few parameters
 _MOST_SECONDS_A_SERIES = 1e-5
 _TABLES = ("figures", "chain-figures")
 _WORTH_RESUMING = 0.02  # seconds that a job took
@@ -197,7 +197,8 @@ class TrackingJob(NamedTuple):
         state = tracker.state() if was_slow and not verdict else None
         events = tuple(tracker.events)
         tracker.events.clear()
-        figures, refresh_at, count = self.figures, self.refresh_at, tracker.accumulator.count
+        figures, count = self.figures, tracker.accumulator.count
+        refresh_at = 0.0 if events else self.refresh_at  # what is announced should soon be shown
         due = (began := time.monotonic()) >= refresh_at or figures.draws < self.wanted <= count
         if due and count > figures.draws and not (tracker.verdict or events):  # news goes first
             figures = self._figures(tracker, burn_in=None)
