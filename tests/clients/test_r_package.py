@@ -170,6 +170,36 @@ def test_a_run_from_r_has_its_interface_and_depth_limit(relay):
     assert start["spec"]["interface"] == "r"
 
 
+@pytest.mark.parametrize(
+    ("arguments", "settings"),
+    [
+        ("1.05, 100, 200", {"rhat": 1.05, "ess": 100, "min_draws": 200}),
+        ("ess = c(300, tau = 4000, 'b[1,2]' = 9)", {"ess": {"tau": 4000, "b[1,2]": 9, "*": 300}}),
+        ("ess = c(tau = 500), mcse = list(0.1)", {"ess": {"tau": 500}, "mcse": 0.1}),
+        ("within = list('*' = 1, b = 1e-9), quantiles = 0.5", {"within": {"*": 1, "b": 1e-9}}),
+        ("within = 0.1, quantiles = c(lo = 0.025, hi = 0.975)", {"quantiles": (0.025, 0.975)}),
+        ("min_draws = 500, count_warmup = TRUE", {"min_draws": 500, "count_warmup": True}),
+        ("only = list('tau', 'b')", {"only": ("tau", "b"), "count_warmup": True}),
+    ],
+)
+def test_a_rule_is_the_same_over_the_wire_and_as_flags(arguments, settings):
+    code = f"""
+    rule <- sd_rule({arguments})
+    run <- sd_start("wire", c("tau", "b[1,2]"), 1, rule)
+    writeLines(streamdiag:::as_flags(rule))
+    """
+    flags = rscript(code, "streamdiag").splitlines()
+    cli("pipe", "--name", "flags", *flags, input="tau b[1,2]\n1 2\n3 5\n")
+    rule = sd.open("wire").rule
+    assert rule == sd.open("flags").rule
+    for name, value in settings.items():
+        assert getattr(rule, name) == value
+        if isinstance(value, dict):
+            assert (
+                list(getattr(rule, name)) == list(getattr(sd.open("flags").rule, name)) == [*value]
+            )
+
+
 def test_ctrl_c_returns_the_jags_draws_so_far(spawn):
     rscript("", "rjags")
     code = """

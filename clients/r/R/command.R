@@ -1,5 +1,7 @@
 # Calling the streamdiag command.
 
+R_ADVICE <- c(STREAMDIAG_INTERFACE = "r") # so that its advice names R's arguments, and not flags
+
 find_command <- function(otherwise = "") {
   command <- unname(Sys.which(Sys.getenv("STREAMDIAG_COMMAND", "streamdiag")))
   if (!nzchar(command)) {
@@ -10,10 +12,11 @@ find_command <- function(otherwise = "") {
 }
 
 # The lines that the streamdiag command prints. If it fails, so does this, with an error of `kind`.
-run_command <- function(arguments, kind, command = find_command()) {
+run_command <- function(arguments, kind, command = find_command(), env = R_ADVICE) {
   complaint <- tempfile()
   on.exit(unlink(complaint))
-  lines <- suppressWarnings(system2(command, shQuote(arguments), stdout = TRUE, stderr = complaint))
+  lines <- suppressWarnings(system2(command, shQuote(arguments), stdout = TRUE, stderr = complaint,
+                                    env = sprintf("%s=%s", names(env), env)))
   if (!is.null(attr(lines, "status"))) {
     fail(kind, "`streamdiag ", arguments[1L], "` failed. ", text_of(complaint))
   }
@@ -26,12 +29,15 @@ text_of <- function(file, lines = 12L) {
   paste(utils::tail(text[nzchar(text)], lines), collapse = " ")
 }
 
-# A named list of settings, as the command takes them. A vector repeats its flag.
+# A named list of settings, as the command takes them. A vector repeats its flag, and a list gives
+# it PATTERN=VALUE for each element.
 as_flags <- function(settings) {
   unlist(use.names = FALSE, Map(function(setting, value) {
     flag <- chartr("_", "-", setting)
     if (isTRUE(value) || isFALSE(value)) return(paste0(if (value) "--" else "--no-", flag))
-    sprintf("--%s=%s", flag, if (is.numeric(value)) sprintf("%.15g", value) else value)
+    patterns <- if (is.list(value) && !is.null(names(value))) paste0(names(value), "=") else ""
+    value <- unlist(value)
+    sprintf("--%s=%s%s", flag, patterns, if (is.numeric(value)) sprintf("%.15g", value) else value)
   }, names(settings), settings))
 }
 

@@ -14,7 +14,8 @@ new_locator <- function(monitor) {
   locator$spawned <- 0
   if (!nzchar(given)) {
     locator$command <- find_command(" Or give a connection file as monitor=.")
-    given <- run_command("connection", "monitor", locator$command)
+    # The monitor that this starts serves other languages too.
+    given <- run_command("connection", "monitor", locator$command, env = character())
     locator$home <- dirname(dirname(dirname(given))) # the file is HOME/hosts/HOST/monitor.json
   }
   locator$file <- normalizePath(given, mustWork = FALSE)

@@ -2,18 +2,6 @@
 
 MOST_READ_VALUES <- 2^21
 
-# The defaults and the checks are the monitor's, so that every client has the same.
-sd_rule <- function(rhat = NULL, ess = NULL, min_draws = NULL, auto_stop = NULL, psrf = NULL,
-                    geweke = NULL, mcse = NULL, only = NULL, ignore = NULL, max_draws = NULL,
-                    max_time = NULL, max_divergences = NULL, give_up = NULL) {
-  max_time <- in_seconds(max_time)
-  structure(Filter(Negate(is.null), mget(names(formals()))), class = "streamdiag_rule")
-}
-
-in_seconds <- function(time) {
-  if (inherits(time, "difftime")) as.numeric(time, units = "secs") else time
-}
-
 sd_start <- function(name, names, chains = 4, rule = sd_rule(), sequential = FALSE, groups = NULL,
                      monitor = NULL, max_treedepth = NULL, rejoin_within = NULL) {
   check_text(name, "name")

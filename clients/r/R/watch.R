@@ -39,7 +39,8 @@ start_watch <- function(commands, files, folder, rule, name, locator) {
   ))
   arguments <- c("watch", files, paste0("--name=", name), as_flags(rule), monitor_flag(locator),
                  "--", "sh", script)
-  watch$process <- processx::process$new(find_command(), arguments, stdin = "|", stderr = watch$log)
+  watch$process <- processx::process$new(find_command(), arguments, stdin = "|", stderr = watch$log,
+                                         env = c("current", R_ADVICE))
   watch
 }
 

@@ -1,0 +1,36 @@
+# The stop rule's settings.
+
+PER_PATTERN <- c("ess", "mcse", "within")
+
+# The defaults and the checks are the monitor's, so that every client has the same.
+sd_rule <- function(rhat = NULL, ess = NULL, min_draws = NULL, auto_stop = NULL, psrf = NULL,
+                    geweke = NULL, mcse = NULL, only = NULL, ignore = NULL, max_draws = NULL,
+                    max_time = NULL, max_divergences = NULL, give_up = NULL, within = NULL,
+                    quantiles = NULL, count_warmup = NULL) {
+  max_time <- in_seconds(max_time)
+  quantiles <- unlist(quantiles, use.names = FALSE)
+  rule <- Filter(Negate(is.null), mget(names(formals())))
+  for (setting in intersect(PER_PATTERN, names(rule))) {
+    rule[[setting]] <- by_pattern(rule[[setting]], setting)
+  }
+  structure(rule, class = "streamdiag_rule")
+}
+
+# One number, or a list of numbers named by pattern. A number with no name is for all the rest.
+by_pattern <- function(given, setting) {
+  is_number <- function(value) is.numeric(value) && length(value) == 1L && is.finite(value)
+  values <- if (is.numeric(given) || is.list(given)) as.list(given) else list()
+  patterns <- names(values) %||% character(length(values))
+  is_rest <- !nzchar(patterns)
+  names(values) <- replace(patterns, is_rest, "*")
+  if (!length(values) || !all(vapply(values, is_number, NA)) || anyNA(patterns) ||
+      anyDuplicated(names(values))) {
+    fail("input", setting, " is ", shown(given), ". Give a number, or one for each pattern and at ",
+         "most one with no name for the rest, as in c(tau = 4000, 400).")
+  }
+  if (all(is_rest)) values[[1L]] else values[order(is_rest)]
+}
+
+in_seconds <- function(time) {
+  if (inherits(time, "difftime")) as.numeric(time, units = "secs") else time
+}
