@@ -79,8 +79,12 @@ def length_factor(figures: Figures, spec: DrawSpec, columns: Indices) -> Array:
 class RuleCheck(DrawsSoFar):
     """Judges the draws so far."""
 
-    def __init__(self, spec: DrawSpec, accumulator: Accumulator, source: Source) -> None:
+    def __init__(
+        self, spec: DrawSpec, accumulator: Accumulator, source: Source, strictness: float = 1
+    ) -> None:
+        """The levels of the trend tests are multiplied by `strictness`."""
         super().__init__(spec, accumulator, source)
+        self._levels = {key: strictness * level for key, level in TREND_LEVELS.items()}
         extra = [gelman_geweke_figures] if spec.rule.psrf or spec.rule.geweke else []
         self._parts = [mixing_figures, trend_figures, *extra]
         # The column that failed last is the likeliest to fail again, so it is tried first.
@@ -197,7 +201,7 @@ class RuleCheck(DrawsSoFar):
     def trends(self, figures: Figures, places: Indices) -> list[Measure]:
         return [
             Measure(key, self.spec.watched[places], figures[key][places], level / len(places))
-            for key, level in TREND_LEVELS.items()
+            for key, level in self._levels.items()
             if len(places)
         ]
 

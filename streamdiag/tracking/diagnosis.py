@@ -134,9 +134,9 @@ class Diagnosis:
             columns, factors = _shortfalls(result, check, columns, np.nan_to_num(factors))
         if not (factors > 1).any():
             return None
-        needed = draws_needed(check, start, float(np.nanmax(factors)))
+        needed = max(draws_needed(check, start, float(np.nanmax(factors))), spec.rule.min_draws)
+        time = spec.chains * (check.count - start) / np.fmin.reduce(figures["ess"])
         if not result:
-            time = spec.chains * (check.count - start) / np.nanmin(figures["ess"])
             if needed < 3 * usual or time < _SLOW_TIME:
                 return None
         elif needed <= usual:  # the run is merely short
@@ -146,14 +146,17 @@ class Diagnosis:
         names = check.at_fault(np.sort(columns[worst]))
         most = spec.rule.max_draws
         remedy = "Sample for longer, or reparameterise so that the sampler moves more freely."
+        cause, other = f"The chains mix slowly in {folded(names)}:", "reparameterise the model"
+        if time < _SLOW_TIME and np.fmax.reduce(figures["rhat"]) <= spec.rule.rhat:
+            cause, other = f"The chains mix well, but for {folded(names)}", "ask for less"
+            remedy = f"Sample for longer, or {other}."
         if most is not None and needed > most:
-            remedy = f"That is over the budget of {most:,}: raise it, or reparameterise the model."
+            remedy = f"That is over the budget of {most:,}: raise it, or {other}."
         elif not result:
             remedy = "Let it run, or reparameterise so that the sampler moves more freely."
         return Finding(
             kind="slow_mixing",
-            message=f"The chains mix slowly in {folded(names)}: the rule needs about "
-            f"{needed:,} draws a chain.",
+            message=f"{cause} the rule needs about {needed:,} draws a chain.",
             remedy=remedy,
             parameters=names,
             value=needed,
@@ -180,7 +183,7 @@ def energy_start(check: RuleCheck, burn_in: int) -> int:
 def draws_needed(check: RuleCheck, burn_in: int, factor: float) -> int:
     """The forecast, when the draws from `burn_in` on must grow by about this factor."""
     needed = burn_in + (check.count - burn_in) * min(max(factor, 1.05), 1e9)
-    return max(rounded(needed), check.count + 1, check.spec.rule.min_draws, FEWEST_BLOCKS)
+    return max(rounded(needed), check.count + 1, FEWEST_BLOCKS)
 
 
 def _settled(check: RuleCheck, columns: Indices, start: int) -> Indices:

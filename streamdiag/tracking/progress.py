@@ -78,7 +78,7 @@ def _progress(
     tracker: Tracker, figures: Figures, burn_in: int, history: list[Milestone]
 ) -> RuleProgress:
     spec, check, count = tracker.spec, tracker.check, tracker.accumulator.count
-    least = max(spec.rule.min_draws, FEWEST_BLOCKS)
+    least = _least_draws(tracker)
     length = Condition(
         condition="min_draws",
         label="draws a chain",
@@ -104,9 +104,11 @@ def _progress(
         else:
             measures += check.classical(figures, places)
         measures = measures + check.trends(figures, places)
-        factor = figures["shortfall"][places].max()
+        factor = float(figures["shortfall"][places].max())
+        if last and len(spec.precise) and not last.passed:  # no estimate knows a quantile's error
+            factor = last.length_factor * (last.draws - last.burn_in) / (count - burn_in)
         if not blockers and np.isfinite(factor):
-            needed = draws_needed(check, burn_in, factor)
+            needed = max(draws_needed(check, burn_in, factor), least)
         if not history or count >= _MILESTONE_GROWTH * history[-1].draws:
             worst = {key: figures[key][places].max() for key in ("rhat", "psrf", "psrf_upper")}
             history = [*history, Milestone(draws=count, ess=figures["ess"][places].min(), **worst)]
@@ -119,6 +121,14 @@ def _progress(
         blockers=blockers + exact_misses + misses + short,
         history=history,
     )
+
+
+def _least_draws(tracker: Tracker) -> int:
+    """Divergences, or a warm-up that is unlike the later draws, put off the stop to `min_draws`."""
+    waits = tracker.doubts_warmup or tracker.check.divergent().size
+    if tracker.verdict and tracker.verdict.passed:
+        waits = False
+    return max(tracker.spec.rule.min_draws if waits else tracker.least_draws, FEWEST_BLOCKS)
 
 
 def _dated(result: CheckResult, names: Sequence[str]) -> tuple[list[Condition], list[Blocker]]:

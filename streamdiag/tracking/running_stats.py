@@ -25,9 +25,6 @@ _ROUNDING = 1e-18  # as a share of the variance
 class Source(Protocol):
     """Ranges come as (chains, draws, columns), for draws [start, stop) of the first `chains`."""
 
-    def rows(self, chains: int, start: int, stop: int) -> Array:
-        """Every column, in C order."""
-
     def columns(self, chains: int, start: int, stop: int, columns: Indices, step: int = 1) -> Array:
         """Some columns, given in ascending order, of every `step`-th draw."""
 
@@ -35,9 +32,28 @@ class Source(Protocol):
         """Single draws, each of its own chain, as rows."""
 
 
+class RunSource(Source, Protocol):
+    """One that also has each chain's warm-up, which is whole once the chain has a later draw."""
+
+    def rows(self, chains: int, start: int, stop: int) -> Array:
+        """Every column, in C order."""
+
+    def length(self, chain: int, warmup: bool) -> int: ...
+
+    def chain_columns(self, chain: int, warmup: bool, draws: range, columns: Indices) -> Array:
+        """One chain's (draws, columns)."""
+
+
 class ArraySource:
-    def __init__(self, values: Array) -> None:
-        self._values = values
+    def __init__(self, values: Array, warmup: Sequence[Array] | None = None) -> None:
+        self._values, self._warmup = values, warmup or values[:, :0]
+
+    def length(self, chain: int, warmup: bool) -> int:
+        return len((self._warmup if warmup else self._values)[chain])
+
+    def chain_columns(self, chain: int, warmup: bool, draws: range, columns: Indices) -> Array:
+        rows = (self._warmup if warmup else self._values)[chain]
+        return rows[draws.start : draws.stop : draws.step, as_slice(columns)]
 
     def rows(self, chains: int, start: int, stop: int) -> Array:
         return np.require(self._values[:chains, start:stop], requirements=["C", "W"])

@@ -3,11 +3,13 @@
 import hashlib
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from streamdiag.model.draws import from_array
+from streamdiag.model.draws import Array, as_numbers, from_array
+from streamdiag.model.errors import InputError
 from streamdiag.model.events import (
     Converged,
     ConvergenceLost,
@@ -30,10 +32,11 @@ from streamdiag.tracking.refutation import refutation
 from streamdiag.tracking.running_stats import (
     SPAN_VALUES,
     ArraySource,
-    Source,
+    RunSource,
     mixing_figures,
     trend_figures,
 )
+from streamdiag.tracking.warmup import WarmupEnd
 
 _PATIENCE = 8  # a chain may be stuck or a duplicate for three doublings
 _MOST_DIVERGENT = 0.01  # of the draws, in a run that does not pass
@@ -45,6 +48,7 @@ def replay(
     rule: Rule | None = None,
     *,
     names: Iterable[str] | None = None,
+    warmup: ArrayLike | None = None,
     sequential: bool = False,
     groups: Iterable[Hashable] | None = None,
     chains: int | None = None,
@@ -54,8 +58,9 @@ def replay(
 
     The verdict names the first length at which the rule passes. Later draws never change its
     status, but if they contradict it, its first finding is `refuted`. To judge a finished run as a
-    whole, use `summary`. `sequential`, `groups` and `max_treedepth` are as for `start`. `chains`
-    confirms the first axis where there are more chains than draws.
+    whole, use `summary`. `warmup`, the draws that came before, may allow a sooner stop.
+    `sequential`, `groups` and `max_treedepth` are as for `start`. `chains` confirms the first axis
+    where there are more chains than draws.
     """
     if chains is None and isinstance(groups, Iterable):
         chains = len(groups := list(groups))
@@ -63,13 +68,31 @@ def replay(
     chains, length, _ = named.values.shape
     fields = {"chains": chains, "sequential": sequential, "max_treedepth": max_treedepth}
     spec = DrawSpec.checked(named.names, rule, groups, **fields)
-    tracker = Tracker(spec, source := ArraySource(named.values))
+    source = ArraySource(named.values, _checked_warmup(warmup, named.values))
+    tracker = Tracker(spec, source)
     while (verdict := tracker.verdict) is None:
         tracker.step([length] * chains, closed=[length])
     kept = range(verdict.burn_in, verdict.draws)
     if verdict.passed and (refuted := refutation(spec, source, kept, length)):
         return verdict.model_copy(update={"findings": [refuted, *verdict.findings]})
     return verdict
+
+
+def _checked_warmup(warmup: ArrayLike | None, draws: Array) -> list[Array] | None:
+    """Each chain's (draws, parameters). Their lengths may differ."""
+    if warmup is None:
+        return None
+    chains, _, columns = draws.shape
+    is_list = isinstance(warmup, list | tuple) and all(np.ndim(chain) for chain in warmup)
+    given: Any = warmup if is_list else np.atleast_2d(as_numbers(warmup, "Warm-up draws"))
+    each = [as_numbers(chain, "Warm-up draws") for chain in given]
+    each = [chain[:, None] if chain.ndim == 1 else chain for chain in each]
+    if len(each) != chains or any(chain.shape[1:] != (columns,) for chain in each):
+        raise InputError(
+            f"warmup has shape {(len(each), *(each[0].shape if each else ()))}, and the draws "
+            f"{draws.shape}. Give it as ({chains}, draws, {columns}), with the same columns."
+        )
+    return each
 
 
 class TrackerState(Record):
@@ -90,7 +113,7 @@ class Tracker:
     def __init__(
         self,
         spec: DrawSpec,
-        source: Source,
+        source: RunSource,
         stored: Callable[[], int] | None = None,
         resume: TrackerState | None = None,
         judged_from: int = 0,
@@ -100,13 +123,15 @@ class Tracker:
         `resume`, an earlier tracker's `state()`, spares its checks and its events. A rule that
         holds only once the chains have `judged_from` draws is first applied at that very length.
         """
-        self.spec, self._stored = spec, stored
+        self.spec, self._source, self._stored = spec, source, stored
+        self._warmup = WarmupEnd(spec, source)
         self.accumulator = Accumulator(spec.chains, len(spec.names), spec.parameters)
         self.check = RuleCheck(spec, self.accumulator, source)
         self.events: list[Event] = []  # the owner takes them away
         self.verdict: Verdict | None = None
         self.last_check: CheckResult | None = None  # if the last checkpoint came to exact figures
         self.refuted: Finding | None = None  # why the last pass was held back
+        self.doubts_warmup = False  # whether warm-up and the draws after it last failed as one
         self.chain_faults: list[Blocker] = []
         self.release: int | None = None  # the length set by the first of sequential chains
         self._faulty_since: dict[tuple[str, int | None], int] = {}
@@ -124,6 +149,11 @@ class Tracker:
             self._faulty_since = {(kind, chain): at for kind, chain, at in resume.faulty_since}
             self.check.last_failure = resume.last_failure
 
+    @property
+    def least_draws(self) -> int:
+        """The fewest draws at which the rule can pass, given the warm-up that the chains had."""
+        return self._warmup.least_draws if self.check.count else self.spec.rule.min_draws
+
     def state(self) -> TrackerState:
         """For `resume`. Keep it only once the events so far are kept, and never after a verdict."""
         return TrackerState(
@@ -137,7 +167,7 @@ class Tracker:
         )
 
     def _digest(self, count: int) -> str:
-        last = self.check.source.rows(self.spec.chains, count - 1, count)
+        last = self._source.rows(self.spec.chains, count - 1, count)
         return hashlib.blake2b(last.tobytes(), digest_size=16).hexdigest()
 
     def step(self, counts: Sequence[int], closed: Iterable[int] = ()) -> bool:
@@ -167,6 +197,8 @@ class Tracker:
         limits = faults.unmet_limits(self.spec, self.check.count, self.check.divergent().shape[1])
         may_pass = not limits and otherwise != "stopped"
         result = self._check_exactly() if may_pass else None
+        if otherwise != "stopped" and [blocker.condition for blocker in limits] == ["min_draws"]:
+            may_pass = (result := self._passes_early()) is not None
         if not (result and result.passed):
             result = self.check.judge(0, explain=True)
         diagnosis = Diagnosis(self.check, result)
@@ -188,7 +220,7 @@ class Tracker:
     def _feed(self, available: int, *, judging: bool) -> None:
         accumulator, first = self.accumulator, self.accumulator.count
         stop = min(available, first + max(1, SPAN_VALUES // accumulator.first.size))
-        values = self.check.source.rows(self.spec.chains, first, stop)
+        values = self._source.rows(self.spec.chains, first, stop)
         while accumulator.count < stop and not self.verdict:
             checkpoint = next_checkpoint(accumulator.count)
             if accumulator.count < self._judged_from:
@@ -213,7 +245,9 @@ class Tracker:
             self.finish("failed")
             return
         is_doomed = False
-        if count >= rule.min_draws and not self._judge():
+        if count < rule.min_draws:
+            self._act_on(self._passes_early())
+        elif not self._judge():
             is_doomed = self._has_lasting_fault() or self._diverges_too_often()
         if self.verdict:
             return
@@ -229,6 +263,29 @@ class Tracker:
         result = self.last_check = None if self.chain_faults else self._check_exactly()
         if not self.chain_faults:
             self._watch_transient()
+        return self._act_on(result)
+
+    def _passes_early(self) -> CheckResult | None:
+        """Before `min_draws`, all the draws must pass, cleanly, and so must they with warm-up.
+
+        The cheaper tests come first.
+        """
+        check, self.last_check = self.check, None
+        if not self.least_draws <= check.count < self.spec.rule.min_draws:
+            return None
+        if self.chain_faults or check.divergent().size or not check.may_pass(0):
+            return None
+        stretch = self._warmup.stretch(check.count)
+        self.doubts_warmup = not stretch.may_pass(0)
+        if self.doubts_warmup:
+            return None
+        result = self.last_check = check.judge(0)
+        if not result.passed or cautions(check, 0):
+            return None
+        self.doubts_warmup = not stretch.judge(0).passed
+        return None if self.doubts_warmup else result
+
+    def _act_on(self, result: CheckResult | None) -> bool:
         if not (result and result.passed):
             self.refuted = None
             self._note_outcome(None)
@@ -392,5 +449,6 @@ def _lead_spec(spec: DrawSpec) -> DrawSpec:
         mcse=each("mcse", lambda mcse: min(mcse / math.sqrt(share), 0.5)),
         rhat=np.finfo(np.float32).max,
         psrf=None,
+        count_warmup=False,  # the other chains could not go on if their own warm-up failed
     )
     return DrawSpec(names=spec.names, chains=1, rule=alone, max_treedepth=spec.max_treedepth)
