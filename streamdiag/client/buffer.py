@@ -39,6 +39,7 @@ class RunRef:
     id: str
     names: tuple[str, ...]
     earliest_stop: int
+    held: int = 0  # draws that each chain began with
     stop: bool = False
     limit: float = math.inf
     deadline: float = math.inf  # by the wall clock, which means the same in another process
@@ -113,7 +114,7 @@ class ChainBuffer:
 
     def _begin(self, start: int | None, warmup_start: int) -> None:
         self.writer, self.resume = secrets.token_hex(8), start is not None
-        self._draws = _Queue((start or 0) * self._row_bytes)
+        self._draws = _Queue((self.run.held if start is None else start) * self._row_bytes)
         self._warmup = _Queue(warmup_start * self._row_bytes)
         self._phase, self._room = _NO_PHASE, 0  # which draws may go the fast way, and how many
         self.used = False  # whether this process has pushed to it
@@ -137,7 +138,7 @@ class ChainBuffer:
     def position(self) -> tuple[int | None, int]:
         """The `start` and `warmup_start` from which another writer would go on."""
         count, warmup = self.count, self._warmup.measure()[2] // self._row_bytes
-        return count if self.resume or count or warmup else None, warmup
+        return count if self.resume or count > self.run.held or warmup else None, warmup
 
     @property
     def waiting_bytes(self) -> int:
@@ -198,7 +199,7 @@ class ChainBuffer:
 
     def _accept(self, blocks: Iterable[bytes], warmup: bool) -> bool:
         self._room, before, run = 0, self.count, self.run
-        if warmup and before:
+        if warmup and before > run.held:
             raise InputError(f"{self.label} is past its warm-up. Send warm-up draws first.")
         self._phase = warmup  # before the checks, so that a later change by the sender undoes it
         if self._refusal and (error := self.error()):
@@ -253,7 +254,8 @@ class ChainBuffer:
                 while size > self._batch_bytes and len(blocks) > 1:
                     blocks = blocks[: len(blocks) // 2]
                     size = sum(map(len, blocks))
-                if self.resume and not (self.batched or taken) and queue is self._draws:
+                is_first = not self.batched and taken == self.run.held * self._row_bytes
+                if self.resume and is_first and queue is self._draws:
                     # Empty, and refused until the writer before has delivered its warm-up.
                     yield from self._batch(self._warmup.items[0], b"", warmup=True)
                 yield from self._batch(taken, self._joined(blocks), warmup=queue is self._warmup)
@@ -261,8 +263,10 @@ class ChainBuffer:
         for position, fields in news:
             start, warmup = now_at = self.position
             if position == now_at and not self.waiting_bytes:  # or the sampler has gone on
-                offset = (start or warmup) * self._row_bytes
-                yield from self._batch(offset, b"", warmup=not start, **fields)
+                if start and start > self.run.held:
+                    yield from self._batch(start * self._row_bytes, b"", **fields)
+                else:
+                    yield from self._batch(warmup * self._row_bytes, b"", warmup=True, **fields)
         del self._news[: len(news)]
         if closing:
             yield from self._batch(self._draws.items[0], b"", close=True)

@@ -49,7 +49,7 @@ class Chain:
 
     @property
     def count(self) -> int:
-        """The draws after warm-up so far, which is also the index of the next."""
+        """The draws after warm-up so far, with any held: the index of the next."""
         return self.buffer.count
 
     def push(self, draw: Any, warmup: bool = False) -> bool:

@@ -67,12 +67,27 @@ class Observer:
         """Send any request, and return its reply or raise its refusal."""
         return self.exchange(request, expected, timeout)[0]
 
-    def start(self, spec: RunSpec, key: str | None = None) -> m.Opened:
+    def start(
+        self, spec: RunSpec, key: str | None = None, continue_from: str | None = None
+    ) -> m.Opened:
         """Start a run. Requests with the same `key` start one run between them."""
-        request = m.Start(key=key or secrets.token_hex(16), spec=spec)
+        request = _built(
+            m.Start, key=key or secrets.token_hex(16), spec=spec, continue_from=continue_from
+        )
         if len(m.encode(request)) > LARGEST_FRAME:
             raise InputError(f"The names take over {LARGEST_FRAME >> 20} MiB in all. Shorten them.")
-        if (opened := self.ask(request, m.Opened)).notice:
+        opened = None
+        while not opened:
+            with contextlib.suppress(m.StillCopying):  # the monitor holds each reply for a while
+                opened = self.ask(request, m.Opened)
+        if continue_from and not opened.continued_from:
+            self.stop(opened.run)  # the first release removes only a finished run
+            self.remove(opened.run)
+            raise MonitorError(
+                "The monitor runs an older version of streamdiag, which cannot go on from a run. "
+                "Upgrade it, and start it again."
+            )
+        if opened.notice:
             print(f"streamdiag: {printable(opened.notice)}", file=sys.stderr)
         return opened
 
@@ -178,6 +193,16 @@ class Observer:
     def remove(self, run: str, *, force: bool = False) -> None:
         """Delete a run that is finished or abandoned; with `force`, any, stopping its samplers."""
         self.ask(_built(m.Remove, run=run, force=force), m.Ack)
+
+    def save_state(self, run: str, name: str, data: bytes) -> None:
+        """Returns once the state is on the monitor's disk."""
+        m.check_state_size(len(data))
+        self.exchange(_built(m.SaveState, run=run, name=name), m.Ack, payload=data)
+
+    def saved_state(self, run: str, name: str) -> bytes | None:
+        """None if no state has this name."""
+        answer, data = self.exchange(_built(m.GetState, run=run, name=name), m.Answer)
+        return bytes(data) if answer.saved_state else None
 
     def read(
         self, run: str, chains: range, draws: range, columns: int, *, warmup: bool = False

@@ -1,6 +1,7 @@
 """Starting and opening runs, and what can be done with one."""
 
 import contextlib
+import math
 import operator
 import os
 import threading
@@ -29,7 +30,7 @@ from streamdiag.model.verdict import Verdict
 from streamdiag.wire import messages as m
 
 _ROWS_A_REQUEST = 1_000
-_FACTS = ("id", "name", "names", "chains", "rule", "groups")
+_FACTS = ("id", "name", "names", "chains", "rule", "groups", "held", "continued_from")
 
 
 def start(
@@ -43,6 +44,8 @@ def start(
     max_treedepth: int | None = None,
     rejoin_within: float | str | timedelta = REJOIN_SECONDS,
     keep: bool = True,
+    continue_from: "str | Run | None" = None,
+    most_draws: int | None = None,
     monitor: MonitorArgument = None,
 ) -> "Run":
     """Start a run whose draws have a value for each of `names`.
@@ -54,12 +57,24 @@ def start(
     seconds, or a time such as "2h". With `keep=False`, the run is deleted once you have its verdict
     and either have asked for its draws or have let go of it. `monitor` is a connection file;
     without one, your own local monitor is used, and started if need be.
+
+    With `continue_from`, an earlier run or its name or id, the run begins with a copy of that one's
+    draws after warm-up, and its chains count on from `run.held`. If those draws meet the rule, it
+    has its verdict at once. `most_draws` declares a sampler that cannot make more draws a chain
+    than that, held ones included, so that `max_draws` cannot later be raised past it.
     """
     fields: dict[str, Any] = {"name": name, "chains": chains, "sequential": sequential}
     fields |= {"max_treedepth": max_treedepth, "rejoin_within": rejoin_within}
-    spec = RunSpec.checked(names, rule, groups, **fields)
-    observer = Observer(monitor)
-    return Run(observer, observer.start(spec), spec, started_here=True, keep=keep)
+    spec = RunSpec.checked(names, rule, groups, most_draws=most_draws, **fields)
+    if isinstance(continue_from, Run):
+        flush_or_warn(continue_from._used())
+        observer = Observer(monitor) if monitor else continue_from._observer
+        opened = observer.start(spec, continue_from=continue_from.id)
+    elif isinstance(continue_from, str | None):
+        opened = (observer := Observer(monitor)).start(spec, continue_from=continue_from)
+    else:
+        raise InputError(f"continue_from is {continue_from!r:.80}. Give a Run, or its name or id.")
+    return Run(observer, opened, opened.spec or spec, started_here=True, keep=keep)
 
 
 def open(name: str, *, monitor: MonitorArgument = None) -> "Run":
@@ -75,6 +90,8 @@ class Run:
 
     Leaving `with run:` closes the chains that this process pushed to; an exception there stops a
     run that this process started. `id`, `name`, `names`, `chains`, `rule` and `groups` are fixed.
+    So are `continued_from`, the id of the run that this one goes on from, and `held`, the draws a
+    chain that it took from there.
     """
 
     def __init__(
@@ -88,13 +105,16 @@ class Run:
         self.id = opened.run
         self.name, self.names, self.chains = spec.name, spec.names, spec.chains
         self.rule, self.groups = spec.rule, spec.groups
+        self.held, self.continued_from = spec.held, spec.continued_from
         self._observer = observer
         self._results: Observer | DeletedRun = observer
         self._deletion: weakref.finalize[..., Run] | None = None
         self._made_from = observer, opened, spec
         self._started_in = os.getpid() if started_here else None
         self._shape = spec.chains, len(spec.names)
-        self._ref = RunRef(observer.locator, self.id, spec.names, spec.earliest_stop, keep=keep)
+        self._ref = RunRef(
+            observer.locator, self.id, spec.names, spec.earliest_stop, spec.held, keep=keep
+        )
         self._ref.obey(opened.orders)
         self._in_step = Chain(self._ref, range(self.chains))  # for `push` and `extend`
         self._handles = {range(self.chains): self._in_step}
@@ -106,6 +126,31 @@ class Run:
                 "Start a new run with the settings that you want."
             )
         super().__setattr__(name, value)
+
+    @property
+    def limit(self) -> int | None:
+        """The most draws a chain, as last heard from the monitor. This never waits."""
+        return None if (limit := self._ref.limit) == math.inf else int(limit)
+
+    def last_draws(self) -> Array:
+        """The last held draw of each chain, as (chains, names): where a continued run goes on."""
+        if not self.held:
+            raise InputError("This run holds no earlier draws. Start it with continue_from.")
+        last = range(self.held - 1, self.held)
+        return self._results.read(self.id, range(self.chains), last, len(self.names))[:, 0]
+
+    def save_state(self, name: str, data: bytes) -> None:
+        """Keep up to 32 MiB with the run, such as a sampler's tuning, before or after the verdict.
+
+        It replaces any state with this name. A run that continues this one starts with a copy.
+        """
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise InputError(f"The state is of type {type(data).__name__}. Give bytes.")
+        self._observer.save_state(self.id, name, bytes(data))
+
+    def saved_state(self, name: str) -> bytes | None:
+        """What `save_state` kept under this name, or None."""
+        return self._observer.saved_state(self.id, name)
 
     def chain(self, index: int, *, start: int | None = None, warmup_start: int = 0) -> Chain:
         """Chain `index`, from 0. A restarted sampler gives its next draw's index as `start`."""

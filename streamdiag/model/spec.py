@@ -26,7 +26,7 @@ from streamdiag.model.record import (
     first_problem,
 )
 from streamdiag.model.rule import PER_PATTERN, Rule, as_seconds, checked_rule
-from streamdiag.model.text import listing, printable
+from streamdiag.model.text import listing, plural, printable
 
 Name = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
 
@@ -36,6 +36,11 @@ REJOIN_SECONDS = 30.0
 _FEWEST_AFTER_WARMUP = 256  # draws a chain
 _FEWEST_IN_ALL = 1024  # which show a divergence rate of 0.5% in 99 runs of 100
 _TIMES_PER_WALKER = 50  # autocorrelation times, for a chain that depends on others
+
+
+def _numbered(labels: Iterable[Hashable]) -> list[int]:
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(label, len(numbers)) for label in labels]
 
 
 class DrawSpec(Record):
@@ -64,8 +69,7 @@ class DrawSpec(Record):
         if groups is not None:
             if not isinstance(groups, Iterable):
                 raise InputError(f"groups is {groups!r}. Give a label a chain, as in [0, 0, 1, 1].")
-            numbers: dict[Hashable, int] = {}
-            fields["groups"] = [numbers.setdefault(label, len(numbers)) for label in groups]
+            fields["groups"] = _numbered(groups)
         try:
             spec = cls(names=checked_names(names), rule=rule, interface=INTERFACE.get(), **fields)
         except ValidationError as error:
@@ -242,13 +246,62 @@ class DrawSpec(Record):
 
 
 class RunSpec(DrawSpec):
-    """A monitor's run, fixed at its start, and within the limits that the protocol states."""
+    """A monitor's run, within the limits that the protocol states. Only its rule can change."""
 
     name: Name
     names: tuple[Name, ...] = Field(min_length=1, max_length=MOST_COLUMNS, fail_fast=True)
     chains: int = Field(ge=1, le=MOST_CHAINS)
     groups: tuple[int, ...] | None = Field(default=None, max_length=MOST_CHAINS)
     rejoin_within: float = REJOIN_SECONDS  # after which a dead chain ends the run
+    most_draws: int | None = Field(default=None, ge=1)  # that its sampler can make, with those held
+    # The monitor sets the rest.
+    continued_from: str | None = None  # the id of the run whose draws it began with
+    held: int = 0  # how many of those each chain has
+    judged_from: int = 0  # the length from which the rule holds
+
+    def afresh(self) -> Self:
+        """Without what only the monitor may set."""
+        return self.model_copy(update={"continued_from": None, "held": 0, "judged_from": 0})
+
+    def continuing(self, earlier: "RunSpec", earlier_id: str, held: int) -> Self:
+        """For a run that begins with `held` draws a chain of an earlier one."""
+        if difference := self._difference_from(earlier):
+            raise InputError(
+                f"Run {earlier.name!r} {difference}. To go on from it, give the same names, chains "
+                "and groups; or start without continue_from."
+            )
+        if not held:
+            raise InputError(
+                f"Run {earlier.name!r} has no draws to go on from: not every chain got past its "
+                "warm-up. Start without continue_from."
+            )
+        for name, most in (("max_draws", self.rule.max_draws), ("most_draws", self.most_draws)):
+            if most is not None and most < held:
+                raise InputError(
+                    f"{name} is {most:,}, but it counts the {held:,} draws a chain that run "
+                    f"{earlier.name!r} already has. Add those to the new draws that you allow, as "
+                    f"in {self.setting(name, held + most)}."
+                )
+        rule = self.rule.changed(count_warmup=False)  # a new warm-up does not precede these draws
+        return self.model_copy(
+            update={"rule": rule, "continued_from": earlier_id, "held": held, "judged_from": held}
+        )
+
+    def _difference_from(self, earlier: "RunSpec") -> str | None:
+        if self.chains != earlier.chains:
+            return f"has {plural(earlier.chains, 'chain')}, and this one {self.chains:,}"
+        for ours, theirs, whose in (
+            (self.names, earlier.names, "lacks"),
+            (earlier.names, self.names, "also has"),
+        ):
+            known = set(theirs)
+            if others := [name for name in ours if name not in known]:
+                return f"{whose} {listing(others)}"
+        for ours_here, theirs_here in zip(self.names, earlier.names, strict=True):
+            if ours_here != theirs_here:
+                return f"has its names in another order, with {theirs_here!r} for {ours_here!r}"
+        groups = [_numbered(spec.groups or range(spec.chains)) for spec in (self, earlier)]
+        return "groups its chains differently" if groups[0] != groups[1] else None
 
     @field_validator("rejoin_within", mode="before")
     @classmethod

@@ -17,6 +17,7 @@ class ChainState:
     warmup: int
     last_grew: float  # or when the run was loaded
     loaded_at: float = 0.0
+    held: int = 0  # of its draws, those that came from an earlier run
     began: float | None = None  # when its first draws came, if that was since then
     closed: bool = False
     writer: str | None = None
@@ -30,7 +31,12 @@ class ChainState:
 
     @property
     def total(self) -> int:
-        return self.draws + self.warmup
+        """The draws that its samplers have sent, with warm-up."""
+        return max(0, self.draws - self.held) + self.warmup
+
+    @property
+    def is_past_warmup(self) -> bool:
+        return self.draws > self.held
 
     @property
     def rate(self) -> float | None:
@@ -68,14 +74,16 @@ def chain_started(chain: int) -> ChainStarted:
 class ChainStates:
     """Stores every draw once, in order, however often and by whomever it is sent."""
 
-    def __init__(self, chains: int, files: ChainFiles, journal: Journal, now: float) -> None:
+    def __init__(
+        self, chains: int, files: ChainFiles, journal: Journal, now: float, held: int = 0
+    ) -> None:
         self.chains = [
-            ChainState(files.length(chain, False), files.length(chain, True), now, now)
+            ChainState(files.length(chain, False), files.length(chain, True), now, now, held)
             for chain in range(chains)
         ]
         self._closed_at: dict[int, int] = {}
         self.cap: int | None = None  # the length of the shortest closed chain
-        self.rows = sum(state.total for state in self.chains)
+        self.rows = sum(state.draws + state.warmup for state in self.chains)
         self._reported: set[tuple[str, int, int, bool]] = set()  # errors, which a resend repeats
         self._files = files
         self._journal = journal

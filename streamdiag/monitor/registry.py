@@ -6,7 +6,6 @@ again, in its order, once the work is done.
 
 import contextlib
 import resource
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -14,12 +13,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from streamdiag.model.record import MOST_LIVE_RUNS
+from streamdiag.model.spec import RunSpec
 from streamdiag.model.status import RunOverview
 from streamdiag.model.text import listing, plural, size
 from streamdiag.monitor.run import ServedRun, Service
 from streamdiag.monitor.settings import Settings
 from streamdiag.monitor.sockets import Listener
-from streamdiag.monitor.status import overview
+from streamdiag.monitor.status import overview, state_of
 from streamdiag.monitor.workers import Callback, Workers
 from streamdiag.store.folder import RunFolder
 from streamdiag.store.home import Home
@@ -57,6 +57,9 @@ class Registry:
         self._service = Service(workers, listeners, settings.silent_after)
         self._index = RunIndex(self.root, home.host_folder / "runs.jsonl", self._describe)
         self._jobs: dict[str, list[Retry]] = {}  # who waits for each
+        # By the key of a start: the run that it copies, and the removals that wait for that.
+        self._copying: dict[str, tuple[str, list[Retry]]] = {}
+        self._failed_copies: dict[str, BaseException] = {}  # by that key, until its client asks
         self._scanned_from: float | None = None  # when the last finished scan began
         self._saved: dict[str, object] = {}  # how each loaded run stood when it was last saved
         self._save_at: dict[str, float] = {}  # each has its own time, so that they take turns
@@ -68,15 +71,25 @@ class Registry:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_locks = max(1, (files - _SPARE_FILES) // 2) if files > 0 else 1 << 20
         self._scan().append(lambda _: workers.load_kernels())  # which would slow the scan
-        workers.open(self._delete_leftovers, lambda _: None)
+        workers.open(partial(RunFolder.delete_leftovers, self.root), lambda _: None)
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs or self._in_doubt) or any(run.busy for run in self.loaded.values())
 
-    def start(self, request: Start) -> ServedRun:
+    def is_copying(self, key: str) -> bool:
+        return key in self._copying
+
+    def start(
+        self, request: Start, since: float, check_space: Callable[[int], None]
+    ) -> ServedRun | None:
+        """None while a continued run's draws are being copied; ask again after that."""
         if self._scanned_from is None:
             raise NotYet(self._scan())
+        if self.is_copying(request.key):
+            return None
+        if error := self._failed_copies.pop(request.key, None):
+            raise error
         if run_id := self._index.by_key.get(request.key):
             return self.get(run_id, writing=False)
         most = min(MOST_LIVE_RUNS, self._most_locks)
@@ -91,8 +104,14 @@ class Registry:
                 f"This monitor has {most:,} runs with samplers, which is its limit. "
                 f"Stop some, or use another monitor.{files}",
             )
-        create = partial(self._create, request, self._index.next_order())
-        raise NotYet(self._job(f"/{request.key}/", self._workers.open, create, self._on_loaded))
+        if request.continue_from:
+            earlier = self.get(self.find(request.continue_from, since), writing=False)
+            self._continue(request, earlier, check_space)
+            return None
+        create = partial(self._create, request.spec.afresh(), request.key, self._index.next_order())
+        raise NotYet(
+            self._job(_start_job(request.key), self._workers.open, create, self._on_loaded)
+        )
 
     def find(self, name: str, since: float) -> str:
         """A run's id, from the folders as they were at `since` or later.
@@ -175,6 +194,9 @@ class Registry:
         """Delete a run. A damaged one can always go, and with `force` any that is not another's."""
         if run_id in self._jobs:
             raise NotYet(self._jobs[run_id])
+        for earlier, waiting_for_copy in self._copying.values():
+            if earlier == run_id:
+                raise NotYet(waiting_for_copy)
         is_damaged = self._index.entries[run_id].overview.state == "damaged"
         run = self.loaded.get(run_id) if force or is_damaged else self.get(run_id, writing=False)
         if run and not (force or run.verdict or run.abandoned or run.is_beyond_help):
@@ -286,9 +308,36 @@ class Registry:
             raise Refusal("unknown_run", f"Run {folder.id} has been deleted.")
         return ServedRun(folder, self._service, **options)
 
-    def _create(self, request: Start, order: float) -> ServedRun:
-        folder = RunFolder.create(self.root, request.spec, request.key, self._host, order)
-        return ServedRun(folder, self._service, adopt=True, spec=request.spec)
+    def _create(self, spec: RunSpec, key: str, order: float) -> ServedRun:
+        folder = RunFolder.create(self.root, spec, key, self._host, order)
+        return ServedRun(folder, self._service, adopt=True, spec=spec)
+
+    def _continue(
+        self, request: Start, earlier: ServedRun, check_space: Callable[[int], None]
+    ) -> None:
+        """Begin to make a run from a copy of an earlier one's draws."""
+        is_over = earlier.decided or earlier.ending or not earlier.owes_draws
+        if state_of(earlier) in ("warmup", "sampling") and not is_over:
+            raise Refusal(
+                "invalid",
+                f"Run {earlier.spec.name!r} is still being sampled. Change its rule with "
+                f"`streamdiag set {earlier.folder.id}`, or stop it and then go on from it.",
+            )
+        key, held, order = request.key, min(earlier.states.counts()), self._index.next_order()
+        check_space(held * earlier.spec.chains * earlier.files.row_bytes)
+
+        def create() -> ServedRun:
+            spec = request.spec.afresh().continuing(earlier.spec, earlier.folder.id, held)
+            return self._create(spec, key, order)
+
+        def done(error: BaseException | None) -> None:
+            if error:
+                self._failed_copies[key] = error
+            for retry in self._copying.pop(key)[1]:
+                retry(None)
+
+        self._job(_start_job(key), self._workers.sync, create, self._on_loaded).append(done)
+        self._copying[key] = earlier.folder.id, []
 
     def _on_loaded(self, run: ServedRun, *, writing: bool = False) -> None:
         self._release(run.folder.id)
@@ -374,9 +423,9 @@ class Registry:
         if run := self.loaded.pop(run_id, None):
             run.unload()
 
-    def _delete_leftovers(self) -> None:
-        for removed in self.root.glob(".old-*"):  # a crash kept it from being deleted
-            shutil.rmtree(removed, ignore_errors=True)
+
+def _start_job(key: str) -> str:
+    return f"/{key}/"  # no run has this id
 
 
 def _told(run: RunOverview) -> tuple[object, ...]:

@@ -94,7 +94,9 @@ class ServedRun:
             if not self.journal.verdict:
                 folder.check_settings()
             self.files = ChainFiles(folder, len(self.spec.names))
-            self.states = ChainStates(self.spec.chains, self.files, self.journal, now)
+            self.states = ChainStates(
+                self.spec.chains, self.files, self.journal, now, self.spec.held
+            )
         except BaseException:
             folder.unlock()
             raise
@@ -113,6 +115,7 @@ class ServedRun:
         self.ending: Ending | None = None
         self.decided = bool(self.verdict or self.journal.unsynced_verdict)  # published or not
         self.disk_full = False
+        self._has_caught_up = False  # whether all the stored draws have been judged at some time
         self.tracking_problem: str | None = None
         self.wanted = 0  # draws that an observer is waiting to see in the figures
         self.bytes_since_sync = 0
@@ -133,10 +136,7 @@ class ServedRun:
             self.journal.recover()
             # A crash may have come between a chain's first draw and its event.
             begun = [chain for chain, state in enumerate(self.states.chains) if state.total]
-            message = (
-                f"Run {printable(self.spec.name)} started, with {plural(len(chains), 'chain')}."
-            )
-            self.journal.add([RunStarted(message=message), *map(chain_started, begun)])
+            self.journal.add([_run_started(self.spec), *map(chain_started, begun)])
 
     @property
     def verdict(self) -> Verdict | None:
@@ -196,6 +196,13 @@ class ServedRun:
     def is_beyond_help(self) -> bool:
         """Whether waiting for its verdict may be in vain."""
         return bool(self.tracking_problem or (self.ending and self.write_error))
+
+    @property
+    def knows_its_orders(self) -> bool:
+        """Whether the draws that it was loaded with have had their effect on `orders`."""
+        if self.verdict or self.tracking_problem or self.write_error or not self.owned:
+            return True
+        return not self.decided and (self._has_caught_up or self._is_judged())
 
     def problems(self) -> list[Blocker]:
         """What keeps the monitor itself from giving a verdict."""
@@ -286,7 +293,7 @@ class ServedRun:
             self._rejoin()
 
     def may_rest(self, now: float) -> bool:
-        has_left = self.samplers.all_gone(now) or not self.states.rows
+        has_left = self.samplers.all_gone(now) or not any(s.total for s in self.states.chains)
         has_figures = self.tracking_problem or self.figures.draws >= min(self.states.counts())
         return bool(
             has_left
@@ -418,6 +425,8 @@ class ServedRun:
         counts, limit = self.states.counts(), self.limit
         if self._tracked is None or (common := min(counts)) >= next_checkpoint(min(self._tracked)):
             return True
+        if min(self._tracked) < self.spec.judged_from <= common:
+            return True
         if limit is not None and common >= limit and self.seconds_left != 0:
             return True
         return self.spec.sequential and counts[0] >= next_checkpoint(self._tracked[0])
@@ -451,6 +460,7 @@ class ServedRun:
             self._tracker, self.figures = result.tracker, result.figures
             self._refresh_at = result.refresh_at
             self._tracked = counts if result.caught_up else None
+            self._has_caught_up |= result.caught_up
             if result.tracker.release is not None:  # a tracker that starts afresh finds the same
                 self._release = result.tracker.release
             if verdict := result.verdict:
@@ -513,6 +523,13 @@ class ServedRun:
             self.journal.publish()
             self.folder.unlock()
         self.advance(time.monotonic())
+
+
+def _run_started(spec: RunSpec) -> RunStarted:
+    text = f"Run {printable(spec.name)} started, with {plural(spec.chains, 'chain')}"
+    if spec.continued_from:
+        text += f" that go on from {plural(spec.held, 'draw')} of run {spec.continued_from}"
+    return RunStarted(message=f"{text}.")
 
 
 def _abandonment(events: list[Event]) -> Abandoned | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import zmq
 
@@ -220,15 +220,7 @@ class Server:
             self._encode_slowly(call, lambda: Answer(id=request.id, runs=runs()))
             return None
         if isinstance(request, m.Start):
-            self._check_space(_BETWEEN_DISK_CHECKS)
-            run = registry.start(request)
-            return m.Opened(
-                id=request.id,
-                run=run.folder.id,
-                orders=run.orders(),
-                warnings=call.warnings,
-                notice=registry.space_notice(),
-            )
+            return self._start(call, request)
         run_id = registry.find(request.run, call.received)
         if isinstance(request, m.Remove):
             done = m.Ack(id=request.id, stop=True)
@@ -237,6 +229,9 @@ class Server:
                 force=request.force,
                 done=lambda error: call.send(_failure(request.id, error) if error else done),
             )
+            return None
+        if isinstance(request, m.SaveState):  # this needs no lock, so any monitor will do
+            self._save_state(call, request, registry.get(run_id, writing=False))
             return None
         call.run = run = registry.get(run_id, writing=writing, ending=isinstance(request, m.Stop))
         run.asked_at = time.monotonic()
@@ -250,6 +245,41 @@ class Server:
         else:
             return _observe(run, request)
         return run.orders(request.id)
+
+    def _start(self, call: _Call, request: m.Start) -> _Response:
+        """A continued run is opened once its draws are judged, since they may be enough."""
+        registry = self._registry
+        if not registry.is_copying(request.key):
+            self._check_space(_BETWEEN_DISK_CHECKS)
+        run = registry.start(request, call.received, self._check_space)
+
+        def is_ready() -> bool:
+            return run.knows_its_orders if run else not registry.is_copying(request.key)
+
+        def ask_again() -> _Response:
+            if not is_ready():
+                raise Refusal("copying", "The earlier run's draws are being copied and judged.")
+            return self._start(call, request)
+
+        if run:
+            run.asked_at = time.monotonic()
+            self._changed.add(run)
+        if not run or (run.spec.held and not is_ready()):
+            return _Later(ask_again, is_ready)
+        spec = run.spec if run.spec.judged_from else None
+        return _opened(
+            run, request, spec=spec, warnings=call.warnings, notice=registry.space_notice()
+        )
+
+    def _save_state(self, call: _Call, request: m.SaveState, run: ServedRun) -> None:
+        m.check_state_size(len(call.payload))
+        self._check_space(len(call.payload))
+
+        def done(job: Future[None]) -> None:
+            error = job.exception()
+            call.send(_failure(request.id, error) if error else run.orders(request.id))
+
+        self._workers.sync(lambda: run.folder.save_state(request.name, bytes(call.payload)), done)
 
     def _push(self, run: ServedRun, push: m.Push, call: _Call) -> None:
         try:
@@ -336,7 +366,26 @@ def _observe(run: ServedRun, request: m.Reading) -> _Response:
             return lambda: answer(warmup=warmup_traces(run.spec, run.files, query))
         case m.Read():
             return _read(run, request)
-    return m.Opened(id=request.id, run=run.folder.id, orders=run.orders(), spec=run.spec)
+        case m.GetState():
+            return partial(_saved_state, run, request)
+    return _opened(run, request, spec=run.spec)
+
+
+def _opened(run: ServedRun, request: m.Request, **more: Any) -> m.Opened:
+    return m.Opened(
+        id=request.id,
+        run=run.folder.id,
+        orders=run.orders(),
+        held=run.spec.held,
+        continued_from=run.spec.continued_from,
+        **more,
+    )
+
+
+def _saved_state(run: ServedRun, request: m.GetState) -> m.Reply | _WithDraws:
+    data = run.folder.saved_state(request.name)
+    answer = Answer(id=request.id, saved_state=data is not None)
+    return answer if data is None else (answer, memoryview(data))
 
 
 def _inspect(run: ServedRun, figures: RunFigures, request: m.GetTable | m.GetDetail) -> Answer:

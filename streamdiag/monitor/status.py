@@ -38,7 +38,7 @@ def overview(run: ServedRun) -> RunOverview:
     return RunOverview(
         id=run.folder.id,
         name=spec.name,
-        state=_state(run),
+        state=state_of(run),
         started=run.label.started,
         seconds=max(0.0, next(ended, time.time()) - run.label.started),
         chain_count=spec.chains,
@@ -50,7 +50,7 @@ def overview(run: ServedRun) -> RunOverview:
         seconds_to_limit=to_limit,
         over_budget=not verdict and (too_long or too_late),
         progressing=is_progressing,
-        bytes_on_disk=sum(state.total for state in states) * run.files.row_bytes,
+        bytes_on_disk=run.bytes_on_disk,
         cause=findings[0].message if findings else "",
         reason=_reason(run, findings),
     )
@@ -66,6 +66,8 @@ def status(run: ServedRun) -> RunStatus:
     return RunStatus(
         **dict(run.figures.progress) | dict(brief) | own,
         rule=run.spec.rule,
+        continued_from=run.spec.continued_from,
+        held=run.spec.held,
         event_count=len(run.journal.events),
         chains=[_chain(run, chain, state) for chain, state in enumerate(run.states.chains)],
         verdict=run.verdict,
@@ -119,7 +121,7 @@ def _timed(finding: Finding, seconds_left: float | None) -> Finding:
     return finding.model_copy(update={"message": message})
 
 
-def _state(run: ServedRun) -> State:
+def state_of(run: ServedRun) -> State:
     if run.verdict:
         return run.verdict.status
     if run.abandoned:
@@ -129,7 +131,7 @@ def _state(run: ServedRun) -> State:
             return "waiting"
         if run.owned and run.owes_draws and not run.samplers.seen:
             return "idle"
-    if any(state.draws for state in run.states.chains):
+    if any(state.is_past_warmup for state in run.states.chains):
         return "sampling"
     return "warmup" if any(state.warmup for state in run.states.chains) else "waiting"
 
@@ -143,7 +145,7 @@ def _phase(run: ServedRun, chain: int, state: ChainState) -> Phase:
         return "waiting"
     if chain in run.quiet.troubles or run.abandoned:
         return "silent"
-    return "sampling" if state.draws else "warmup"
+    return "sampling" if state.is_past_warmup else "warmup"
 
 
 def _blockers(run: ServedRun) -> list[Blocker]:

@@ -227,7 +227,7 @@ class TrackingJob(NamedTuple):
             return self.tracker
         stored = partial(self.files.common_length, self.spec.chains)
         resume = self.folder.load_record(TRACKER_CACHE, TrackerState)
-        return Tracker(self.spec, self.files, stored, resume)
+        return Tracker(self.spec, self.files, stored, resume, self.spec.judged_from)
 
     def _figures(self, tracker: "Tracker", burn_in: int | None) -> RunFigures:
         from streamdiag.tracking.progress import running_figures

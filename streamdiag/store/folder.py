@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import hashlib
 import io
 import itertools
 import logging
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 M = TypeVar("M", bound=BaseModel)
 Unsynced = dict[str, int]  # for each file, the first byte that a power cut could still lose
-_REWRITE_BYTES = 1 << 20  # at once
+_BYTES_AT_ONCE = 1 << 20
 
 
 _DAMAGE = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EACCES, errno.EIO)  # and no shortage
@@ -80,26 +81,44 @@ class RunFolder:
     def create(
         cls, root: Path, spec: RunSpec, key: str, host: str, order: float | None = None
     ) -> Self:
-        """The folder appears whole or not at all, and nothing a client sent is in its name."""
-        label = Label(
-            format=FORMAT,
-            name=spec.name,
-            key=key,
-            host=host,
-            started=time.time(),
-            order=order,
-            release=RELEASE,
-        )
-        name = time.strftime("%Y%m%d-%H%M%S-", time.gmtime(label.started)) + secrets.token_hex(3)
-        draft = root / f".new-{name}"
-        draft.mkdir(mode=0o700)
+        """The folder appears whole or not at all, and nothing a client sent is in its name.
+
+        A continued run gets its own copy of the earlier run's draws and saved states.
+        """
+        name = time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + secrets.token_hex(3)
+        draft = cls(root / f".new-{name}")
+        draft.path.mkdir(mode=0o700)
         try:
-            write_private(draft / "spec.json", first_release.stored_spec(spec), durable=True)
-            write_private(draft / "run.json", label.model_dump_json().encode(), durable=True)
-            draft.rename(root / name)
+            draft.lock()  # which tells it from a draft that a crash has left
+            write_private(draft.path / "spec.json", first_release.stored_spec(spec), durable=True)
+            if spec.continued_from:
+                draft._copy_from(cls(root / spec.continued_from), spec)
+            label = Label(
+                format=FORMAT,
+                name=spec.name,
+                key=key,
+                host=host,
+                started=time.time(),
+                order=order,
+                release=RELEASE,
+            )
+            write_private(draft.path / "run.json", label.model_dump_json().encode(), durable=True)
+            draft.path.rename(root / name)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            draft.unlock()
+            shutil.rmtree(draft.path, ignore_errors=True)
         return cls(root / name)
+
+    @classmethod
+    def delete_leftovers(cls, root: Path) -> None:
+        """Delete the folders that a crash has left half made or half deleted."""
+        for removed in root.glob(".old-*"):
+            shutil.rmtree(removed, ignore_errors=True)
+        for draft in (cls(spec.parent) for spec in root.glob(".new-*/spec.json")):
+            with contextlib.suppress(OSError):
+                if (draft.path / "lock").exists() and draft.lock():
+                    draft.unlock()
+                    shutil.rmtree(draft.path)
 
     def label(self) -> Label:
         return self._read("run.json", Label.model_validate_json)
@@ -195,6 +214,16 @@ class RunFolder:
             _sync(self.path)
             _sync(self.path.parent)
 
+    def save_state(self, name: str, data: bytes) -> None:
+        """Keep a sampler's state, in place of any with this name. Any thread may call this."""
+        write_private(self._state_path(name), data, durable=True)
+        _sync(self.path)
+
+    def saved_state(self, name: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return self._state_path(name).read_bytes()
+        return None
+
     def save_cache(self, name: str, content: BaseModel | Figures) -> None:
         """Keep what is slow to work out. It can be rebuilt from the draws, so this may fail."""
         with contextlib.suppress(OSError):
@@ -215,6 +244,24 @@ class RunFolder:
                 return dict(arrays)
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):
             return {}
+
+    def _state_path(self, name: str) -> Path:
+        return self.path / f"state-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+
+    def _copy_from(self, earlier: "RunFolder", spec: RunSpec) -> None:
+        try:
+            for state in earlier.path.glob("state-*"):
+                write_private(self.path / state.name, state.read_bytes(), durable=True)
+            source, files = (ChainFiles(folder, len(spec.names)) for folder in (earlier, self))
+            step = max(1, _BYTES_AT_ONCE // files.row_bytes)
+            for chain, start in itertools.product(range(spec.chains), range(0, spec.held, step)):
+                rows = source.read(range(chain, chain + 1), start, min(start + step, spec.held))
+                files.append(chain, False, start, rows.data.cast("B"))
+        except (Refusal, FileNotFoundError):
+            if earlier.path.exists():
+                raise
+            raise Refusal("unknown_run", f"Run {earlier.id} has been deleted.") from None
+        self.sync(self.unsynced)
 
     def _read(self, file: str, parse: Callable[[bytes], M]) -> M:
         try:
@@ -400,7 +447,7 @@ def _sync(path: str | Path, start: int | None = None) -> None:
     except OSError:
         # Linux marks the pages that it failed to write as clean, so the next fsync would succeed
         # without them. Writing the same bytes again makes it try them again.
-        while start is not None and (data := os.pread(descriptor, _REWRITE_BYTES, start)):
+        while start is not None and (data := os.pread(descriptor, _BYTES_AT_ONCE, start)):
             _write_at(path, start, data)
             start += len(data)
         raise

@@ -63,10 +63,15 @@ def read_event_line(line: bytes) -> Event:
 
 
 def stored_spec(spec: RunSpec) -> bytes:
-    """For `spec.json`. Settings that that release may pass over stand beside the rule."""
+    """For `spec.json`. Settings that that release may pass over stand beside the rule.
+
+    It does not know `judged_from`, so the `min_draws` that it reads is at least that.
+    """
     unsaid = (m.defaults_in(spec.rule) - _SETTINGS) | _BESIDE
-    text = spec.model_dump_json(exclude={"rule": unsaid})
-    return f"{text[:-1]},{spec.rule.model_dump_json(include=_BESIDE)[1:]}".encode()
+    stand_in = spec.rule.changed(min_draws=max(spec.rule.min_draws, spec.judged_from))
+    text = spec.model_copy(update={"rule": stand_in}).model_dump_json(exclude={"rule": unsaid})
+    beside = _BESIDE | {"min_draws"} if spec.judged_from else _BESIDE
+    return f"{text[:-1]},{spec.rule.model_dump_json(include=beside)[1:]}".encode()
 
 
 def stored_spec_fields(content: bytes) -> dict[str, Any]:
@@ -74,7 +79,7 @@ def stored_spec_fields(content: bytes) -> dict[str, Any]:
     fields = json.loads(content)
     if not (isinstance(fields, dict) and isinstance(fields.setdefault("rule", {}), dict)):
         raise ValueError("it is not a run's description")
-    fields["rule"] |= {name: fields.pop(name) for name in _BESIDE if name in fields}
+    fields["rule"] |= {name: fields.pop(name) for name in (*_BESIDE, "min_draws") if name in fields}
     return fields
 
 

@@ -29,12 +29,14 @@ RELEASE = 2  # counts the releases of streamdiag, so that two can tell which is 
 LONGEST_ERROR = 1_000  # characters
 FLOAT = "<f8"
 MOST_READ_VALUES = 1 << 21
+LARGEST_STATE = 32 << 20  # bytes
 
 Count = Annotated[int, Field(ge=0, lt=1 << 53)]
 Token = Annotated[str, Field(min_length=1, max_length=64)]
 Code = Literal[
-    "invalid", "denied", "unknown_run", "damaged", "gap", "conflict", "busy", "full", "internal"
-]
+    "invalid", "denied", "unknown_run", "damaged", "gap", "conflict", "busy", "full", "internal",
+    "copying",
+]  # fmt: skip
 
 
 class Refusal(Exception):
@@ -43,6 +45,10 @@ class Refusal(Exception):
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(message)
         self.code: Code = code
+
+
+class StillCopying(MonitorError):
+    """A continued run is not ready yet, so its start is to be sent again."""
 
 
 class Message(Record):
@@ -59,6 +65,7 @@ class Start(Message):
     type: Literal["start"] = "start"
     key: Token  # a resent request finds the run that it already started
     spec: RunSpec
+    continue_from: Name | None = None  # a run whose draws the new one begins with
 
 
 class Open(AboutRun):
@@ -93,6 +100,18 @@ class Stop(AboutRun):
 class Remove(AboutRun):
     type: Literal["remove"] = "remove"
     force: bool = False  # even if it has no verdict
+
+
+class SaveState(AboutRun):
+    """Its second frame is the state."""
+
+    type: Literal["save_state"] = "save_state"
+    name: Name
+
+
+class GetState(AboutRun):
+    type: Literal["saved_state"] = "saved_state"
+    name: Name
 
 
 class Leave(Message):
@@ -154,7 +173,9 @@ class Opened(Message):
     type: Literal["opened"] = "opened"
     run: str
     orders: Ack
-    spec: RunSpec | None = None  # left out for the client that sent it
+    spec: RunSpec | None = None  # left out for the client that sent it, unless it has changed
+    held: int = 0  # draws a chain, from the run that it continues
+    continued_from: str | None = None
     warnings: list[str] = []  # for that client's user: settings that have no effect
     notice: str | None = None  # also for that user: the stored runs take much space
 
@@ -172,6 +193,8 @@ class Failure(Message):
             if self.code == "invalid" and self.release != RELEASE
             else ""
         )
+        if self.code == "copying":
+            return StillCopying(self.message)
         return (InputError if users else MonitorError)(self.message + skew)
 
 
@@ -186,14 +209,16 @@ class Answer(Message):
     parameters: ParameterTable | None = None
     parameter: ParameterDetail | None = None
     warmup: WarmupTraces | None = None
+    saved_state: bool | None = None  # whether there is one, in the second frame
     abandoned: str | None = None  # with no verdict: a sentence, if all the samplers have gone
     unrecorded: Verdict | None = None  # with no verdict: a stop that the disk refuses to take
 
 
-Writing = Start | Push | Ping | Stop | Remove
+Writing = Start | Push | Ping | Stop | Remove | SaveState
 Reading = (
     Open | GetRuns | GetStatus | GetEvents | GetVerdict | GetTable | GetDetail | GetWarmup | Read
-)
+    | GetState
+)  # fmt: skip
 Request = Writing | Reading | Leave
 Reply = Ack | Opened | Failure | Answer
 
@@ -255,6 +280,14 @@ def decode_request(frames: Sequence[bytes | memoryview]) -> tuple[Request, memor
         raise Refusal("invalid", first_problem(error)) from None
     _check_version(request)
     return request, memoryview(frames[1] if len(frames) == 2 else b"")
+
+
+def check_state_size(size: int) -> None:
+    if size > LARGEST_STATE:
+        raise InputError(
+            f"The state has {size:,} bytes, and the limit is {LARGEST_STATE:,}. Save less, or save "
+            "it in parts under several names."
+        )
 
 
 def version_and_id(header: bytes) -> Message:
