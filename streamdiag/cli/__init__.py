@@ -1,6 +1,7 @@
 """The `streamdiag` command. Command modules import what is heavy inside their functions."""
 
 import gc
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -23,19 +24,20 @@ app = typer.Typer(
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Live runs": [
         *(runs.demo, runs.status, visual.top, runs.events, runs.wait),
-        *(notify.notify, runs.stop, rm.rm),
+        *(notify.notify, runs.set_rule, runs.stop, rm.rm),
     ],
     "Any sampler's output": [files.summary, files.watch, clients.pipe, files.export, visual.report],
     "The monitor": [runs.serve, clients.connection, runs.deliver],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
-        app.command(rich_help_panel=_panel)(_command)
+        app.command("set" if _command is runs.set_rule else None, rich_help_panel=_panel)(_command)
 app.add_typer(visual.lineup, name="lineup", rich_help_panel="Any sampler's output")
 
 
 def main() -> None:
-    INTERFACE.set("command")
+    # The R package runs these commands for its users, who should get advice in R's terms.
+    INTERFACE.set("r" if os.environ.get("STREAMDIAG_INTERFACE") == "r" else "command")
     warnings.showwarning = lambda text, *_, **__: print(
         f"Warning: {printable(str(text))}", file=sys.stderr
     )

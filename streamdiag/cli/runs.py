@@ -2,8 +2,9 @@
 
 import json
 import time
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -145,6 +146,35 @@ def wait(
         print(f"abandoned: {printable(str(error))}")
         raise typer.Exit(ABANDONED) from None
     finish(verdict)
+
+
+@with_rule
+def set_rule(
+    run: RunArgument,
+    settings: dict[str, Any],
+    clear: Annotated[
+        list[str] | None,
+        Option(metavar="SETTING", help="First put this setting back to its default."),
+    ] = None,
+    monitor: MonitorOption = None,
+) -> None:
+    """Change a live run's rule or budget. Settings that you leave out stay as they are.
+
+    --ignore and --only add to the run's patterns, and --ess tau=4000 keeps its other values.
+    To replace them, clear the setting too: --clear ignore --ignore y_rep.
+    With no settings, this prints the rule.
+    """
+    from streamdiag.client.observer import Observer
+
+    observer = Observer(monitor)
+    run_id = observer.open(run).run
+    if settings or clear:
+        names = [name.strip("- ").replace("-", "_") for x in clear or () for name in x.split(",")]
+        reply = observer.set_rule(run_id, settings, names)
+        print(printable(reply.message))
+        for warning in reply.warnings:
+            warnings.warn(warning, stacklevel=1)
+    print(f"Rule: {observer.status(run_id).rule.description}.")
 
 
 def stop(run: RunArgument, monitor: MonitorOption = None) -> None:

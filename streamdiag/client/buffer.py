@@ -46,21 +46,35 @@ class RunRef:
     notice: str | None = None
     notice_shown: str | None = None
     keep: bool = True  # if not, the run may be deleted while its last draws are on their way
+    revision: int = 0  # how often the rule has changed
+    settings: dict[str, Any] | None = None  # of the rule, once it has
 
     def obey(self, orders: m.Ack) -> None:
-        """Take the monitor's orders. A stop or a limit is never lifted."""
+        """Take the monitor's orders. A stop is never lifted, and a limit only by a later rule."""
         if orders.stop:
             self.stop = True
-        if orders.limit is not None:
-            self.limit = min(self.limit, orders.limit)
-        if orders.seconds_left is not None:
-            self.deadline = time.time() + orders.seconds_left
+        limit = math.inf if orders.limit is None else orders.limit
+        deadline = math.inf if orders.seconds_left is None else time.time() + orders.seconds_left
+        if orders.revision >= self.revision:
+            self.deadline = deadline
+        self._follow(orders.revision, orders.rule, limit)
         self.notice = orders.notice
 
     def adopt(self, other: "RunRef") -> None:
         """Take the orders that another reference to the same run has had."""
-        self.obey(m.Ack(stop=other.stop, notice=other.notice))
-        self.limit, self.deadline = min(self.limit, other.limit), min(self.deadline, other.deadline)
+        if other.stop:
+            self.stop = True
+        if other.revision >= self.revision:
+            is_later = other.revision > self.revision
+            self.deadline = other.deadline if is_later else min(self.deadline, other.deadline)
+        self._follow(other.revision, other.settings, other.limit)
+        self.notice = other.notice
+
+    def _follow(self, revision: int, settings: dict[str, Any] | None, limit: float) -> None:
+        if revision > self.revision:
+            self.settings, self.limit, self.revision = settings, limit, revision
+        elif revision == self.revision and limit < self.limit:
+            self.limit = limit
 
 
 class _Queue:
@@ -123,9 +137,11 @@ class ChainBuffer:
         self._copied_at: object = None
         self._news: list[tuple[object, dict[str, Any]]] = []  # a position, and what to say there
         self._failed_at: object = None
+        self._stopped_at: int | None = None  # the limit that it has told its sampler to stop at
         # Written by the sender's thread alone:
         self.registered, self._close_taken = False, self.closed
         self.batched = self.settled = 0
+        self._stop_taken: int | None = None
         self._refusal: m.Failure | None = None  # the user's to mend, so `push` raises it
         self.loss: str | None = None  # not the sampler's fault, so it waits for `close`
 
@@ -150,7 +166,7 @@ class ChainBuffer:
     def pending(self) -> bool:
         """Whether any draw, or the close, has yet to be stored or given up."""
         untaken = self.waiting_bytes > 0 or self.closed != self._close_taken or bool(self._news)
-        return untaken or self.settled < self.batched
+        return untaken or self._stopped_at != self._stop_taken or self.settled < self.batched
 
     @property
     def copied(self) -> bool:
@@ -217,7 +233,9 @@ class ChainBuffer:
         # The first draws go at once too, so that the monitor knows who writes the chain.
         due = self._next_decisive(before)
         self._notify(self, (count >= due or not self.batched) and self.waiting_bytes > 0)
-        if run.stop or count >= run.limit or time.time() > run.deadline:
+        if count >= (limit := run.limit) and not (self.stop or run.stop):
+            self._stopped_at = int(limit)
+        if run.stop or count >= limit or time.time() > run.deadline:
             self.stop = True
         room = (self._full_bytes - self.waiting_bytes) // self._row_bytes
         self._room = room if warmup else min(room, self._next_decisive(count) - count - 1)
@@ -245,7 +263,7 @@ class ChainBuffer:
     def take(self) -> Iterator[Batch]:
         """For the sender: remove what waits, as batches. Each must be settled once."""
         self.registered, closing = True, self.closed and not self._close_taken
-        news = self._news[:]
+        news, stopped_at = self._news[:], self._stopped_at
         draws_end = self._draws.measure()[2]  # first, so that all the warm-up before it is seen
         for queue, end in ((self._warmup, self._warmup.measure()[2]), (self._draws, draws_end)):
             while queue.items[0] < end:
@@ -268,6 +286,9 @@ class ChainBuffer:
                 else:
                     yield from self._batch(warmup * self._row_bytes, b"", warmup=True, **fields)
         del self._news[: len(news)]
+        if stopped_at != self._stop_taken and not self.closed:  # the limit may have risen since
+            yield from self._batch(self._draws.items[0], b"", stopped_at=stopped_at)
+        self._stop_taken = stopped_at
         if closing:
             yield from self._batch(self._draws.items[0], b"", close=True)
             self._close_taken = True

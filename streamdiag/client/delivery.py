@@ -134,10 +134,11 @@ class Delivery:
                     buffer.give_up(f"their file cannot be read ({error.strerror})")
 
     def _must_wait(self, header: m.Push) -> bool:
-        """Whether it could displace a writer that has yet to deliver, which would be final."""
+        """Whether it could shut out warm-up, or a writer, that has yet to be delivered."""
         earlier = (batch.header for batch in self._in_flight if batch.header.chain == header.chain)
-        return header.resume and any(
-            (other.writer, other.warmup) != (header.writer, header.warmup) for other in earlier
+        return any(
+            other.warmup != header.warmup or (header.resume and other.writer != header.writer)
+            for other in earlier
         )
 
     def _settle_oldest(self, failure: m.Failure | None, now: float) -> None:

@@ -5,7 +5,7 @@ import math
 import secrets
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from streamdiag.model.draws import Array
 from streamdiag.model.errors import AbandonedError, InputError, MonitorError
 from streamdiag.model.events import Event, VerdictReached
 from streamdiag.model.record import LARGEST_FRAME, Record, first_problem
-from streamdiag.model.spec import RunSpec
+from streamdiag.model.spec import INTERFACE, RunSpec
 from streamdiag.model.status import (
     ParameterDetail,
     ParameterTable,
@@ -189,6 +189,20 @@ class Observer:
             answer = self.ask(m.GetVerdict(run=run, wait=2), m.Answer)
             if verdict := answer.verdict or answer.unrecorded:
                 return verdict
+
+    def set_rule(
+        self,
+        run: str,
+        settings: Mapping[str, Any],
+        clear: Iterable[str] = (),
+        replace: bool = False,
+    ) -> m.RuleSet:
+        """Edit a live run's rule as `Rule.edited` does, or with `replace` the default rule."""
+        fields = {"settings": settings, "clear": clear, "replace": replace}
+        request = _built(
+            m.SetRule, run=run, key=secrets.token_hex(16), interface=INTERFACE.get(), **fields
+        )
+        return self.ask(request, m.RuleSet)
 
     def remove(self, run: str, *, force: bool = False) -> None:
         """Delete a run that is finished or abandoned; with `force`, any, stopping its samplers."""

@@ -23,14 +23,15 @@ from streamdiag.model.draws import Array, Draws
 from streamdiag.model.errors import AbandonedError, InputError, StreamdiagError
 from streamdiag.model.events import Event
 from streamdiag.model.labelled import in_name_order
-from streamdiag.model.rule import Rule
+from streamdiag.model.rule import Rule, checked_rule
 from streamdiag.model.spec import REJOIN_SECONDS, RunSpec
 from streamdiag.model.status import ParameterDetail, ParameterRow, RunStatus
 from streamdiag.model.verdict import Verdict
 from streamdiag.wire import messages as m
 
 _ROWS_A_REQUEST = 1_000
-_FACTS = ("id", "name", "names", "chains", "rule", "groups", "held", "continued_from")
+_RULE_SECONDS = 1.0  # that `Run.rule` waits for a monitor that is away
+_FACTS = ("id", "name", "names", "chains", "groups", "held", "continued_from")
 
 
 def start(
@@ -89,9 +90,9 @@ class Run:
     """A run on a monitor, from `start` or `open`. It can be pickled, or inherited by a fork.
 
     Leaving `with run:` closes the chains that this process pushed to; an exception there stops a
-    run that this process started. `id`, `name`, `names`, `chains`, `rule` and `groups` are fixed.
-    So are `continued_from`, the id of the run that this one goes on from, and `held`, the draws a
-    chain that it took from there.
+    run that this process started. `id`, `name`, `names`, `chains` and `groups` are fixed. So are
+    `continued_from`, the id of the run that this one goes on from, and `held`, the draws a chain
+    that it took from there.
     """
 
     def __init__(
@@ -104,8 +105,12 @@ class Run:
     ) -> None:
         self.id = opened.run
         self.name, self.names, self.chains = spec.name, spec.names, spec.chains
-        self.rule, self.groups = spec.rule, spec.groups
-        self.held, self.continued_from = spec.held, spec.continued_from
+        self.groups, self.held, self.continued_from = (
+            spec.groups,
+            opened.held,
+            opened.continued_from,
+        )
+        self._rule, self._rule_revision, self._rule_is_final = spec.rule, 0, opened.orders.stop
         self._observer = observer
         self._results: Observer | DeletedRun = observer
         self._deletion: weakref.finalize[..., Run] | None = None
@@ -113,19 +118,43 @@ class Run:
         self._started_in = os.getpid() if started_here else None
         self._shape = spec.chains, len(spec.names)
         self._ref = RunRef(
-            observer.locator, self.id, spec.names, spec.earliest_stop, spec.held, keep=keep
+            observer.locator, self.id, spec.names, spec.earliest_stop, self.held, keep=keep
         )
         self._ref.obey(opened.orders)
         self._in_step = Chain(self._ref, range(self.chains))  # for `push` and `extend`
         self._handles = {range(self.chains): self._in_step}
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _FACTS and hasattr(self, name):
+        if name == "rule" or (name in _FACTS and hasattr(self, name)):
+            remedy = "Call run.set_rule" if name == "rule" else "Start a new run"
             raise AttributeError(
                 f"run.{name} cannot be assigned: the monitor would not know of it. "
-                "Start a new run with the settings that you want."
+                f"{remedy} with the settings that you want."
             )
         super().__setattr__(name, value)
+
+    @property
+    def rule(self) -> Rule:
+        """The rule that holds now, or while the monitor is away the last that was heard of.
+
+        A process that is pushing draws is told of every change, so there this never waits.
+        """
+        if not any(chain.buffer.registered for chain in self._used()):
+            self._ask_for_orders()
+        return self._last_heard_rule()
+
+    def set_rule(self, rule: Rule) -> None:
+        """Replace a live run's whole rule, from the draws that all its chains have now.
+
+        To keep the other settings, give `run.rule.changed(ess=4000)`. A run that has its verdict
+        raises `InputError`: go on from it with `start(..., continue_from=run)`.
+        """
+        settings = checked_rule(rule).stated()
+        flush_or_warn(self._used())
+        reply = self._observer.set_rule(self.id, settings, replace=True)
+        self._obey(reply.orders)
+        for warning in reply.warnings:
+            warnings.warn(warning, stacklevel=2)
 
     @property
     def limit(self) -> int | None:
@@ -275,6 +304,7 @@ class Run:
         if status.verdict and not (all or warmup):
             span = range(status.verdict.burn_in, status.verdict.draws)
         if status.verdict and self._is_temporary and self._results is self._observer:
+            self._ask_for_orders()
             self._results = DeletedRun(self._observer, self.id, len(self.names))
             self.delete_unless_kept()
         return self._results.read(self.id, chains, span, len(self.names), warmup=warmup)
@@ -288,7 +318,7 @@ class Run:
             spec.name,
             verdict=verdict,
             groups=spec.groups,
-            rule=spec.rule,
+            rule=self.rule,
             max_treedepth=spec.max_treedepth,
         )
 
@@ -340,7 +370,26 @@ class Run:
             self._deletion = weakref.finalize(self, _delete, self._observer, self.id, os.getpid())
         return self._deletion
 
+    def _last_heard_rule(self) -> Rule:
+        if (revision := self._ref.revision) != self._rule_revision:
+            known = {k: x for k, x in (self._ref.settings or {}).items() if k in Rule.model_fields}
+            self._rule, self._rule_revision = Rule(**known), revision
+        return self._rule
+
+    def _ask_for_orders(self) -> None:
+        if not self._rule_is_final:
+            with contextlib.suppress(StreamdiagError):
+                observer = Observer(self._observer.locator, _RULE_SECONDS, start=False)
+                self._obey(orders := observer.ask(m.GetOrders(run=self.id), m.Ack))
+                self._rule_is_final = orders.stop
+
+    def _obey(self, orders: m.Ack) -> None:
+        self._ref.obey(orders)
+        for chain in self._used():
+            chain.buffer.recheck()
+
     def _halted(self, verdict: Verdict) -> Verdict:
+        self._ask_for_orders()  # while the run is still there to say which rule it ended under
         self._halt()
         if self._is_temporary:
             self._delete_later()

@@ -73,7 +73,7 @@ class _Connection:
     def share_orders(self, *, even_unchanged: bool = False) -> None:
         """Buffers that were unpickled, or opened anew, each have their own `RunRef`."""
         run = self.run
-        orders = run.stop, run.limit, run.notice, time.time() > run.deadline
+        orders = run.stop, run.limit, run.revision, run.notice, time.time() > run.deadline
         if even_unchanged or orders != self._shared:
             self._shared = orders
             for buffer in self.delivery.buffers.values():

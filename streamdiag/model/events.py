@@ -41,6 +41,24 @@ class ChainClosed(_Event):
     draws: int
 
 
+class ChainStopped(_Event):
+    """`chain` stopped at a limit of `draws` that has since been lifted, so the run ends there."""
+
+    type: Literal["chain_stopped"] = "chain_stopped"
+    chain: int
+    draws: int
+
+
+class RuleChanged(_Event):
+    """From `draws` a chain on, the rule is `Rule(**settings)`. `revision` counts the changes."""
+
+    type: Literal["rule_changed"] = "rule_changed"
+    revision: int
+    draws: int
+    settings: dict[str, Any]
+    earlier_limit: int | None = None  # the most draws a chain, until then
+
+
 class TransientEnded(_Event):
     """The chains began far off. At `draws` a chain, no trend is left after `burn_in`."""
 
@@ -126,6 +144,8 @@ _KnownEvent = Annotated[
     RunStarted
     | ChainStarted
     | ChainClosed
+    | ChainStopped
+    | RuleChanged
     | TransientEnded
     | Converged
     | ConvergenceLost

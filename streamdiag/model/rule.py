@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from numbers import Real
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -19,10 +19,12 @@ from pydantic import (
 )
 
 from streamdiag.model.errors import InputError
-from streamdiag.model.names import matcher
+from streamdiag.model.names import matcher, split_names
 from streamdiag.model.record import LONGEST_NAME, MOST_PATTERNS, Record, past_limit
+from streamdiag.model.text import listing
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400}
+_PATTERN_LISTS = ("only", "ignore")
 _DRAWS_IN_A_TIME = 100_000
 _MOST_QUANTILES = 20
 USUAL_ESS = 400.0
@@ -176,6 +178,76 @@ class Rule(Record):
         """A rule like this one, but for these settings."""
         return Rule(**self.model_dump() | _with_implied(settings))
 
+    def edited(self, settings: Mapping[str, Any], clear: Iterable[str] = ()) -> "Rule":
+        """As `changed`, but patterns, and values for patterns, are added to those that it has.
+
+        The settings in `clear` first go back to their defaults.
+        """
+        for name in (*settings, *(clear := list(clear))):
+            if name not in Rule.model_fields:
+                raise InputError(_no_such_setting(name))
+        if "min_draws" in clear and "min_draws" not in settings:
+            clear.append("count_warmup")
+        edits = {name: Rule.model_fields[name].default for name in clear}
+        for name, given in settings.items():
+            is_new = name in clear or getattr(self, name) == Rule.model_fields[name].default
+            edits[name] = given if is_new else self._added(name, given)
+        return self.changed(**edits)
+
+    def text(self, setting: str) -> str:
+        """A setting's value as a person would type it, which `parse_setting` reads back."""
+        match value := getattr(self, setting):
+            case None:
+                return ""
+            case bool():
+                return "yes" if value else "no"
+            case dict():
+                return ", ".join(f"{pattern}={x:.15g}" for pattern, x in value.items())
+            case tuple():
+                return ", ".join(map(str, value))
+        if setting == "max_time":
+            unit = next((u for u in "dhm" if not value % _SECONDS[u]), "s")
+            return f"{value / _SECONDS[unit]:.15g}{unit}"
+        return f"{value:.15g}"
+
+    def differences_from(self, other: "Rule") -> list[str]:
+        """A phrase for each setting that differs. The order of its patterns counts."""
+        return [
+            f"{name} is {self._brief(name)} (was {other._brief(name)})"
+            for name in Rule.model_fields
+            if self.text(name) != other.text(name)
+        ]
+
+    @property
+    def description(self) -> str:
+        """The settings that are not the defaults, in a line."""
+        return "; ".join(f"{name} {self._brief(name)}" for name in self.stated()) or "the defaults"
+
+    def _brief(self, setting: str) -> str:
+        return listing(split_names(self.text(setting)), 10) or "not set"
+
+    def _added(self, setting: str, given: Any) -> Any:
+        if setting in _PATTERN_LISTS and isinstance(new := _as_patterns(given), list | tuple):
+            old = getattr(self, setting)
+            return (*old, *(pattern for pattern in new if pattern not in old))
+        if setting in PER_PATTERN and isinstance(given, Mapping) and given:
+            # A new pattern goes first, since the first that matches holds.
+            old = self.by_pattern(setting)
+            first = {pattern: None for pattern in given if pattern not in (*old, "*")}
+            return first | old | dict(given)
+        return given
+
+
+def parse_setting(setting: str, text: str) -> Any:
+    """As `Rule` takes it, from `y_rep, z` or `tau=4000, 400`. A bare value is for the rest."""
+    if setting in (*_PATTERN_LISTS, "quantiles"):
+        return split_names(text)
+    if setting not in PER_PATTERN or "=" not in text:
+        return text.strip()
+    parts = [part.rpartition("=") for part in split_names(text)]
+    parts.sort(key=lambda part: not part[0])
+    return {pattern.strip() or "*": value.strip() for pattern, _, value in parts}
+
 
 def _with_implied(settings: dict[str, Any]) -> dict[str, Any]:
     """A `min_draws` that is given counts draws after warm-up, unless it is said otherwise."""
@@ -188,13 +260,17 @@ def checked_rule(rule: Rule | None) -> Rule:
     return rule or Rule()
 
 
+def _no_such_setting(name: str) -> str:
+    return f"A rule has no setting {name[:50]!r}. Choose from {', '.join(Rule.model_fields)}."
+
+
 def _explain(error: ValidationError) -> str:
     problem = error.errors()[0]
     if not problem["loc"]:
         return problem["msg"].removeprefix("Value error, ")
     name = str(problem["loc"][0])
     if name not in Rule.model_fields:
-        return f"A rule has no setting {name[:50]!r}. Choose from {', '.join(Rule.model_fields)}."
+        return _no_such_setting(name)
     return past_limit(error, name) or (
         f"The rule cannot take {name}={problem['input']!r:.80}. {problem['msg']}. "
         f"({Rule.model_fields[name].description})"

@@ -16,6 +16,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from streamdiag.model.draws import Array, Indices
 from streamdiag.model.errors import InputError
+from streamdiag.model.events import RuleChanged
 from streamdiag.model.names import checked_names, is_parameter, log_density, matches, suggestion
 from streamdiag.model.record import (
     LONGEST_NAME,
@@ -258,10 +259,19 @@ class RunSpec(DrawSpec):
     continued_from: str | None = None  # the id of the run whose draws it began with
     held: int = 0  # how many of those each chain has
     judged_from: int = 0  # the length from which the rule holds
+    changes: tuple[RuleChanged, ...] = ()
+    change_key: str | None = None  # of the request that made the last of them
 
     def afresh(self) -> Self:
         """Without what only the monitor may set."""
-        return self.model_copy(update={"continued_from": None, "held": 0, "judged_from": 0})
+        names = "continued_from", "held", "judged_from", "changes", "change_key"
+        return self.model_copy(update={name: RunSpec.model_fields[name].default for name in names})
+
+    def as_judged(self) -> Self:
+        """With `max_draws` no lower than the draws that were there when it was set."""
+        if not self.rule.max_draws or self.rule.max_draws >= self.judged_from:
+            return self
+        return self.model_copy(update={"rule": self.rule.changed(max_draws=self.judged_from)})
 
     def continuing(self, earlier: "RunSpec", earlier_id: str, held: int) -> Self:
         """For a run that begins with `held` draws a chain of an earlier one."""

@@ -128,6 +128,7 @@ class RunStatus(RuleProgress, RunOverview):
     rule: Rule
     continued_from: str | None = None  # the id of the run whose draws it began with
     held: int = 0  # how many of those each chain has
+    judged_from: int = 0  # the length from which the rule holds
     event_count: int = 0
     chains: list[ChainStatus] = []
     verdict: Verdict | None = None

@@ -3,7 +3,14 @@
 import time
 from dataclasses import dataclass, field
 
-from streamdiag.model.events import ChainClosed, ChainStarted, Event, Rejoined, Trouble
+from streamdiag.model.events import (
+    ChainClosed,
+    ChainStarted,
+    ChainStopped,
+    Event,
+    Rejoined,
+    Trouble,
+)
 from streamdiag.model.text import plural, printable
 from streamdiag.store.folder import ChainFiles, Journal
 from streamdiag.wire.messages import Push, Refusal
@@ -22,6 +29,7 @@ class ChainState:
     closed: bool = False
     writer: str | None = None
     sampler: bytes | None = None  # the routing id of that writer's sockets, if it chose one
+    may_keep_old_limit: bool = False  # whether that writer is from before a limit could rise
     handed_on: bool = False  # whether that writer may leave the chain to a copy
     failure: Trouble | None = None  # the error that its sampler reported, until it rejoins
     failed_at: float = 0.0
@@ -82,7 +90,7 @@ class ChainStates:
             for chain in range(chains)
         ]
         self._closed_at: dict[int, int] = {}
-        self.cap: int | None = None  # the length of the shortest closed chain
+        self.cap: int | None = None  # the length of the shortest closed or stopped chain
         self.rows = sum(state.draws + state.warmup for state in self.chains)
         self._reported: set[tuple[str, int, int, bool]] = set()  # errors, which a resend repeats
         self._files = files
@@ -90,6 +98,8 @@ class ChainStates:
         for event in journal.events:
             if isinstance(event, ChainClosed) and event.chain < chains:
                 self._close(event.chain, event.draws)
+            elif isinstance(event, ChainStopped):
+                self._lower_cap(event.draws)
             elif isinstance(event, Trouble) and event.kind == "chain_failed":
                 for state in self.chains[event.chain :][:1]:
                     state.failure, state.failed_at = event, now - max(0, time.time() - event.time)
@@ -99,6 +109,13 @@ class ChainStates:
 
     def counts(self) -> list[int]:
         return [state.draws for state in self.chains]
+
+    def note_stop(self, chain: int, limit: int) -> None:
+        """A chain has obeyed this limit, so no other need pass it, whatever the rule now says."""
+        if self.cap is None or limit < self.cap:
+            self._lower_cap(limit)
+            message = f"Chain {chain} stopped at {plural(limit, 'draw')}, under an earlier limit."
+            self._journal.add([ChainStopped(chain=chain, draws=limit, message=message)])
 
     def record(self, push: Push, payload: memoryview, now: float) -> bool:
         """Store a batch, and return whether a chain has failed or rejoined.
@@ -129,6 +146,8 @@ class ChainStates:
         self, chain: int, push: Push, rows: memoryview, now: float, events: list[Event]
     ) -> None:
         state = self.chains[chain]
+        if push.stopped_at is not None and not (push.rows or push.close):
+            return  # it says nothing of who writes the chain
         stored, is_remark = state.stored(push.warmup), bool(push.error or push.handed_on)
         if push.start > stored:
             held = plural(stored, "warm-up draw" if push.warmup else "draw")
@@ -144,12 +163,14 @@ class ChainStates:
         repeated = min(push.rows, stored - push.start)
         if repeated:
             self._check_repeat(chain, push, rows[: repeated * self._files.row_bytes], repeated)
+        if push.warmup and push.rows > repeated:
+            self._check_warming_up(chain, push)
         if state.writer not in (None, push.writer):
             state.displaced.add(state.writer)
         is_new_writer = state.writer != push.writer and not is_remark
         if push.rows or not is_remark:  # a sampler that failed before any draw may just be rerun
             state.writer = push.writer
-        state.handed_on = push.handed_on
+        state.handed_on, state.may_keep_old_limit = push.handed_on, push.release == 1
         if fresh := push.rows - repeated:
             self._check_open(chain, push, stored + fresh)
             self._files.append(chain, push.warmup, stored, rows[repeated * self._files.row_bytes :])
@@ -183,6 +204,9 @@ class ChainStates:
     def _close(self, chain: int, draws: int) -> None:
         self.chains[chain].closed = True
         self._closed_at[chain] = draws
+        self._lower_cap(draws)
+
+    def _lower_cap(self, draws: int) -> None:
         self.cap = draws if self.cap is None else min(self.cap, draws)
 
     def _check_takeover(self, chain: int, push: Push) -> None:
@@ -192,6 +216,21 @@ class ChainStates:
                 "conflict",
                 f"Chain {chain} has another writer. Give each sampler its own chain; to rejoin "
                 f"after a restart, state the draw: run.chain({chain}, start={state.draws}).",
+            )
+
+    def _check_warming_up(self, chain: int, push: Push) -> None:
+        """Verdicts depend on warm-up, so it is complete once a later draw is stored.
+
+        A client of the first release does not wait for its warm-up to be acknowledged, so it may
+        have to send some again after later draws have got through.
+        """
+        state = self.chains[chain]
+        may_be_resent = push.release == 1 and state.writer in (None, push.writer)
+        if state.is_past_warmup and not may_be_resent:
+            raise Refusal(
+                "conflict",
+                f"Chain {chain} has draws after warm-up, so it takes no more warm-up draws. Send "
+                f"those first. A sampler that rejoins and tunes again should leave them out.",
             )
 
     def _check_repeat(self, chain: int, push: Push, rows: memoryview, count: int) -> None:

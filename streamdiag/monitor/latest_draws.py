@@ -140,6 +140,11 @@ class LatestDraws:
         self._urgent = number
         return lambda: self._answered >= number
 
+    def follow(self, spec: RunSpec) -> None:
+        """The rule has changed, and with it perhaps the parameters that are judged."""
+        self._spec, self._reader, self._seen = spec, None, ()
+        self.findings, self._troubles = [], []
+
     def troubles(self) -> list[Trouble]:
         """The events for the findings that hold. The journal takes each only once."""
         return self._troubles
@@ -162,7 +167,7 @@ class LatestDraws:
         job = ReadingJob(
             self._spec, self._files, reader, lengths, running, arrivals, self._loaded_at, verdict
         )
-        self._workers.read(job.read, partial(self._on_read, state, self._asked, verdict))
+        self._workers.read(job.read, partial(self._on_read, job.spec, state, self._asked, verdict))
 
     def _note_arrivals(self) -> None:
         for chain, (arrivals, state) in enumerate(zip(self._arrivals, self._chains, strict=False)):
@@ -177,12 +182,16 @@ class LatestDraws:
 
     def _on_read(
         self,
+        spec: RunSpec,
         state: tuple[object, ...],
         asked: int,
         verdict: Verdict | None,
         outcome: Future[Reading],
     ) -> None:
-        self.busy, self._seen, self._answered = False, state, asked
+        self.busy = False
+        if spec is not self._spec:
+            return
+        self._seen, self._answered = state, asked
         if error := outcome.exception():
             log.error("Cannot read the latest draws of run %r", self._spec.name, exc_info=error)
             self._pause = _LONGEST_PAUSE

@@ -168,6 +168,10 @@ class MissingChains:
             elif chain in self.deadlines:
                 del self.deadlines[chain], self.troubles[chain]
 
+    def follow(self, spec: RunSpec) -> None:
+        """The rule has changed."""
+        self._spec = spec
+
     def excuse(self) -> None:
         """Samplers that all went may come back one by one, and should not end the run for that."""
         self._excused = {state.sampler for state in self._chains}

@@ -150,7 +150,7 @@ class Registry:
             adopt=has_room and (writing or is_ours or bool(self._settings.bind)),
             # Its samplers would have called by now, and that would have loaded it.
             unheard_since=self._began if is_ours and not writing else None,
-            spec=run.spec if run and run.resting else None,
+            spec=run.spec if run and run.resting and run.journal.is_current() else None,
         )
         done = partial(self._on_loaded, writing=writing)
         waiting = self._job(run_id, self._workers.open, load, done)
@@ -409,6 +409,7 @@ class Registry:
             self._workers.save(partial(run.folder.save_cache, "overview", entry.overview))
         if run.live:
             self._workers.save(partial(run.folder.save_cache, "samplers", samplers))
+        if run.live and run.changing is None:  # or these figures would outlast their rule
             self._workers.save(partial(run.figures.save, run.folder, finished=False))
 
     def _save_index(self) -> None:

@@ -7,6 +7,9 @@ tried again until it succeeds:
 2. a sync that began after that has put its draws on the disk, and its event is written;
 3. a sync that began after that has put its event on the disk, and it is published.
 
+A change of rule takes effect once it is on the disk. Nothing is judged meanwhile, and what an
+earlier tracking job finds is dropped, so that a restart at any moment gives the same verdict.
+
 An unfinished run with no sampler and no work left is put to rest: the monitor gives up its lock,
 and loads it afresh when a sampler comes.
 """
@@ -14,29 +17,31 @@ and loads it afresh when a sampler comes.
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamdiag.model.events import Abandoned, Event, Rejoined, RunStarted, Trouble, VerdictReached
 from streamdiag.model.spec import RunSpec
+from streamdiag.model.status import RuleProgress
 from streamdiag.model.text import duration, plural, printable
 from streamdiag.model.verdict import MOST_BLOCKERS, Blocker, Status, Verdict
 from streamdiag.monitor.chain_states import ChainStates, chain_started
 from streamdiag.monitor.latest_draws import LatestDraws
 from streamdiag.monitor.presence import MissingChains, Samplers, SavedSamplers
 from streamdiag.monitor.sockets import Listener, Peer
+from streamdiag.monitor.steering import Change, ChangeJob
 from streamdiag.monitor.workers import (
-    TRACKER_CACHE,
     RunFigures,
     TrackingJob,
     TrackingResult,
     Workers,
+    tracker_cache,
 )
 from streamdiag.stats.checkpoints import next_checkpoint
 from streamdiag.store.folder import ChainFiles, Journal, RunFolder, Unsynced
-from streamdiag.wire.messages import Ack, Push, Refusal
+from streamdiag.wire.messages import Ack, Push, Refusal, SetRule
 
 if TYPE_CHECKING:
     from streamdiag.tracking.tracker import Tracker
@@ -85,12 +90,12 @@ class ServedRun:
         """
         self.folder, self.label, workers = folder, folder.label(), service.workers
         folder.check_format(self.label)
-        self.spec = spec or folder.spec()
         self.loaded_at = self.asked_at = self._ticked_at = now = time.monotonic()
         self.owned = adopt and folder.lock()  # first, or the files could grow after they are read
         self.locked_out = adopt and not self.owned
         try:
-            self.journal = Journal(folder)
+            self.journal = Journal(folder)  # before the spec, which is replaced before it grows
+            self.spec = spec or folder.spec()
             if not self.journal.verdict:
                 folder.check_settings()
             self.files = ChainFiles(folder, len(self.spec.names))
@@ -115,6 +120,7 @@ class ServedRun:
         self.ending: Ending | None = None
         self.decided = bool(self.verdict or self.journal.unsynced_verdict)  # published or not
         self.disk_full = False
+        self.changing: list[Callable[[], object]] | None = None  # what waits for a change of rule
         self._has_caught_up = False  # whether all the stored draws have been judged at some time
         self.tracking_problem: str | None = None
         self.wanted = 0  # draws that an observer is waiting to see in the figures
@@ -136,7 +142,9 @@ class ServedRun:
             self.journal.recover()
             # A crash may have come between a chain's first draw and its event.
             begun = [chain for chain, state in enumerate(self.states.chains) if state.total]
-            self.journal.add([_run_started(self.spec), *map(chain_started, begun)])
+            self.journal.add(
+                [_run_started(self.spec), *map(chain_started, begun), *self.spec.changes]
+            )
 
     @property
     def verdict(self) -> Verdict | None:
@@ -149,7 +157,7 @@ class ServedRun:
 
     @property
     def busy(self) -> bool:
-        return self._tracking or self._syncing or self.latest.busy
+        return self._tracking or self._syncing or self.latest.busy or self.changing is not None
 
     @property
     def write_error(self) -> BaseException | None:
@@ -157,7 +165,8 @@ class ServedRun:
 
     @property
     def limit(self) -> int | None:
-        caps = self.spec.rule.max_draws, self._release, self.states.cap
+        most = self.spec.rule.max_draws
+        caps = most and max(most, self.spec.judged_from), self._release, self.states.cap
         return min((cap for cap in caps if cap is not None), default=None)
 
     @property
@@ -229,9 +238,15 @@ class ServedRun:
 
     def orders(self, reply_to: int = 0) -> Ack:
         """Every acknowledgement repeats the stop, so a lost one costs only a delay."""
-        stop, limit, notice = self._news()
+        stop, limit, notice, revision = self._news()
         return Ack(
-            id=reply_to, stop=stop, limit=limit, seconds_left=self.seconds_left, notice=notice
+            id=reply_to,
+            stop=stop,
+            limit=limit,
+            seconds_left=self.seconds_left,
+            notice=notice,
+            revision=revision,
+            rule=self.spec.changes[-1].settings if revision else None,
         )
 
     def hear(
@@ -243,6 +258,7 @@ class ServedRun:
             if self.states.record(push, rows, now):
                 self.quiet.note_failures()
             self.samplers.note_push(peer, push, now)
+            self._note_stop(push.chain, push.stopped_at)
         if self._abandoned and (push or self.samplers.present(self.limit)):
             self._rejoin()
 
@@ -266,6 +282,22 @@ class ServedRun:
             self.ending = Ending(status, (*blockers, *self.absences()), counts, self._caps())
             self._retry_tracking_at = 0.0
 
+    def change_rule(self, request: SetRule, done: Callable[[Future[Change]], object]) -> None:
+        """Begin a change, when no other is `changing`. `done` is called with its outcome."""
+        if self.decided or self.ending or self.seconds_left == 0:
+            raise Refusal(
+                "invalid",
+                f"Run {self.spec.name!r} has ended, and its verdict is final. To sample on under "
+                "another rule, start a run with continue_from.",
+            )
+        limit, self._release = self.limit, None  # the new rule finds its own
+        self._note_stops(limit)
+        if error := self.journal.error:
+            raise OSError(error.errno, error.strerror)
+        self.changing = []
+        job = ChangeJob(self.spec, self.folder, request, self.states.counts(), self.limit)
+        self._workers.save(job.apply, partial(self._on_changed, done))
+
     def tick(self, now: float) -> None:
         """Act on the passing of time."""
         self.journal.add([])  # writes any events that are waiting
@@ -278,6 +310,7 @@ class ServedRun:
         self.samplers.probe(self.orders, limit := self.limit, now)
         if not self.disk_full:
             self.journal.add([*self.quiet.check(now, limit), *self.latest.troubles()])
+            self._note_silent_stops()
         if now < self._grace_until and (self.seconds_left == 0 or self._failed_before_loading()):
             return
         if self.seconds_left == 0:
@@ -337,7 +370,7 @@ class ServedRun:
         if self.unloaded:
             return
         self.announce()
-        if not self._tracking and now >= self._retry_tracking_at:
+        if not self._tracking and self.changing is None and now >= self._retry_tracking_at:
             self._start_tracking(now)
         if not self._syncing and self._sync_is_due(now):
             self._start_sync(now)
@@ -353,12 +386,49 @@ class ServedRun:
         with contextlib.suppress(OSError):  # the next monitor syncs everything again
             self.folder.sync(self.folder.unsynced)
 
-    def _news(self) -> tuple[bool, int | None, str | None]:
-        """Whether samplers are to stop, their limit, and what their users should know."""
+    def _news(self) -> tuple[bool, int | None, str | None, int]:
+        """Whether samplers are to stop, their limit, words for their users, and which rule."""
+        revision = len(self.spec.changes)
         if self.verdict or self.ending:
-            return True, self.limit, None
+            return True, self.limit, None, revision
         problems = (problem.message for problem in self.problems())
-        return False, self.limit, self.quiet.notice or next(problems, None)
+        return False, self.limit, self.quiet.notice or next(problems, None), revision
+
+    def _on_changed(self, done: Callable[[Future[Change]], object], job: Future[Change]) -> None:
+        waiting, limit, self.changing = self.changing or [], self.limit, None
+        if not (job.exception() or self.unloaded) and (spec := job.result().spec) is not self.spec:
+            self.spec, self._tracker, self._tracked, self.tracking_problem = spec, None, None, None
+            self.figures = RunFigures(RuleProgress(history=self.figures.progress.history), {}, {})
+            self._refresh_at = self._retry_tracking_at = 0.0
+            self._figures_are_saved = False
+            self.quiet.follow(spec)
+            self.latest.follow(spec)
+            self.journal.add(spec.changes[-1:])
+            self._note_stops(limit)  # for a chain that got there while the change was written
+        self.announce()
+        done(job)
+        for retry in waiting:
+            retry()
+        self.advance(time.monotonic())
+
+    def _note_stops(self, limit: int | None) -> None:
+        for chain in range(self.spec.chains):
+            self._note_stop(chain, limit)
+
+    def _note_stop(self, chain: int, limit: int | None) -> None:
+        """If the chain has reached this limit, keep the run to it even once it is lifted."""
+        if limit is None or self.states.chains[chain].draws < limit or self.decided or self.ending:
+            return
+        if self.limit is None or limit < self.limit or self.changing is not None:
+            self.states.note_stop(chain, limit)
+
+    def _note_silent_stops(self) -> None:
+        """An older client stops at the first limit that it heard, and does not say so."""
+        earlier = {change.earlier_limit for change in self.spec.changes}
+        for chain, trouble in self.quiet.troubles.items():
+            state = self.states.chains[chain]
+            if trouble.kind == "silent" and state.may_keep_old_limit and state.draws in earlier:
+                self._note_stop(chain, state.draws)
 
     def _ends_within(self, seconds: float) -> bool:
         return (deadline := self.deadline) is not None and deadline <= time.monotonic() + seconds
@@ -375,6 +445,8 @@ class ServedRun:
     def _is_dormant(self, soon: float = _IMMINENT_SECONDS) -> bool:
         """Whether nothing will happen for `soon` seconds unless a sampler comes."""
         if not self.live or self.decided or self.ending or self.write_error or self.samplers.heard:
+            return False
+        if self.changing is not None:
             return False
         is_unattended = (
             self._abandoned or not self.owes_draws or self._ends_within(_IMMINENT_SECONDS)
@@ -416,9 +488,8 @@ class ServedRun:
             self._workers.track(work, self._on_final_figures, values)
         elif self.owned and not self.decided and (self.ending or self._tracking_is_due(now)):
             job = self._take_job()
-            self._workers.track(
-                job.track, partial(self._on_tracked, job.counts, self.ending), values
-            )
+            done = partial(self._on_tracked, self.spec, job.counts, self.ending)
+            self._workers.track(job.track, done, values)
 
     def _check_is_due(self) -> bool:
         """Whether a checkpoint or the limit has come."""
@@ -440,7 +511,7 @@ class ServedRun:
         tracker, self._tracker, self._tracking = self._tracker, None, True
         end = self.ending
         return TrackingJob(
-            self.spec,
+            self.spec.as_judged(),
             self.folder,
             self.files,
             tracker,
@@ -453,9 +524,15 @@ class ServedRun:
         )
 
     def _on_tracked(
-        self, counts: tuple[int, ...], end: Ending | None, outcome: Future[TrackingResult]
+        self,
+        spec: RunSpec,
+        counts: tuple[int, ...],
+        end: Ending | None,
+        outcome: Future[TrackingResult],
     ) -> None:
-        if self._tracking_succeeded(outcome.exception()):
+        if spec is not self.spec or self.changing is not None:
+            self._tracking, self._tracked = False, None
+        elif self._tracking_succeeded(outcome.exception()):
             result = outcome.result()
             self._tracker, self.figures = result.tracker, result.figures
             self._refresh_at = result.refresh_at
@@ -468,7 +545,9 @@ class ServedRun:
             else:
                 self.journal.add(result.events)
                 if result.state and not self.journal.error:
-                    self._workers.save(partial(self.folder.save_cache, TRACKER_CACHE, result.state))
+                    self._workers.save(
+                        partial(self.folder.save_cache, tracker_cache(spec), result.state)
+                    )
         elif end and not self.unloaded:  # a run must be able to end, whatever its check needs
             self._held, self.decided = (VerdictReached.of(self._unjudged(end)),), True
         self.advance(time.monotonic())
@@ -521,6 +600,7 @@ class ServedRun:
             self._held = ()
         elif written:
             self.journal.publish()
+            self._workers.save(partial(self.folder.note_finished, self.spec))
             self.folder.unlock()
         self.advance(time.monotonic())
 

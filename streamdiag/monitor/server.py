@@ -20,6 +20,7 @@ from streamdiag.monitor.run import ServedRun
 from streamdiag.monitor.settings import Settings
 from streamdiag.monitor.sockets import Listener, Peer
 from streamdiag.monitor.status import status
+from streamdiag.monitor.steering import Change
 from streamdiag.monitor.warmup_traces import warmup_traces
 from streamdiag.monitor.workers import RunFigures, Workers
 from streamdiag.store.home import Home
@@ -242,6 +243,8 @@ class Server:
             run.hear(call.peer, run.asked_at)
         elif isinstance(request, m.Push):
             self._push(run, request, call)
+        elif isinstance(request, m.SetRule):
+            return self._set_rule(call, request, run)
         else:
             return _observe(run, request)
         return run.orders(request.id)
@@ -270,6 +273,33 @@ class Server:
         return _opened(
             run, request, spec=spec, warnings=call.warnings, notice=registry.space_notice()
         )
+
+    def _set_rule(self, call: _Call, request: m.SetRule, run: ServedRun) -> _Response:
+        """Changes take turns, so that each builds on the one before."""
+
+        def reply(message: str, warnings: list[str]) -> m.RuleSet:
+            draws, orders = run.spec.judged_from, run.orders()
+            return m.RuleSet(
+                id=request.id, orders=orders, draws=draws, message=message, warnings=warnings
+            )
+
+        def done(job: Future[Change]) -> None:
+            self._answer(call, lambda: reply(job.result().message, job.result().warnings))
+
+        def ask_again() -> _Response:
+            if not run.knows_its_orders:
+                raise Refusal("busy", "The monitor is still reading this run's draws. Try again.")
+            return self._handle(call)
+
+        if run.changing is not None:
+            run.changing.append(partial(self._answer, call))
+        elif request.key and request.key == run.spec.change_key:
+            return reply(run.spec.changes[-1].message, [])
+        elif run.spec.sequential and not run.knows_its_orders:  # a chain may have been released
+            return _Later(ask_again, lambda: run.knows_its_orders, 30)
+        else:
+            run.change_rule(request, done)
+        return None
 
     def _save_state(self, call: _Call, request: m.SaveState, run: ServedRun) -> None:
         m.check_state_size(len(call.payload))
@@ -300,7 +330,7 @@ class Server:
             run.disk_full = False
             run.bytes_since_sync += len(call.payload)
         if (
-            (push.close or push.error)
+            (push.close or push.error or push.stopped_at)
             and (unwritten := run.journal.error)
             and not (run.verdict or run.ending)
         ):
@@ -366,6 +396,8 @@ def _observe(run: ServedRun, request: m.Reading) -> _Response:
             return lambda: answer(warmup=warmup_traces(run.spec, run.files, query))
         case m.Read():
             return _read(run, request)
+        case m.GetOrders():
+            return run.orders(request.id)
         case m.GetState():
             return partial(_saved_state, run, request)
     return _opened(run, request, spec=run.spec)

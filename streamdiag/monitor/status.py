@@ -68,6 +68,7 @@ def status(run: ServedRun) -> RunStatus:
         rule=run.spec.rule,
         continued_from=run.spec.continued_from,
         held=run.spec.held,
+        judged_from=run.spec.judged_from,
         event_count=len(run.journal.events),
         chains=[_chain(run, chain, state) for chain, state in enumerate(run.states.chains)],
         verdict=run.verdict,

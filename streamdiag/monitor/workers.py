@@ -42,7 +42,11 @@ _NARROW_DUTY, _NARROW_SECONDS = 200, 8.0  # the same, and the longest pause, for
 _MOST_SECONDS_A_SERIES = 1e-5
 _TABLES = ("figures", "chain-figures")
 _WORTH_RESUMING = 0.02  # seconds that a job took
-TRACKER_CACHE = f"tracker-{RELEASE}"  # another release may check in another way
+
+
+def tracker_cache(spec: RunSpec) -> str:
+    """Its name. Another release may check in another way, and another rule certainly does."""
+    return f"tracker-{RELEASE}" + (f"-{len(spec.changes)}" if spec.changes else "")
 
 
 class Workers:
@@ -226,7 +230,7 @@ class TrackingJob(NamedTuple):
         if self.tracker:
             return self.tracker
         stored = partial(self.files.common_length, self.spec.chains)
-        resume = self.folder.load_record(TRACKER_CACHE, TrackerState)
+        resume = self.folder.load_record(tracker_cache(self.spec), TrackerState)
         return Tracker(self.spec, self.files, stored, resume, self.spec.judged_from)
 
     def _figures(self, tracker: "Tracker", burn_in: int | None) -> RunFigures:

@@ -135,6 +135,26 @@ class RunFolder:
 
         return self._read("spec.json", parse)
 
+    def replace_spec(self, spec: RunSpec) -> None:
+        """Change the rule in one step. What was worked out under the old one goes first."""
+        for pattern in ("tracker-*.json", "standing.json", "resting-*"):
+            for cache in self.path.glob(pattern):
+                cache.unlink(missing_ok=True)
+        before = (file := self.path / "spec.json").read_bytes()
+        write_private(file, first_release.stored_spec(spec), durable=True)
+        try:
+            _sync(self.path)
+        except OSError:
+            write_private(file, before, durable=True)  # the change is refused
+            raise
+
+    def note_finished(self, spec: RunSpec) -> None:
+        """The first release can no longer misjudge the run, so let it read any rule."""
+        if first_release.unknown_settings(spec.rule):
+            with contextlib.suppress(OSError):
+                content = first_release.stored_spec(spec, finished=True)
+                write_private(self.path / "spec.json", content, durable=True)
+
     def check_settings(self) -> None:
         """A rule that is only partly understood may be shown, but never applied."""
         if self.later_settings:

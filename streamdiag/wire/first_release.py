@@ -9,6 +9,7 @@ import json
 from typing import Any
 
 from streamdiag.model.events import Event, Trouble, event_reader
+from streamdiag.model.rule import Rule
 from streamdiag.model.spec import RunSpec
 from streamdiag.wire import messages as m
 
@@ -62,15 +63,22 @@ def read_event_line(line: bytes) -> Event:
     return event_reader().validate_python(fields["event"] if is_stand_in else fields)
 
 
-def stored_spec(spec: RunSpec) -> bytes:
+def unknown_settings(rule: Rule) -> set[str]:
+    """Those without which that release would judge a run wrongly."""
+    return {name for name, value in rule.stated().items() if not _knows(name, value)} - _BESIDE
+
+
+def stored_spec(spec: RunSpec, *, finished: bool = False) -> bytes:
     """For `spec.json`. Settings that that release may pass over stand beside the rule.
 
-    It does not know `judged_from`, so the `min_draws` that it reads is at least that.
+    It does not know `judged_from`, so the `min_draws` that it reads is at least that. An unknown
+    setting stays in the rule until the run is `finished`, so that it refuses to judge the run.
     """
-    unsaid = (m.defaults_in(spec.rule) - _SETTINGS) | _BESIDE
+    beside = _BESIDE | unknown_settings(spec.rule) if finished else _BESIDE
+    unsaid = (m.defaults_in(spec.rule) - _SETTINGS) | beside
     stand_in = spec.rule.changed(min_draws=max(spec.rule.min_draws, spec.judged_from))
     text = spec.model_copy(update={"rule": stand_in}).model_dump_json(exclude={"rule": unsaid})
-    beside = _BESIDE | {"min_draws"} if spec.judged_from else _BESIDE
+    beside = beside | {"min_draws"} if spec.judged_from else beside
     return f"{text[:-1]},{spec.rule.model_dump_json(include=beside)[1:]}".encode()
 
 
@@ -79,7 +87,7 @@ def stored_spec_fields(content: bytes) -> dict[str, Any]:
     fields = json.loads(content)
     if not (isinstance(fields, dict) and isinstance(fields.setdefault("rule", {}), dict)):
         raise ValueError("it is not a run's description")
-    fields["rule"] |= {name: fields.pop(name) for name in (*_BESIDE, "min_draws") if name in fields}
+    fields["rule"] |= {name: fields.pop(name) for name in Rule.model_fields if name in fields}
     return fields
 
 

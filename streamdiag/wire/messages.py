@@ -86,6 +86,7 @@ class Push(AboutRows):
     resume: bool = False
     close: bool = False
     handed_on: bool = False  # a copy may go on with the chain, so this sampler may leave
+    stopped_at: Count | None = None  # the limit at which its sampler was told to stop
     error: str | None = Field(default=None, max_length=LONGEST_ERROR)  # what its sampler died of
 
 
@@ -95,6 +96,21 @@ class Ping(AboutRun):
 
 class Stop(AboutRun):
     type: Literal["stop"] = "stop"
+
+
+class SetRule(AboutRun):
+    """Its fields have the meanings that `Rule.edited` gives them."""
+
+    type: Literal["set_rule"] = "set_rule"
+    settings: dict[str, Any] = Field(default={}, max_length=100)
+    clear: tuple[str, ...] = Field(default=(), max_length=100)
+    replace: bool = False  # begin from the default rule, and not from the run's
+    key: Token | None = None  # a resent request finds that it has been carried out
+    interface: str = "python"
+
+
+class GetOrders(AboutRun):
+    type: Literal["orders"] = "orders"
 
 
 class Remove(AboutRun):
@@ -167,6 +183,16 @@ class Ack(Message):
     limit: int | None = None  # a chain stops on reaching this many draws
     seconds_left: float | None = None  # of `max_time`
     notice: str | None = None  # for the sampler's user
+    revision: int = 0  # how often the rule has changed; only a change can raise the limit
+    rule: dict[str, Any] | None = None  # its settings, once it has changed
+
+
+class RuleSet(Message):
+    type: Literal["rule_set"] = "rule_set"
+    orders: Ack
+    draws: int  # from which the rule holds
+    message: str
+    warnings: list[str] = []
 
 
 class Opened(Message):
@@ -214,13 +240,13 @@ class Answer(Message):
     unrecorded: Verdict | None = None  # with no verdict: a stop that the disk refuses to take
 
 
-Writing = Start | Push | Ping | Stop | Remove | SaveState
+Writing = Start | Push | Ping | Stop | Remove | SaveState | SetRule
 Reading = (
     Open | GetRuns | GetStatus | GetEvents | GetVerdict | GetTable | GetDetail | GetWarmup | Read
-    | GetState
+    | GetState | GetOrders
 )  # fmt: skip
 Request = Writing | Reading | Leave
-Reply = Ack | Opened | Failure | Answer
+Reply = Ack | RuleSet | Opened | Failure | Answer
 
 
 _DEFERRED = ConfigDict(defer_build=True)

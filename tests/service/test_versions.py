@@ -91,10 +91,10 @@ def test_what_a_later_version_stores_is_never_called_damage(serve, change):
     log = (folder / "events.jsonl").read_text()
     if change == "verdict":
         log = log.replace('"status":"converged"', '"status":"superb"')
-    (folder / "events.jsonl").write_text(log + '{"type":"rule_changed","message":"New."}\n')
+    (folder / "events.jsonl").write_text(log + '{"type":"later_kind","message":"New."}\n')
     monitor.start()
     if change == "event":
-        assert [(e.type, e.message) for e in run.events()][-1] == ("rule_changed", "New.")
+        assert [(e.type, e.message) for e in run.events()][-1] == ("later_kind", "New.")
     else:
         assert [(each.name, each.state) for each in Observer().runs()] == [("later", "newer")]
         shown = cli("status", "later").stderr
@@ -133,3 +133,15 @@ def test_the_first_release_meets_nothing_that_it_cannot_read(serve, python):
         assert holder["rule"].keys() == FIRST_RULE.keys()
     assert (status["state"], runs[0]["state"]) == ("idle", "idle")
     assert {chain["phase"] for chain in status["chains"]} == {"silent"}
+
+
+def test_the_first_release_can_read_a_precise_run_only_once_it_cannot_misjudge_it(serve):
+    monitor, rule = serve(), sd.Rule(ess={"a": 500}, within=0.1, quantiles=0.9)
+    run = sd.start("precise", AB)
+    run.extend(ar(draws=100)), run.set_rule(rule)
+    file = monitor.home / "runs" / run.id / "spec.json"
+    assert "within" in json.loads(file.read_text())["rule"]
+    run.stop()
+    eventually(lambda: json.loads(file.read_text())["rule"].keys() < FIRST_RULE.keys())
+    monitor.kill(), monitor.start()
+    assert sd.open("precise").rule == run.status().rule == rule
