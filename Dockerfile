@@ -2,7 +2,7 @@ FROM python:3.13-slim
 
 COPY pyproject.toml README.md LICENSE /tmp/source/
 COPY streamdiag /tmp/source/streamdiag
-RUN pip install --no-cache-dir /tmp/source && rm -r /tmp/source
+RUN pip install --no-cache-dir "/tmp/source[plot,netcdf]" && rm -r /tmp/source
 COPY clients/cluster /examples
 
 # A new volume takes its owner from the folder that it is mounted on.
