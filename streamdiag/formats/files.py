@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,10 +23,11 @@ from streamdiag.formats.reader import Block, FileChain, Label, Reader
 from streamdiag.formats.roles import role_line
 from streamdiag.formats.stan import StanReader, is_stan
 from streamdiag.formats.tables import NONMEM_TITLE, NonmemReader, TableReader
-from streamdiag.model.draws import Draws
+from streamdiag.model.draws import Array, Draws
 from streamdiag.model.errors import InputError
 from streamdiag.model.record import LARGEST_FRAME
 from streamdiag.model.text import listing, plural, size
+from streamdiag.model.warmup import ThinnedRows, WarmupColumns, padded
 
 READERS: dict[str, type[Reader]] = {
     **dict.fromkeys(("csv", "tsv", *PROGRAMS), TableReader),
@@ -36,6 +38,7 @@ READERS: dict[str, type[Reader]] = {
 WRITTEN_WHOLE = ("coda", "npy", "netcdf", "emcee", "json")
 SIGNATURES = {b"\x93NUMPY": "npy", b"\x89HDF": "netcdf"}
 Advance = Callable[[int], None]
+_WARMUP_ROWS, _WARMUP_VALUES = (64, 1024), 1 << 18  # what is kept of a chain's warm-up
 
 
 def check_format(format: str | None) -> None:
@@ -215,11 +218,16 @@ def _text_chains(
     path = parser.path
     # A buffer grows in place and is given back whole, where a list of blocks would linger.
     buffers: dict[Label, bytearray] = defaultdict(bytearray)
+    warmups: dict[Label, ThinnedRows] = {}
     for data in itertools.chain(iter(lambda: file.read(CHUNK), b""), [b""]):
         for block in parser.feed(data, final=not data):
             if block.restart:
                 buffers.clear()
-            elif not block.warmup:
+                warmups.clear()
+            elif block.warmup:
+                most = int(np.clip(_WARMUP_VALUES // block.values.shape[1], *_WARMUP_ROWS))
+                warmups.setdefault(block.label, ThinnedRows(most)).add(block.values)
+            else:
                 buffers[block.label] += block.values.tobytes()
         advance(len(data))
     if parser.reader is None or (names := parser.names) is None:
@@ -235,6 +243,7 @@ def _text_chains(
                 np.frombuffer(buffers[label]).reshape(-1, len(names)),
                 chain if label.walker else None,
                 parser.reader.max_treedepth,
+                warmups.get(label),
             )
         )
     if isinstance(parser.reader, queso.QuesoReader):
@@ -274,6 +283,7 @@ def combine(chains: list[FileChain], origin: str, notes: list[str]) -> Draws:
     names, first = chains[0].names, chains[0].label
     groups = ensemble_numbers([chain.ensemble for chain in chains])
     depth = min((chain.max_treedepth for chain in chains if chain.max_treedepth), default=None)
+    warmup = _warmup_of(chains)
     if len(chains) == 1:
         values = chains[0].values[None]
     else:
@@ -283,7 +293,25 @@ def combine(chains: list[FileChain], origin: str, notes: list[str]) -> Draws:
             columns = matching_columns(chain.names, chain.label, names, first)
             values[place] = chain.values[:length, columns]
     notes = list(dict.fromkeys(notes))
-    return Draws(values, names, origin, tuple(notes), groups=groups, max_treedepth=depth)
+    return Draws(
+        values, names, origin, tuple(notes), groups=groups, max_treedepth=depth, warmup=warmup
+    )
+
+
+def _warmup_of(chains: list[FileChain]) -> WarmupColumns | None:
+    """At the largest step that any chain's was thinned to."""
+    if not (step := max((chain.warmup.step for chain in chains if chain.warmup), default=0)):
+        return None
+    first, kept = chains[0], []
+    for chain in chains:
+        rows = chain.warmup.rows[:: step // chain.warmup.step] if chain.warmup else []
+        columns = matching_columns(chain.names, chain.label, first.names, first.label)
+        kept.append(np.reshape(rows, (len(rows), len(chain.names)))[:, columns])
+    return WarmupColumns(partial(_named, first.names, kept), step)
+
+
+def _named(names: Sequence[str], chains: list[Array]) -> tuple[Sequence[str], Array]:
+    return names, padded(chains)
 
 
 def ensemble_numbers(ensembles: Sequence[object | None]) -> tuple[int, ...] | None:

@@ -3,7 +3,9 @@
 import contextlib
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,10 @@ from streamdiag.model.names import (
     variables_in,
 )
 from streamdiag.model.text import listing
+from streamdiag.model.warmup import WarmupColumns
 
 _LIBRARY = "streamdiag"
+_WARMUP = "warmup_"  # before the names of ArviZ's groups
 _READ_STATISTICS = ARVIZ_STATISTICS | {"loglik": "loglik__"}
 _WRITTEN_STATISTICS = {ours: theirs for theirs, ours in ARVIZ_STATISTICS.items()}
 # What an export adds to a variable so that it reads back as it was.
@@ -32,13 +36,36 @@ def from_tree(tree: Any) -> Draws:
     """An ArviZ DataTree or InferenceData, or an xarray Dataset or DataArray of draws."""
     if hasattr(tree, "dtype"):
         tree = tree.to_dataset(name=tree.name or "x")
+    posterior, statistics = _groups_of(tree, "")
+    draws = _from_groups(tree if posterior is None else posterior, statistics, "This object")
+    return _with_warmup(draws, partial(_from_groups, *_groups_of(tree, _WARMUP), "This object"))
+
+
+def _groups_of(tree: Any, prefix: str) -> tuple[Any, Any]:
     # A variable may have the name of a group.
-    groups = [getattr(tree, name, None) for name in ("posterior", "sample_stats")]
+    groups = [getattr(tree, prefix + name, None) for name in ("posterior", "sample_stats")]
     posterior, statistics = (group if hasattr(group, "data_vars") else None for group in groups)
-    return _from_groups(tree if posterior is None else posterior, statistics, "This object")
+    return posterior, statistics
+
+
+def _with_warmup(draws: Draws, read: Callable[[], Draws]) -> Draws:
+    return replace(draws, warmup=WarmupColumns(partial(_warmup_table, read)))
+
+
+def _warmup_table(read: Callable[[], Draws]) -> tuple[tuple[str, ...], Array]:
+    try:
+        warmup = read()
+    except InputError:  # none was saved
+        return (), np.empty(0)
+    return warmup.names, warmup.values
 
 
 def read_netcdf(path: Path) -> Draws:
+    """The warm-up is read only if a plot asks for it."""
+    return _with_warmup(_read_groups(path, ""), partial(_read_groups, path.absolute(), _WARMUP))
+
+
+def _read_groups(path: Path, prefix: str) -> Draws:
     """Without xarray, which is slow to import, unless labels need decoding."""
     with needing("netcdf"):
         import h5netcdf
@@ -47,8 +74,8 @@ def read_netcdf(path: Path) -> Draws:
         with h5py.File(path, "r") as raw:
             list(raw.attrs)  # h5netcdf prints a traceback if it is first to meet damage here
         with h5netcdf.File(path, "r", decode_vlen_strings=True) as file:
-            posterior = file.groups.get("posterior", file)
-            return _from_groups(posterior, file.groups.get("sample_stats"), str(path))
+            posterior = file.groups.get(f"{prefix}posterior", None if prefix else file)
+            return _from_groups(posterior, file.groups.get(f"{prefix}sample_stats"), str(path))
     except InputError:
         raise
     except (OSError, ValueError, KeyError, RuntimeError) as error:

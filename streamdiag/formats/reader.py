@@ -23,6 +23,7 @@ from streamdiag.formats.layout import LayoutSearch
 from streamdiag.formats.options import ReadOptions
 from streamdiag.model.draws import Array, Indices, Mask
 from streamdiag.model.text import plural
+from streamdiag.model.warmup import ThinnedRows
 
 _STARTS_A_NUMBER = frozenset("-0123456789")
 
@@ -238,3 +239,4 @@ class FileChain(NamedTuple):
     values: Array  # (draws, columns)
     ensemble: str | None = None  # the same for the walkers that move together
     max_treedepth: int | None = None
+    warmup: ThinnedRows | None = None

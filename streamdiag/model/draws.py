@@ -12,6 +12,7 @@ from streamdiag.model.errors import InputError
 from streamdiag.model.names import checked_names, element_names
 from streamdiag.model.rule import Rule
 from streamdiag.model.verdict import Verdict
+from streamdiag.model.warmup import WarmupReader
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -35,6 +36,7 @@ class Draws:
     rule: Rule | None = None  # a stored run's
     max_treedepth: int | None = None  # the sampler's limit, if it says
     lp_apart: bool = False  # `lp__` is from a tree's `sample_stats`, and not in its posterior
+    warmup: WarmupReader | None = None  # for plots, where the source saved its warm-up
 
 
 def as_numbers(values: ArrayLike, what: str, *, allow_complex: bool = False) -> Array:
