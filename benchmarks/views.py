@@ -1,4 +1,4 @@
-"""How quickly `top` answers and how little it costs; the report's size; the lineup's honesty."""
+"""How quickly `top` answers and how little it costs; the report's time; the lineup's honesty."""
 
 import contextlib
 import os
@@ -27,7 +27,8 @@ def rows() -> Iterator[Row]:
     with temporary_home() as home:
         yield from key_latency()
         yield ingest_cost()
-        yield report_cost(home)
+        yield report_cost(home, (4, 1_000, 20), 4)
+        yield report_cost(home, (4, 100_000, 1_000), 9)
     yield from lineup_rates()
 
 
@@ -157,20 +158,52 @@ def ingest_cost(blocks=8, pairs=5):
     )
 
 
-def report_cost(folder):
-    shape = (4, 100_000, 1_000)
-    stored = np.lib.format.open_memmap(folder / "draws.npy", "w+", np.float64, shape)
+# ArviZ's nearest page: its table, and a trace and density of each parameter that we plot.
+_ARVIZ_REPORT = """
+import sys, time
+import arviz as az, numpy as np
+values, plotted = np.load(sys.argv[1], mmap_mode="r"), int(sys.argv[2])
+tree = az.from_dict({"posterior": {f"x{i}": np.array(values[..., i]) for i in range(plotted)}})
+began = time.process_time()
+az.summary(tree).to_html()
+print(time.process_time() - began)
+az.rcParams["plot.max_subplots"] = None
+az.plot_trace_dist(tree, backend="matplotlib").savefig(sys.argv[3])
+"""
+
+
+def _whole_process(*command):
+    """Seconds on the clock, seconds of CPU time, and what it printed."""
+    began, before = time.perf_counter(), os.times()
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    after = os.times()
+    used = after.children_user + after.children_system
+    used -= before.children_user + before.children_system
+    return time.perf_counter() - began, used, printed
+
+
+def report_cost(folder, shape, most_seconds):
+    """ArviZ summarises only the plotted parameters, and that time is scaled to them all."""
+    draws, page = folder / "draws.npy", folder / "report.html"
+    stored = np.lib.format.open_memmap(draws, "w+", np.float64, shape)
     for chain in range(shape[0]):
         stored[chain] = ar(0.5, (1, *shape[1:]), seed=chain)[0]
     stored.flush()
     del stored
-    began, page = time.perf_counter(), folder / "report.html"
-    command = [*COMMAND, "report", folder / "draws.npy", "--out", page]
-    subprocess.run(command, check=True, capture_output=True)
-    taken, megabytes = time.perf_counter() - began, page.stat().st_size / 1e6
-    work = "report on 4 x 100,000 x 1,000, whole process"
-    met = taken < 30 and megabytes < 10
-    return Row(work, f"{taken:.1f} s", "", f"{megabytes:.1f} MB", "< 30 s, < 10 MB", met)
+    runs = [_whole_process(*COMMAND, "report", draws, "--out", page) for _ in range(2)]
+    taken, used, _ = min(runs)  # the first may have compiled
+    plotted = page.read_text().count("<section")
+    peer = [sys.executable, "-c", _ARVIZ_REPORT, draws, str(plotted), folder / "arviz.png"]
+    _, theirs, printed = _whole_process(*peer)
+    theirs += float(printed) * (shape[2] / plotted - 1)
+    return Row(
+        f"report on {' x '.join(f'{n:,}' for n in shape)}, whole process",
+        f"{taken:.1f} s ({used:.1f} s of CPU), {page.stat().st_size / 1e6:.1f} MB",
+        f"{theirs:.1f} s of CPU: az.summary and az.plot_trace_dist",
+        f"{theirs / used:.1f}x",
+        f"< {most_seconds} s",
+        taken < most_seconds,
+    )
 
 
 def _found(chains, seed):

@@ -1,15 +1,18 @@
 """Commands that show a run: the terminal monitor, the report and lineup tests."""
 
 import json
+import signal
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from streamdiag.cli.files import BurnIn, Reading, Sources, with_reading
-from streamdiag.cli.options import MonitorOption
-from streamdiag.model.errors import InputError
+from streamdiag.cli.files import BurnIn, Reading, Sources, Until, with_reading
+from streamdiag.cli.options import ABANDONED, EXIT_CODES, MonitorOption
+from streamdiag.model.errors import AbandonedError, InputError
 from streamdiag.model.text import printable
 
 Out = Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")]
@@ -47,37 +50,92 @@ def report(
         ),
     ] = None,
     burn_in: BurnIn = "auto",
-    draws: Annotated[
-        str | None,
+    draws: Until = None,
+    follow: Annotated[
+        bool,
         typer.Option(
-            metavar="N|all", help="Where to cut each chain; by default at a run's verdict."
+            "--follow",
+            "-f",
+            help="Rewrite the page as a run goes, and exit with its verdict's code, as wait does.",
         ),
-    ] = None,
+    ] = False,
+    keep_waiting: Annotated[
+        bool, typer.Option("--keep-waiting", help="Follow an abandoned run until it is rejoined.")
+    ] = False,
     monitor: MonitorOption = None,
 ) -> None:
-    """Write the verdict, findings, tables and plots as one HTML file."""
+    """Write the verdict, each finding beside its plot, and the tables, as one HTML file."""
     from rich.console import Console
     from rich.progress import track
 
-    from streamdiag.analysis.sources import load
+    from streamdiag.analysis.sources import load, names_a_run
+    from streamdiag.client.observer import Observer
     from streamdiag.views.pages import page_path
-    from streamdiag.views.report import findings, write_report
+    from streamdiag.views.report import NO_VERDICT, findings, write_report
+    from streamdiag.views.shown import monitored_warmup
 
     path, console = page_path(out), Console(stderr=True)
-    result = write_report(
-        load(sources, monitor=monitor, **reading),
-        path,
-        parameters=parameters,
-        burn_in=burn_in,
-        until=draws,
-        progress=lambda places: track(
-            places, "Plotting", console=console, transient=True, disable=not console.is_terminal
-        ),
-    )
-    if verdict := result.source.verdict:
-        print(f"The run's verdict was {verdict.headline}.")
-    sentences = [*map(str, findings(result)), result.judgement.sentence, *result.remarks]
-    print("\n".join(map(printable, [*sentences, f"Wrote {path}"])))
+
+    def write(sources: list[str]) -> str:
+        source, status = load(sources, monitor=monitor, **reading), None
+        if names_a_run(sources) and not reading["format"]:
+            status = (observer := Observer(monitor)).status(sources[0])
+            source = replace(source, warmup=monitored_warmup(observer, status.id, source.names))
+        result = write_report(
+            source,
+            path,
+            parameters=parameters,
+            burn_in=burn_in,
+            until=draws,
+            status=status,
+            progress=lambda places: track(
+                places, "Plotting", console=console, transient=True, disable=not console.is_terminal
+            ),
+        )
+        sentences = [*map(str, findings(result, status)), result.judgement.sentence]
+        if verdict := result.source.verdict:
+            sentences.insert(0, f"The run's verdict was {verdict.headline}.")
+        elif status:
+            sentences.insert(0, NO_VERDICT)
+        return "\n".join(map(printable, [*sentences, *result.remarks, f"Wrote {path}"]))
+
+    if not follow:
+        print(write(sources))
+    elif not names_a_run(sources):
+        raise InputError(
+            "--follow takes a run's name, not files. To follow a sampler's files, give them to "
+            "`streamdiag watch`, and follow the run that it starts."
+        )
+    elif draws or burn_in != "auto" or any(value is not None for value in reading.values()):
+        raise InputError("--follow shows the run's own range of draws. Drop the other options.")
+    else:
+        _follow(sources[0], path, parameters or [], keep_waiting, monitor, write)
+
+
+def _follow(
+    run: str,
+    path: Path,
+    patterns: list[str],
+    keep_waiting: bool,
+    monitor: Path | None,
+    write: Callable[[list[str]], str],
+) -> NoReturn:
+    from streamdiag.client.observer import Observer
+    from streamdiag.views.follow import Follower
+
+    for number in (signal.SIGTERM, signal.SIGHUP):  # these too leave a page that does not reload
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    with Follower(Observer(monitor), run, path, patterns) as follower:
+        print(printable(f"Following {run} in {path}. Ctrl-C leaves the run going."), flush=True)
+        try:
+            verdict = follower.until_verdict(keep_waiting=keep_waiting)
+        except AbandonedError as error:
+            print(f"abandoned: {printable(str(error))}")
+            raise typer.Exit(ABANDONED) from None
+        said = follower.finish(lambda: write([follower.run]))
+    print(said)
+    raise typer.Exit(EXIT_CODES[verdict.status])
 
 
 @lineup.command()
@@ -111,14 +169,14 @@ def make(
         print(printable(note))
     print(printable(f"Wrote {out}, from draws {start:,} to {stop:,}{why}."))
     print(printable(f"The answer is in {kept_in}: keep that from the judges."))
-    print("Score their picks with: streamdiag lineup score PAGE PICK...")
+    print("Score the lines that they send with: streamdiag lineup score PAGE LINE...")
 
 
 @lineup.command()
 def score(
     page: Annotated[Path, typer.Argument(help="The page that the judges saw.")],
     picks: Annotated[
-        list[str], typer.Argument(metavar="PICK...", help="A panel number from each judge.")
+        list[str], typer.Argument(metavar="PICK...", help="Each judge's line, or panel number.")
     ],
     answers: Annotated[
         Path | None, typer.Option(help="The answer file, if it is not beside the page.")
@@ -128,14 +186,11 @@ def score(
 ) -> None:
     """The p-value of judges' picks, the smallest level reachable, and the estimated power."""
     from streamdiag.lineup import score as judged
-    from streamdiag.lineup.page import look_up
+    from streamdiag.lineup.page import look_up, read_picks
     from streamdiag.lineup.scoring import score_lines
 
-    words = " ".join(picks).replace(",", " ").split()
-    if wrong := [word for word in words if not word.isdecimal()]:
-        raise InputError(f"{wrong[0]!r} is not a pick. Give panel numbers, as in: 7 7 12")
     answer = look_up(page, answers)
-    result = judged(list(map(int, words)), answer.panel, answer.panels, alpha)
+    result = judged(read_picks(" ".join(picks), answer), answer.panel, answer.panels, alpha)
     lines = score_lines(result, answer.panel, alpha)
     print(json.dumps({"answer": answer.panel, **result._asdict()}) if as_json else "\n".join(lines))
 

@@ -6,6 +6,7 @@ never loses the answer to a copy that judges already hold, and is never scored a
 
 import hashlib
 import os
+import re
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -14,12 +15,14 @@ from streamdiag.lineup.nulls import Lineup
 from streamdiag.model.errors import InputError, needing
 
 _ANSWERS_SUFFIX = ".answers.jsonl"
+_PICK = re.compile(r"(?:(lineup-[0-9a-f]+):)?(\d{1,9})")
 
 
 class LineupAnswer(BaseModel):
     page_sha256: str
     panel: int
     panels: int
+    code: str = ""  # begins each line that the page gives a judge
 
 
 def write_page(lineup: Lineup, name: str, out: str | Path) -> Path:
@@ -38,9 +41,11 @@ def write_page(lineup: Lineup, name: str, out: str | Path) -> Path:
         draw_trace(axes, panel)
         images.append(image_address(figure))
     count, chains, draws = lineup.panels.shape
-    page = render("lineup.html", name=name, chains=chains, draws=draws, images=images)
+    # Made from the pictures alone, so it tells a judge nothing more.
+    code = f"lineup-{hashlib.sha256(''.join(images).encode()).hexdigest()[:6]}"
+    page = render("lineup.html", name=name, chains=chains, draws=draws, images=images, code=code)
     sha256, kept_in = hashlib.sha256(page).hexdigest(), path.with_suffix(_ANSWERS_SUFFIX)
-    answer = LineupAnswer(page_sha256=sha256, panel=lineup.answer, panels=count)
+    answer = LineupAnswer(page_sha256=sha256, panel=lineup.answer, panels=count, code=code)
     with open(kept_in, "a", opener=lambda file, flags: os.open(file, flags, 0o600)) as answers:
         print(answer.model_dump_json(), file=answers)
     path.write_bytes(page)
@@ -62,3 +67,21 @@ def look_up(page: Path, kept_in: Path | None = None) -> LineupAnswer:
         if answer.page_sha256 == sha256:
             return answer
     raise InputError(f"{kept_in} has no answer for {page}. {remedy}")
+
+
+def read_picks(text: str, answer: LineupAnswer) -> list[int]:
+    """The panels in judges' lines, or in bare numbers. A line from another page is refused."""
+    picks = []
+    for word in text.replace(",", " ").split():
+        if not (pick := _PICK.fullmatch(word)):
+            raise InputError(
+                f"{word!r:.80} is not a pick. Give the lines that the page gave the judges, or "
+                "panel numbers, as in: 7 7 12"
+            )
+        if pick[1] and pick[1] != answer.code:
+            raise InputError(
+                f"{word} was picked on another page, whose answer may differ. Score it against "
+                "the copy that its judge saw."
+            )
+        picks.append(int(pick[2]))
+    return picks

@@ -1,19 +1,29 @@
 """Self-contained HTML pages: escaped templates, with figures embedded as images."""
 
 import base64
+import contextlib
+import hashlib
 import io
+import secrets
+import shutil
+import warnings
+from importlib import resources
 from pathlib import Path
+
+import numpy as np
 
 from streamdiag.model.errors import InputError, needing
 from streamdiag.model.text import number, plural, printable
 
 with needing("plot"):
     import jinja2
+    from markupsafe import Markup
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
     from PIL import Image
 
 DPI = 130
+_NEARLY_WHITE = 248
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("streamdiag.views"),
@@ -24,6 +34,10 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.filters.update(number=number, plural=plural)
+_script = resources.files("streamdiag.views").joinpath("templates/reload.js").read_text()
+_hash = base64.b64encode(hashlib.sha256(_script.encode()).digest()).decode()
+# A page's policy allows this one script, by its hash.
+_templates.globals["reload_script"] = {"text": Markup(_script), "hash": f"sha256-{_hash}"}
 
 
 def render(template: str, **values: object) -> bytes:
@@ -33,12 +47,36 @@ def render(template: str, **values: object) -> bytes:
 def image_address(figure: Figure) -> str:
     """A `data:` address. A 128-colour PNG is a third the size of a full one, and looks the same."""
     figure.set_dpi(DPI)
-    canvas = FigureCanvasAgg(figure)
-    pixels, size = canvas.print_to_buffer()  # type: ignore[no-untyped-call]
+    canvas = (
+        figure.canvas if isinstance(figure.canvas, FigureCanvasAgg) else FigureCanvasAgg(figure)
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # captions have the names
+        pixels, size = canvas.print_to_buffer()  # type: ignore[no-untyped-call]
     image = Image.frombytes("RGBA", size, pixels).convert("RGB")
-    png = io.BytesIO()
-    image.quantize(128).save(png, "PNG")
+    image = image.quantize(128, Image.Quantize.FASTOCTREE)
+    # That method is the quickest by far, but gives the background a tint.
+    palette = np.reshape(image.getpalette() or [], (-1, 3))
+    palette[palette.min(axis=1) >= _NEARLY_WHITE] = 255
+    image.putpalette(palette.ravel().tolist())
+    image.save(png := io.BytesIO(), "PNG", compress_level=4)
     return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """In one step, so that no reader sees a part. Permissions are as if it were overwritten."""
+    path = path.resolve()
+    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        draft.write_bytes(content)
+        with contextlib.suppress(OSError):  # it is new, or its file system has no modes
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def page_path(out: str | Path) -> Path:

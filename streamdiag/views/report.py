@@ -1,50 +1,47 @@
 """A self-contained HTML report on finished draws, and its plots as matplotlib figures."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from streamdiag.analysis import contents
 from streamdiag.analysis.judgement import KeptDraws
 from streamdiag.analysis.printing import FLAG, Grid
 from streamdiag.analysis.sources import as_draws
 from streamdiag.analysis.summary import Summary, summary
-from streamdiag.model.draws import Indices
-from streamdiag.model.errors import needing
+from streamdiag.client.run import Run
+from streamdiag.model.draws import Draws, Indices, as_numbers
+from streamdiag.model.errors import InputError, needing
 from streamdiag.model.finding import Finding, gravest_first
 from streamdiag.model.names import column_named, columns_matching
-from streamdiag.model.status import OUTSIDE_THE_DRAWS
-from streamdiag.model.text import printable
-from streamdiag.model.verdict import Blocker, unexplained
-from streamdiag.views.pages import image_address, page_path, render
-from streamdiag.views.plots import INK, KINDS, Series, UndefinedError, chain_colours, new_axes, plot
+from streamdiag.model.status import OUTSIDE_THE_DRAWS, RunStatus
+from streamdiag.model.text import diagnostic, plural, printable
+from streamdiag.model.verdict import Verdict, unexplained
+from streamdiag.model.warmup import WarmupColumns
+from streamdiag.stats.energy import LOWEST_EBFMI
+from streamdiag.views.evidence import mixing_plots, overview_plot
+from streamdiag.views.pages import page_path
+from streamdiag.views.plots import KINDS, Series, draw_or_explain, label, new_axes, plot
+from streamdiag.views.report_page import Card, Check, Page, Painter, sentence
+from streamdiag.views.sampler_plots import sampler_plots, warmup_plots
+from streamdiag.views.shown import Shown
 
 with needing("plot"):
-    from matplotlib.colors import to_hex
     from matplotlib.figure import Figure
 
 MOST_ROWS = 2000
 # Unless parameters are named, plots stop at a number that keeps the page small and quick.
 FEWEST_PLOTTED, MOST_PLOTTED, PLOTTED_VALUES = 12, 100, 5_000_000
-_LOG_DENSITY_TITLES = {"lp__": "Log-target", "loglik__": "Log-likelihood"}
+NO_VERDICT = "No verdict yet: the run has not finished."
+_OF_SUMMARY = ("rule", "all", "geweke_fractions")  # the other options are for reading
+_ADVISORY = ("tree_depth", "heavy_tails", "slow_chain")  # these explain no miss
 
 Progress = Callable[[list[int]], Iterable[int]]
-
-
-class Picture(NamedTuple):
-    title: str
-    reading: str
-    address: str = ""
-    why_not: str = ""
-
-
-class Section(NamedTuple):
-    name: str
-    figures: list[tuple[str, str]]  # its row of the summary table
-    pictures: list[Picture]
 
 
 def write_report(
@@ -56,60 +53,215 @@ def write_report(
     burn_in: int | str = "auto",
     until: int | str | None = None,
     progress: Progress = iter,
+    status: RunStatus | None = None,
     **options: Any,
 ) -> Summary:
     """Write the report on anything that `summary` takes, and return that summary.
 
     `parameters` chooses what is plotted, by name or pattern. The verdict always covers them all.
-    `out` must end in .html. The other arguments are as for `summary`.
+    `out` must end in .html. `status` is that of the run whose `Draws` are given, and adds what only
+    its monitor knows. The other arguments are as for `summary`.
     """
     path = page_path(out)
-    result = summary(draws, names, burn_in=burn_in, until=until, **options)
+    judging = {key: options.pop(key) for key in _OF_SUMMARY if key in options}
+    status = draws.status() if isinstance(draws, Run) else status
+    source = _with_warmup(draws, names, None, options)
+    result = summary(source, burn_in=burn_in, until=until, chains=len(source.values), **judging)
     patterns = [parameters] if isinstance(parameters, str) else list(parameters or ())
-    plotted = _plotted(result, patterns)
-    table = contents.estimates(result, result.worst_first[:MOST_ROWS], "")
-    sections = [_section(result, place) for place in progress(plotted.tolist())]
-    tests, remarks = _classical(result, plotted)
-    verdict = result.source.verdict
-    page = render(
-        "report.html",
-        summary=result,
-        opening=[sentence.text for sentence in contents.opening(result)],
-        findings=findings(result),
-        blockers=_blockers(result),
-        remarks=[
-            each for each in contents.overall(result) if not (verdict and verdict.headline in each)
-        ],
-        table=table,
-        tests=tests,
-        test_remarks=remarks,
-        colours=[to_hex(colour) for colour in chain_colours(result.chains)],
-        log_densities=_log_densities(result),
-        sections=sections,
-        anchors={section.name: f"p{index}" for index, section in enumerate(sections)},
-        selected=bool(patterns),
-        flag=FLAG,
-    )
-    path.write_bytes(page)
+    _page(result, status, patterns, progress).write(path)
     return result
 
 
-def findings(result: Summary) -> list[Finding]:
-    """Those of the draws shown, and of a verdict on the same draws. Each kind is given once."""
+def parameter_figure(
+    draws: Any,
+    name: str,
+    *,
+    warmup: ArrayLike | None = None,
+    names: Iterable[str] | None = None,
+    burn_in: int | str = "auto",
+    until: int | str | None = None,
+    **options: Any,
+) -> Figure:
+    """The report's six plots of one column, as a figure that a notebook displays.
+
+    `warmup` is (chains, draws, columns); a run, a file or a tree brings its own. The other
+    arguments are as for `summary`. An undefined plot says why.
+    """
+    series = _series(_with_warmup(draws, names, warmup, options), name, burn_in, until)
+    figure, panels = new_axes(2, 3, titled=True)
+    for axes, kind in zip(panels, KINDS, strict=True):
+        shown = plot(kind, series)
+        draw_or_explain(axes, shown, f"{shown.title}: {label(series.name)}")
+    return figure
+
+
+def figures(
+    draws: Any,
+    parameter: str,
+    *,
+    names: Iterable[str] | None = None,
+    burn_in: int | str = "auto",
+    until: int | str | None = None,
+    **options: Any,
+) -> dict[str, Figure]:
+    """One column's trace, density, rank, autocorrelation, gelman and geweke plots, a figure each.
+
+    The other arguments are as for `summary`. An undefined plot says why.
+    """
+    series = _series(_with_warmup(draws, names, None, options), parameter, burn_in, until)
+    found = {}
+    for kind in KINDS:
+        found[kind], (axes,) = new_axes(titled=True)
+        shown = plot(kind, series)
+        draw_or_explain(axes, shown, f"{shown.title}: {printable(parameter)}")
+    return found
+
+
+def _series(draws: Draws, name: str, burn_in: int | str, until: int | str | None) -> Series:
+    known = draws.names[column_named(draws.names, name)]
+    return Shown.of(KeptDraws(draws, burn_in, until=until)).series(known, with_warmup=True)
+
+
+def _with_warmup(
+    source: Any, names: Iterable[str] | None, warmup: ArrayLike | None, options: dict[str, Any]
+) -> Draws:
+    if isinstance(source, Draws) and names is None:  # its axes are known to be right
+        options = {"chains": len(source.values)} | options
+    draws = as_draws(source, names, **options)
+    if warmup is not None:
+        values, (chains, _, columns) = as_numbers(warmup, "Warm-up draws"), draws.values.shape
+        if values.ndim != 3 or values.shape[::2] != (chains, columns):
+            raise InputError(
+                f"The warm-up has shape {values.shape}. Give ({chains}, draws, {columns})."
+            )
+        return replace(draws, warmup=WarmupColumns(partial(_stored, draws.names, values)))
+    if isinstance(source, Run):
+        return replace(draws, warmup=WarmupColumns(partial(_stored, draws.names, source)))
+    return draws if names is None else replace(draws, warmup=None)  # it goes by the old names
+
+
+def _stored(names: Sequence[str], warmup: Any) -> tuple[Sequence[str], Any]:
+    return names, warmup.draws(warmup=True) if isinstance(warmup, Run) else warmup
+
+
+def _verdict_of_range(result: Summary) -> Verdict | None:
+    """The run's verdict, if it is on the draws that are shown."""
     verdict, shown = result.source.verdict, (result.burn_in, result.burn_in + result.draws)
-    earlier = verdict.findings if verdict and (verdict.burn_in, verdict.draws) == shown else []
-    return gravest_first({each.kind: each for each in (*earlier, *result.findings)}.values())
+    return verdict if verdict and (verdict.burn_in, verdict.draws) == shown else None
 
 
-def _blockers(result: Summary) -> list[Blocker]:
-    """From a verdict, only what the draws cannot show: its figures may be of other draws."""
-    verdict = result.source.verdict
-    outside = [
-        blocker
-        for blocker in (verdict.blockers if verdict else ())
-        if blocker.condition in OUTSIDE_THE_DRAWS or blocker.is_max_divergences
+def findings(result: Summary, status: RunStatus | None = None) -> list[Finding]:
+    """Those of the draws shown, and of a verdict on the same draws. Each kind is given once."""
+    earlier = verdict.findings if (verdict := _verdict_of_range(result)) else []
+    speeds = [each for each in (status.findings if status else ()) if each.kind == "slow_chain"]
+    found = (*speeds, *earlier, *result.findings)
+    return gravest_first({each.kind: each for each in found}.values())
+
+
+def _conclusion(result: Summary, status: RunStatus | None = None) -> tuple[str, str, list[str]]:
+    """The state, its sentence, and any sentences that qualify it. No pass hides a doubt."""
+    judgement, verdict = result.judgement, result.source.verdict
+    if status and not verdict:
+        so_far = f"The draws so far, judged as if they were all: {judgement.sentence}"
+        return "sampling" if status.verdict else status.state, NO_VERDICT, [so_far]
+    if not verdict:
+        return judgement.status, judgement.sentence, []
+    if not _verdict_of_range(result) or (verdict.passed and judgement.status != verdict.status):
+        return judgement.status, judgement.sentence, [f"The run's verdict was {verdict.headline}."]
+    if verdict.passed:
+        return verdict.status, sentence(verdict.headline), []
+    return verdict.status, sentence(verdict.headline), [f"On these draws: {judgement.sentence}"]
+
+
+def _page(
+    result: Summary, status: RunStatus | None, patterns: list[str], progress: Progress
+) -> Page:
+    plotted, painter = _plotted(result, patterns), Painter()
+    shown = Shown.of(result, [result.names[place] for place in result.worst_first])
+    if status:
+        shown = replace(shown, lengths=[chain.warmup + chain.draws for chain in status.chains])
+    title, *opening = (each.text for each in contents.opening(result))
+    state, headline, details = _conclusion(result, status)
+    verdict, count = result.source.verdict, len(result.names)
+    page = Page(title, state, headline, result.chains, details, checks=_checks(result))
+    page.notes = list(result.source.notes)
+    page.details += [each for each in opening if each not in page.notes]
+    page.remarks = [
+        each for each in contents.overall(result) if not (verdict and verdict.headline in each)
     ]
-    return outside + unexplained(result.judgement.blockers, findings(result))
+    # From a run, only what the draws cannot show: its figures may be of other draws.
+    run = verdict or status
+    page.details[:0] = [
+        blocker.message
+        for blocker in (run.blockers if run else ())
+        if blocker.condition in OUTSIDE_THE_DRAWS or blocker.is_max_divergences
+    ][:3]
+    _add_cards(page, result, findings(result, status), shown, painter)
+    page.table = contents.estimates(result, result.worst_first[:MOST_ROWS], "")
+    page.table_note = (
+        f"{_selection(min(count, MOST_ROWS), count)}. "
+        f"{FLAG} marks a miss; bulk and tail are effective sample sizes."
+    )
+    page.sampler = painter.pictures(sampler_plots(shown))
+    page.warmup = painter.pictures(warmup_plots(shown))
+    rows = contents.estimates(result, plotted, "")
+    places = progress([*range(len(plotted))])
+    page.sections = [painter.section(shown, rows, place, KINDS) for place in places]
+    page.sections_note = "As selected." if patterns else f"{_selection(len(plotted), count)}."
+    if len(plotted) < count and not patterns:
+        page.sections_note += " --parameters selects others."
+    page.tests, page.test_remarks = _classical(result, plotted)
+    return page
+
+
+def _selection(shown: int, count: int) -> str:
+    return (
+        f"The worst {shown:,} of {plural(count, 'parameter')}" if shown < count else "Worst first"
+    )
+
+
+def _add_cards(
+    page: Page, result: Summary, found: list[Finding], shown: Shown, painter: Painter
+) -> None:
+    """The causes of any trouble. Where there is none, the misses or the evidence of health."""
+    page.cards = [painter.finding(finding, shown) for finding in found]
+    is_explained = any(finding.kind not in _ADVISORY for finding in found)
+    blockers = unexplained(result.judgement.blockers, found)
+    if is_explained:
+        page.checks += [Check(fault.message, False) for fault in result.judgement.faults[:6]]
+    elif blockers:
+        page.cards.insert(0, painter.shortfall("What is not met", blockers, shown))
+    elif result.judgement.status == "converged":
+        page.cards.insert(0, _health(result, page.checks, shown, painter))
+        page.checks = []
+
+
+def _checks(result: Summary) -> list[Check]:
+    judgement = result.judgement
+    lines = [*judgement.thresholds, *(f"Trend test on {line}" for line in judgement.trends)]
+    return [
+        Check(line, "fails for" not in line and ("holds" in line or "passes" in line))
+        for line in lines
+    ]
+
+
+def _health(result: Summary, checks: list[Check], shown: Shown, painter: Painter) -> Card:
+    checks = list(checks)
+    if "divergent__" in shown and not shown.divergent[:, shown.burn_in :].any():
+        checks.append(Check("No divergences", True))
+    if (fractions := result.check.energy_fractions(result.burn_in)) is not None:
+        lowest = float(np.fmin.reduce(fractions))
+        text = f"E-BFMI >= {LOWEST_EBFMI} holds (worst {diagnostic('ebfmi', lowest)})"
+        checks += [Check(text, True)] if lowest >= LOWEST_EBFMI else []
+    judged = result.judged & result.varies
+    ess = np.fmin(result["ess_bulk"], result["ess_either_tail"])[judged]
+    least = result.spec.least_ess[result.spec.parameters][judged]
+    overview = overview_plot(ess, least, result["rhat"][judged], result.rule.rhat)
+    weakest = mixing_plots(shown, shown.worst_first[0])[0]
+    weakest = weakest._replace(reading=f"It is the nearest to a miss. {weakest.reading}")
+    return Card(
+        "These draws meet every check", painter.pictures([overview, weakest]), checks=checks
+    )
 
 
 def _plotted(result: Summary, patterns: list[str]) -> Indices:
@@ -118,38 +270,6 @@ def _plotted(result: Summary, patterns: list[str]) -> Indices:
         return order[np.isin(order, list(columns_matching(result.names, patterns)))]
     affordable = PLOTTED_VALUES // max(result.source.values[:, :, 0].size, 1)
     return order[: min(max(affordable, FEWEST_PLOTTED), MOST_PLOTTED)]
-
-
-def _series(kept: KeptDraws, name: str) -> Series:
-    values, column = kept.source.values, column_named(kept.source.names, name)
-    divergent = np.zeros(values.shape[1], np.bool_)
-    if (flags := kept.spec.statistic("divergent__")) is not None:
-        divergent = (values[:, :, flags] > 0).any(axis=0)
-    return Series(np.ascontiguousarray(values[:, :, column]), kept.burn_in, divergent)
-
-
-def _picture(kind: str, series: Series) -> Picture:
-    title, _, reading = KINDS[kind]
-    try:
-        return Picture(title, reading, image_address(plot(kind, series)))
-    except UndefinedError as why:
-        return Picture(title, reading, why_not=str(why))
-
-
-def _section(result: Summary, place: int) -> Section:
-    name, row = result.names[place], contents.estimates(result, np.array([place]), "")
-    figures = [(column.heading, column.cells[0]) for group in row.groups for column in group]
-    series = _series(result, name)
-    return Section(name, figures, [_picture(kind, series) for kind in KINDS])
-
-
-def _log_densities(result: Summary) -> list[Picture]:
-    reading = "It should climb to a plateau early, and to the same one in every chain."
-    return [
-        _picture("trace", _series(result, name))._replace(title=title, reading=reading)
-        for name, title in _LOG_DENSITY_TITLES.items()
-        if name in result.source.names
-    ]
 
 
 def _classical(result: Summary, plotted: Indices) -> tuple[list[Grid], list[str]]:
@@ -163,38 +283,8 @@ def _classical(result: Summary, plotted: Indices) -> tuple[list[Grid], list[str]
         rule=None,
         verdict=None,
     )
-    tested = summary(subset, burn_in=result.burn_in, all=True)
+    tested = summary(subset, burn_in=result.burn_in, all=True, chains=result.chains)
     parts = list(contents.classical(tested, np.arange(len(names))))
     skipped = [part.text for part in parts if not isinstance(part, Grid) and part.text]
     grids = [part for part in parts if isinstance(part, Grid)]
     return grids, [*contents.classical_remarks(tested), *skipped]
-
-
-def figures(
-    draws: Any,
-    parameter: str,
-    *,
-    names: Iterable[str] | None = None,
-    burn_in: int | str = "auto",
-    until: int | str | None = None,
-    **options: Any,
-) -> dict[str, Figure]:
-    """One column's trace, density, rank, autocorrelation, gelman and geweke plots.
-
-    The other arguments are as for `summary`. An undefined plot says why.
-    """
-    kept = KeptDraws(as_draws(draws, names, **options), burn_in, until=until)
-    series = _series(kept, parameter)
-    found = {}
-    for kind, (title, _, _) in KINDS.items():
-        try:
-            found[kind] = plot(kind, series)
-        except UndefinedError as why:
-            found[kind], axes = new_axes()
-            axes.set_axis_off()
-            axes.text(0.5, 0.5, str(why), ha="center", size=9, color=INK)
-        heading = f"{title}: {printable(parameter)}"
-        found[kind].axes[0].set_title(
-            heading, loc="center", size=9, pad=3, parse_math=False, usetex=False
-        )
-    return found

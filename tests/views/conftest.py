@@ -23,15 +23,19 @@ def visit(tmp_path_factory):
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     service = webdriver.ChromeService(need_program("chromedriver"))
 
-    def open_page(path):
+    def open_page(path, scripts=0, width=1300):
+        size = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+        browser.get("about:blank")
         browser.get_log("performance")
         browser.get(path.as_uri())
         log = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
         asked = [e["params"]["request"]["url"] for e in log if e["method"].endswith("WillBeSent")]
-        assert [url for url in asked if not url.startswith("data:")] == [path.as_uri()]
+        assert {url for url in asked if not url.startswith(("data:", "about:"))} == {path.as_uri()}
         assert browser.get_log("browser") == []
         assert browser.execute_script("return [...document.images].every(i => i.naturalWidth)")
-        assert browser.find_elements("tag name", "script") == []
+        assert browser.execute_script("return document.scripts.length") == scripts
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
         return browser
 
     with webdriver.Chrome(options, service) as browser:

@@ -29,9 +29,12 @@ def test_make_then_judge_in_a_browser_then_score(tmp_path, visit):
     answer = look_up(page).panel
     panels[answer - 1].click()
     assert panels[answer - 1].text == f"{answer} is your pick"
+    (line,) = filter(None, (code.text for code in browser.find_elements("tag name", "code")))
+    other = cli("lineup", "score", page, "lineup-0:3")
+    assert (other.returncode, "picked on another page" in other.stderr) == (1, True)
 
     wrong = answer % 20 + 1
-    score = json.loads(cli("lineup", "score", page, f"{answer},{answer}", wrong, "--json").stdout)
+    score = json.loads(cli("lineup", "score", page, f"{line},{answer}", wrong, "--json").stdout)
     assert score["p_value"] == pytest.approx(3 * 0.05**2 * 0.95 + 0.05**3)
     assert "p-value >= 0.0975\nSmallest level reachable: 0.0025" in (
         cli("lineup", "score", page, wrong, wrong).stdout
@@ -45,7 +48,7 @@ def test_only_the_pictures_depend_on_the_answer_and_no_answer_is_lost(tmp_path):
         kept_in = write_page(one, "[red]a\x1b[2J", page)
         shutil.copy(page, tmp_path / f"sent{answer}.html")
     pages = [tmp_path / f"sent{answer}.html" for answer in (1, 2)]
-    first, second = (re.sub(r"base64,[^\"]+", "", sent.read_text()) for sent in pages)
+    first, second = (re.sub(r"base64,[^\"]+|lineup-\w+", "", sent.read_text()) for sent in pages)
     assert first == second
     assert r"[red]a\x1b[2J" in first
     assert [look_up(sent, kept_in).panel for sent in pages] == [1, 2]

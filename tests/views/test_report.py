@@ -16,7 +16,7 @@ import streamdiag as sd  # noqa: E402
 from streamdiag.stats.distribution import rank_shares  # noqa: E402
 from streamdiag.views import report as page  # noqa: E402
 from streamdiag.views.plots import gelman_history  # noqa: E402
-from streamdiag.views.report import figures, write_report  # noqa: E402
+from streamdiag.views.report import figures, parameter_figure, write_report  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
@@ -40,12 +40,16 @@ def test_the_report_in_a_browser(tmp_path, visit):
     names = texts(browser, "section h3")
     assert names[0] == r"[red]a\x1b[2J"
     assert set(names[1:]) == {HOSTILE[0], HOSTILE[2], "lp__"}
-    assert texts(browser, ".verdict h2")[0].startswith("Not converged")
-    assert r"R-hat of [red]a\x1b[2J is 1." in texts(browser, ".verdict")[0]
-    captions = texts(browser, "figcaption")
+    assert texts(browser, "h1")[0].startswith("Not converged")
+    assert (
+        r"Chain 0 sits apart from chains 1, 2 and 3 in [red]a\x1b[2J" in texts(browser, ".card")[0]
+    )
+    captions = texts(browser, ".plots figcaption")
     assert [line.split(".")[0] for line in captions] == ["Log-target", "Log-likelihood", *KINDS * 4]
-    assert len(browser.find_elements("tag name", "img")) == len(captions)
+    assert len(browser.find_elements("css selector", ".plots img")) == len(captions)
+    assert texts(browser, "h2")[-1] == "Classical tests"
     assert "Heidelberger-Welch" in texts(browser, "body")[0]
+    assert "time-series SE" not in texts(browser, "body")[0]  # folded
     first_row = texts(browser, "tbody tr")[0].split()
     assert float(first_row[1]) == pytest.approx(draws[..., 1].mean(), abs=0.01)
     assert b"\x1b" not in (tmp_path / "r.html").read_bytes()
@@ -128,6 +132,7 @@ AWKWARD = {
 def test_awkward_draws_get_each_plot_or_a_reason(name, tmp_path):
     write_report(AWKWARD[name], tmp_path / "r.html")
     html = (tmp_path / "r.html").read_text()
+    html = html[html.index("<section") :]
     assert html.count("<img ") + len(re.findall(r'class="absent">\w', html)) == 6
 
 
@@ -188,10 +193,43 @@ def test_a_runs_findings_come_once_and_its_later_draws_can_be_reached(tmp_path, 
     (finding,), past = run.wait().findings, 3000 - run.verdict.draws
     write_report(run, tmp_path / "r.html")
     (body,) = texts(visit(tmp_path / "r.html"), "body")
-    assert body.count(finding.message) == body.count("The run's verdict") == 1
+    assert body.count(finding.message) == body.count("Failed: more draws will not help") == 1
     assert body.index(finding.message) < body.index("R-hat")
     assert f"{past:,} draws past the verdict; until='all'" in body
     done = cli("report", run.id, "--draws", "all", "--out", tmp_path / "all.html")
     assert f"includes {past:,} draws past the verdict" in done.stdout
     assert "Using all 3,000 draws" in (tmp_path / "all.html").read_text()
     assert "cannot be cut" in cli("report", run.id, "--draws", 9999, "--out", "no.html").stderr
+
+
+def test_an_unfinished_run_is_never_called_converged(tmp_path):
+    with sd.start("going", ["a", "b"], rule=sd.Rule(auto_stop=False)) as run:
+        for draws in (ar(draws=0), ar(0, draws=1100)):
+            run.extend(draws)
+            write_report(run, tmp_path / "r.html")
+            assert "<h1>No verdict yet" in (tmp_path / "r.html").read_text()
+
+
+def test_the_page_has_the_permissions_of_any_file_and_follows_a_link(tmp_path):
+    np.save(tmp_path / "d.npy", ar(draws=5, parameters=1))
+    path, link = tmp_path / "r.html", tmp_path / "link.html"
+    cli("report", tmp_path / "d.npy", "--out", path, umask=0o027)
+    assert path.stat().st_mode & 0o777 == 0o640
+    path.chmod(0o664)
+    link.symlink_to(path)
+    write_report(ar(draws=7, parameters=1), link)
+    assert (path.stat().st_mode & 0o777, "all 7 draws" in path.read_text()) == (0o664, True)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["d.npy", "link.html", "r.html"]
+
+
+def test_a_parameters_figure_has_its_six_plots_and_its_warmup(tmp_path):
+    draws, warmup = ar(draws=300), ar(draws=100, seed=1)
+    figure = parameter_figure(draws, HOSTILE[2], names=["a", HOSTILE[2]], warmup=warmup, burn_in=0)
+    assert [axes.get_title().split(":")[0] for axes in figure.axes] == KINDS
+    lines = [line.get_data() for line in figure.axes[0].lines]
+    assert np.array_equal([y for _, y in lines[:4]], draws[..., 1])
+    assert np.array_equal([y for x, y in lines[4:8] if max(x) <= 0], warmup[..., 1])
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    figure.savefig(tmp_path / "a.pdf")
+    with pytest.raises(sd.InputError, match=r"Give \(4, draws, 2\)"):
+        parameter_figure(draws, "x[0]", warmup=warmup[:2])
