@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamdiag.adapters.earlier_run import RepeatCheck
 from streamdiag.client.chain import Chain
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.observer import Observer
@@ -41,6 +42,7 @@ class PipeOptions(NamedTuple):
     sequential: bool
     start: int | None
     key: str | None
+    continue_from: str | None = None
 
 
 def join(observer: Observer, options: PipeOptions, reader: Reader, walkers: int) -> Run:
@@ -56,26 +58,26 @@ def join(observer: Observer, options: PipeOptions, reader: Reader, walkers: int)
         max_treedepth=reader.max_treedepth,
     )
     if options.key is not None:
-        run = _started(observer, spec, "key", options.key)
+        run = _started(observer, spec, options, "key", options.key)
     elif options.start is not None:
         run = options.name
     elif options.chain is None or options.chains == 1:
-        run = _started(observer, spec, "alone", secrets.token_hex(16))
+        run = _started(observer, spec, options, "alone", secrets.token_hex(16))
     else:
-        run = _shared(observer, spec, options.chain * walkers)
+        run = _shared(observer, spec, options, options.chain * walkers)
     opened = observer.open(run)
     assert opened.spec
-    _check_same(opened.spec, spec)
-    return Run(observer, opened, spec, started_here=False)
+    _check_same(opened.spec, spec, options)
+    return Run(observer, opened, opened.spec, started_here=False)
 
 
-def _started(observer: Observer, spec: RunSpec, *seed: str) -> str:
+def _started(observer: Observer, spec: RunSpec, options: PipeOptions, *seed: str) -> str:
     """Requests with the same key start one run between them."""
     key = hashlib.sha256(repr((spec.name, *seed)).encode()).hexdigest()
-    return observer.start(spec, key).run
+    return observer.start(spec, key, options.continue_from).run
 
 
-def _shared(observer: Observer, spec: RunSpec, chain: int) -> str:
+def _shared(observer: Observer, spec: RunSpec, options: PipeOptions, chain: int) -> str:
     """The newest run of the name if it lacks this chain, or else the run that follows it."""
     newest = _newest(observer, spec.name)
     if newest and _lacks(newest, chain) and newest.seconds > SIBLING_SECONDS:
@@ -84,7 +86,7 @@ def _shared(observer: Observer, spec: RunSpec, chain: int) -> str:
         newest = _newest(observer, spec.name)
     if newest and _lacks(newest, chain):
         return newest.id
-    return _started(observer, spec, "after", newest.id if newest else "")
+    return _started(observer, spec, options, "after", newest.id if newest else "")
 
 
 def _newest(observer: Observer, name: str) -> RunStatus | None:
@@ -96,17 +98,21 @@ def _lacks(run: RunStatus, chain: int) -> bool:
     if run.verdict or chain >= len(run.chains):
         return False
     own = run.chains[chain]
-    return not (own.draws or own.warmup or own.phase == "closed")
+    return not (own.draws > run.held or own.warmup or own.phase == "closed")
 
 
-def _check_same(found: RunSpec, wanted: RunSpec) -> None:
+def _check_same(found: RunSpec, wanted: RunSpec, options: PipeOptions) -> None:
     if found.names != wanted.names:
         difference = f"the columns {listing(found.names)}, not {listing(wanted.names)}"
+    elif options.start is None and bool(found.continued_from) != bool(options.continue_from):
+        difference = f"{'a' if found.continued_from else 'no'} --continue-from, unlike this pipe"
     else:
         has, wants = (
             {"chains": spec.chains, "sequential": spec.sequential, **spec.rule.model_dump()}
             for spec in (found, wanted)
         )
+        if found.continued_from:  # the monitor turns it off
+            del has["count_warmup"]
         difference = listing([f"{k}={has[k]}, not {wants[k]}" for k in has if has[k] != wants[k]])
     if difference:
         raise InputError(
@@ -116,8 +122,10 @@ def _check_same(found: RunSpec, wanted: RunSpec) -> None:
 
 
 class PipedChains:
-    def __init__(self, run: Run, options: PipeOptions, warmup: int, walkers: int) -> None:
-        self.run = run
+    def __init__(
+        self, run: Run, observer: Observer, options: PipeOptions, warmup: int, walkers: int
+    ) -> None:
+        self.run, self._repeats = run, RepeatCheck(run, observer)
         indices = range(options.chains) if options.chain is None else [options.chain]
         self._ensembles = [
             [run.chain(index * walkers + walker, start=options.start) for walker in range(walkers)]
@@ -125,7 +133,8 @@ class PipedChains:
         ]
         self.chains = [chain for ensemble in self._ensembles for chain in ensemble]
         # A sampler that rejoins after its first draw has its warm-up behind it.
-        self._warmup_left = dict.fromkeys(self.chains, 0 if options.start else warmup)
+        is_past_warmup = (options.start or 0) > run.held
+        self._warmup_left = dict.fromkeys(self.chains, 0 if is_past_warmup else warmup)
         self._by_label: dict[str, dict[str, Chain]] = {}
 
     def add(self, block: Block) -> None:
@@ -138,6 +147,7 @@ class PipedChains:
             self._warmup_left[chain] = max(self._warmup_left[chain] - len(warmup), 0)
             chain.extend(warmup, warmup=True)
         if len(draws):
+            self._repeats.check(chain.index, draws, "standard input")
             chain.extend(draws)
 
     def should_stop(self) -> bool:
@@ -308,7 +318,7 @@ class _InputLoop:
             raise InputError("Walkers move together, so they cannot be --sequential. Drop it.")
         self._say_notes()
         run = join(self._observer, options, reader, walkers)
-        return PipedChains(run, options, self._warmup, walkers)
+        return PipedChains(run, self._observer, options, self._warmup, walkers)
 
     def _say_notes(self) -> None:
         for note in self._parser.notes():

@@ -15,6 +15,7 @@ from types import FrameType
 
 import numpy as np
 
+from streamdiag.adapters.earlier_run import EarlierRun, RepeatCheck
 from streamdiag.adapters.processes import Samplers
 from streamdiag.analysis.sources import reading
 from streamdiag.client.chain import Chain
@@ -43,6 +44,7 @@ from streamdiag.formats.reader import Block, Label
 from streamdiag.formats.stan import StanReader
 from streamdiag.model.errors import InputError, StreamdiagError
 from streamdiag.model.rule import Rule
+from streamdiag.model.spec import DrawSpec
 from streamdiag.model.text import listing, plural
 from streamdiag.model.verdict import Verdict
 
@@ -83,6 +85,7 @@ class ChainFile:
         self._is_from_start = is_from_start
         self._backlog = Backlog()
         self._columns: list[int] | slice = slice(None)
+        self._begun: set[Chain] = set()  # those past their warm-up
         self._is_over = False
 
     @property
@@ -105,13 +108,13 @@ class ChainFile:
             held = max(self._backlog.draws.values(), default=0)
             self.present = follower.repeated if self._is_from_start else held
 
-    def join(self, first: Follower) -> None:
+    def join(self, first: Follower, repeats: RepeatCheck) -> None:
         """Start feeding `chains`, with the columns in the order of the `first` file."""
         own = self.follower
         self._columns = matching_columns(
             own.names or (), str(own.path), first.names or (), str(first.path)
         )
-        self.is_joined = True
+        self.is_joined, self._repeats = True, repeats
         self._push(self._backlog.drain())
 
     def pump(self, is_last: bool) -> bool:
@@ -151,10 +154,14 @@ class ChainFile:
     def _push(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
             chain = self.chains.get(block.label)
-            if chain is None or (block.restart and chain.count):
+            if chain is None or (block.restart and chain in self._begun):
                 raise Replaced(self.follower.path)
             if len(block.values):
-                chain.extend(block.values[:, self._columns], warmup=block.warmup)
+                rows = block.values[:, self._columns]
+                if not block.warmup:
+                    self._repeats.check(chain.index, rows, self.follower.path)
+                    self._begun.add(chain)
+                chain.extend(rows, warmup=block.warmup)
 
 
 _CHAIN_SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".dat", ".p", ".trace", ".ext", ".m")
@@ -246,8 +253,10 @@ class Watcher:
         options: ReadOptions,
         sequential: bool,
         say: Say,
+        earlier: EarlierRun | None,
     ) -> None:
         self._samplers, self._sequential, self._say = samplers, sequential, say
+        self._earlier, self._held = earlier, earlier.held if earlier else 0
         self._search: Search | None = None
         self._next_search = 0.0
         self._chains: int | None = None  # how many the files must show before a run starts
@@ -272,14 +281,14 @@ class Watcher:
 
     def verdict(
         self, name: str | None, rule: Rule, monitor: str | Path | None
-    ) -> tuple[str, Verdict]:
-        """The name of the last run, and its verdict."""
+    ) -> tuple[Run, Verdict]:
+        """The last run, and its verdict."""
         while True:
             try:
                 first = self._attach()
                 stem = re.sub(r"[^\w.-]+|[-_.]?\d+$", "", first.follower.path.stem)
                 name = name or stem.strip(".-")[:60] or "watch"
-                return name, self._feed(first, name, rule, monitor)
+                return self._feed(first, name, rule, monitor)
             except Replaced as replaced:
                 self._say(f"{replaced} is a new file or has a new chain, so all are judged afresh.")
                 followers = [file.follower.afresh() for file in self.files]
@@ -347,7 +356,9 @@ class Watcher:
             )
         return True
 
-    def _feed(self, first: ChainFile, name: str, rule: Rule, monitor: str | Path | None) -> Verdict:
+    def _feed(
+        self, first: ChainFile, name: str, rule: Rule, monitor: str | Path | None
+    ) -> tuple[Run, Verdict]:
         if self._search:
             paths = in_natural_order({file.follower.path for file in self.files})
             unknown = self._search.unknown
@@ -370,9 +381,14 @@ class Watcher:
                 "run one after another, give --sequential."
             )
         self.say_notes()
-        rule = _covering(rule, max(file.present or 0 for file in self.files), self._say)
         reader = first.follower.reader
         assert reader and reader.names
+        spec = DrawSpec.checked(reader.names, rule, groups, warn=False, chains=len(sources))
+        present = max(file.present or 0 for file in self.files)
+        soonest = rule.min_draws if self._held else spec.earliest_stop
+        covered = max(present, soonest - self._held)
+        if present:
+            rule = _covering(rule, self._held + present, soonest, self._say)
         with start(
             name,
             reader.names,
@@ -381,20 +397,23 @@ class Watcher:
             sequential=self._sequential,
             groups=groups,
             max_treedepth=reader.max_treedepth,
+            continue_from=self._earlier.run if self._earlier else None,
             monitor=monitor,
         ) as run:
             watched = plural(len(sources), "walker" if groups else "chain")
-            self._say(f"Watching {watched} as the run {name!r}.")
+            self._say(f"Watching {watched} as the run {name!r}, whose id is {run.id}.")
             for number, (file, label) in enumerate(sources):
                 file.chains[label] = run.chain(number)
-            verdict = self._follow(run, first.follower)
+            verdict = self._follow(run, first.follower, covered, Observer(monitor))
             if verdict.status != "stopped":
                 for file in self.files:
                     file.confirm()
                 self._look_around(now=True)
-            return verdict
+            return run, verdict
 
-    def _follow(self, run: Run, first: Follower) -> Verdict:
+    def _follow(self, run: Run, first: Follower, covered: int, observer: Observer) -> Verdict:
+        """No verdict can come before a file's first `covered` draws are judged."""
+        repeats = RepeatCheck(run, observer)
         while not all(file.is_closed for file in self.files):
             is_last, is_busy = self._samplers.ended(), False
             self._look_around(now=is_last)
@@ -406,9 +425,9 @@ class Watcher:
                         raise self._unwritten()
                     continue
                 if not file.is_joined:
-                    if file.present > run.rule.min_draws:
+                    if file.present > covered:
                         raise Replaced(file.follower.path)
-                    file.join(first)
+                    file.join(first, repeats)
                 is_busy |= file.pump(is_last)
             with contextlib.suppress(TimeoutError):
                 return run.wait(timeout=0 if is_busy else _PAUSE)
@@ -431,13 +450,16 @@ class Watcher:
         )
 
 
-def _covering(rule: Rule, present: int, say: Say) -> Rule:
-    """Early draws may pass where later ones, already written, would not."""
+def _covering(rule: Rule, present: int, soonest: int, say: Say) -> Rule:
+    """Early draws may pass where later ones, already written, would not.
+
+    `soonest` is the fewest draws at which the rule could pass.
+    """
     for setting in ("max_draws", "min_draws"):
         if (value := getattr(rule, setting)) is not None and value < present:
             say(f"{setting} is raised to {present:,}, the draws that a chain has already.")
             rule = rule.changed(**{setting: present})
-    return rule
+    return rule.changed(count_warmup=False) if present > soonest else rule
 
 
 _GRACE = 5.0  # seconds
@@ -452,16 +474,18 @@ def watch(
     name: str | None = None,
     sequential: bool = False,
     options: ReadOptions | None = None,
+    continue_from: str | None = None,
     monitor: str | Path | None = None,
     say: Say = print,
 ) -> Verdict:
-    watcher = Watcher(paths, samplers, options or ReadOptions(), sequential, say)
+    earlier = None if continue_from is None else EarlierRun(continue_from, monitor)
+    watcher = Watcher(paths, samplers, options or ReadOptions(), sequential, say, earlier)
     if samplers.command:
         Observer(monitor).runs()  # with no monitor to be had, nothing should be launched
         samplers.launch()
         _pass_on_interrupts(samplers)
     try:
-        name, verdict = watcher.verdict(name, rule, monitor)
+        run, verdict = watcher.verdict(name, rule, monitor)
     except (StreamdiagError, OSError):
         # A fault of ours, or one bad line, must not cost a long run.
         if samplers.child and samplers.command_runs():
@@ -470,8 +494,11 @@ def watch(
     followers = [file.follower for file in watcher.files]
     _stop(samplers, followers, stop_with, say)
     watcher.say_notes()
-    if verdict.draws and all(isinstance(each.reader, StanReader) for each in followers):
-        _offer_mending(followers, verdict, name, say)
+    if run.held:
+        say("For the earlier draws and the new ones as one, run:")
+        say(f"  streamdiag export {run.id} --out draws.nc")
+    elif verdict.draws and all(isinstance(each.reader, StanReader) for each in followers):
+        _offer_mending(followers, verdict, run.name, say)
     return verdict
 
 

@@ -33,6 +33,9 @@ def pipe(
     sequential: Annotated[
         bool, Option("--sequential", help="The chains run one after another.")
     ] = False,
+    continue_from: Annotated[
+        str | None, Option(metavar="RUN", help="Begin with this run's draws; the rows go on.")
+    ] = None,
     monitor: MonitorOption = None,
 ) -> None:
     """Read draws as rows on standard input, and print the line `stop` when there are enough.
@@ -41,7 +44,7 @@ def pipe(
     """
     from streamdiag.adapters.pipe import PipeOptions, run_pipe
 
-    options = PipeOptions(name, chains, chain, rule, sequential, start, key)
+    options = PipeOptions(name, chains, chain, rule, sequential, start, key, continue_from)
     verdict = run_pipe(options, names, warmup, monitor, **reading)
     raise typer.Exit(EXIT_CODES[verdict.status] if verdict else TIMED_OUT)
 

@@ -187,6 +187,10 @@ def watch(
     sequential: Annotated[
         bool, typer.Option("--sequential", help="The chains run one after another.")
     ] = False,
+    continue_from: Annotated[
+        str | None,
+        typer.Option(metavar="RUN", help="Begin with this run's draws; the files go on."),
+    ] = None,
     monitor: MonitorOption = None,
 ) -> None:
     """Follow growing files, and stop their samplers at the verdict.
@@ -210,6 +214,7 @@ def watch(
         name=name,
         sequential=sequential,
         options=ReadOptions(**reading),
+        continue_from=continue_from,
         monitor=monitor,
         say=lambda sentence: print(printable(sentence), file=sys.stderr),
     )

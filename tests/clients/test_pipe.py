@@ -217,3 +217,29 @@ def test_the_c_example_stops_with_the_right_posterior(tmp_path, confirm):
     # The variance is scaled inverse chi-squared, so the precision has mean 1 / s^2.
     precision = draws[:, :, 2:] ** -2
     confirm(np.dstack([draws[:, :, 1:2], precision]), [data.mean(), 1 / data.var(ddof=1)])
+
+
+def test_pipes_go_on_from_an_earlier_run_of_the_same_name(tmp_path):
+    x = ar(chains=2, draws=300)
+    with sd.start("further", ["a", "b"], 2) as earlier:
+        earlier.extend(x[:, :100])
+    earlier.wait(60)
+    words = [*COMMAND, "pipe", "--name", "further", "--names", "a,b", "--chains", "2"]
+    words += ["--continue-from", "further", "--warmup", "10", "--chain"]
+    pipes = []
+    for chain, values in enumerate(x):
+        (tmp_path / "rows").write_text(text_of(values[90:]))
+        with (tmp_path / "rows").open() as rows:
+            pipes.append(subprocess.Popen([*words, str(chain)], stdin=rows, stdout=PIPE))
+        (tmp_path / "rows").unlink()
+        eventually(lambda c=chain: sd.open("further").status().chains[c].draws == 300, timeout=60)
+    for pipe in pipes:
+        pipe.communicate(timeout=60)
+    run = sd.open("further")
+    assert (run.continued_from, run.wait(60).draws) == (earlier.id, 300)
+    np.testing.assert_array_equal(run.draws(all=True), x)
+    np.testing.assert_array_equal(run.draws(warmup=True), x[:, 90:100])
+
+    again = [*words[:-5], "--name", "again", "--continue-from", earlier.id, "--chain", "0"]
+    done = subprocess.run(again, input=text_of(x[0]), capture_output=True, text=True)
+    assert (done.returncode, "would count twice" in done.stderr) == (1, True)

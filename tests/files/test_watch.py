@@ -367,3 +367,70 @@ def test_mistakes_are_explained(tmp_path, words, cause):
     done = cli("watch", *words.split(), cwd=tmp_path)
     assert done.returncode == 1
     assert cause in done.stderr
+
+
+def finished(name, x):
+    with sd.start(name, ["a", "b"], len(x), sd.Rule(ess=1e9)) as run:
+        run.extend(x)
+    run.wait(60)
+    return run
+
+
+def test_it_goes_on_from_an_earlier_run_of_the_same_name(tmp_path):
+    x = ar(draws=9000)
+    earlier = finished("onward", x[:, :1500])
+    write(tmp_path, x[:, 1500:], "new")
+    script = "for n in 0 1 2 3; do cut -f 2- new$n.log > chain$n.log; done"
+    paths = [f"chain{n}.log" for n in range(4)]
+    options = ["--name", "onward", "--continue-from", "onward", "--ess", 5000]
+    done = cli("watch", *paths, *options, "--", "sh", "-c", script, cwd=tmp_path)
+    run = sd.open(re.search(r"^Watching .* id is (\S+)\.$", done.stderr, re.MULTILINE)[1])
+    assert (done.returncode, run.continued_from, run.held) == (0, earlier.id, 1500)
+    assert outcome(run.verdict) == outcome(sd.replay(x, sd.Rule(ess=5000)))
+    np.testing.assert_array_equal(run.draws(), x[:, run.verdict.burn_in : run.verdict.draws])
+
+
+def test_held_draws_that_pass_do_not_hide_new_ones_already_written(tmp_path, spawn):
+    x = ar(draws=4000)
+    x[1, 2000:] += 4
+    finished("hiding", x[:, :2000])
+    for chain, values in enumerate(x[:, 2000:]):
+        np.savetxt(tmp_path / f"{chain}.csv", values, delimiter=",", header="a,b", comments="")
+    options = ["--name", "unhidden", "--continue-from", "hiding", "--max-draws", 4000]
+    done = cli("watch", *sorted(tmp_path.glob("*.csv")), *options)
+    assert done.returncode in (4, 5), done.stderr
+    assert sd.open("unhidden").verdict.draws == 4000
+
+
+def test_files_that_repeat_the_held_draws_are_refused(tmp_path):
+    x = ar(draws=300)
+    finished("twice", x)
+    for chain, values in enumerate(x[::-1]):
+        np.savetxt(tmp_path / f"{chain}.csv", values, delimiter=",", header="a,b", comments="")
+    done = cli("watch", *sorted(tmp_path.glob("*.csv")), "--continue-from", "twice")
+    assert (done.returncode, "would count twice" in done.stderr) == (1, True)
+    done = cli("watch", "none.csv", "--continue-from", "absent", "--", "touch", "ran", cwd=tmp_path)
+    assert (done.returncode, (tmp_path / "ran").exists()) == (1, False)
+
+
+@pytest.mark.parametrize("present", [200, 700])
+def test_warm_up_counts_unless_a_verdict_could_hide_draws_that_are_there(tmp_path, spawn, present):
+    x = np.random.default_rng(1).normal(size=(4, 2200, 3))
+    opening = "# stan_version_major = 2\n# num_warmup = 1000\n# save_warmup = true\n"
+    paths = [tmp_path / f"out_{chain}.csv" for chain in range(4)]
+
+    def add(first, stop, text=""):
+        for path, values in zip(paths, x, strict=True):
+            with path.open("a") as file:
+                file.write(text)
+                np.savetxt(file, values[first:stop], delimiter=",")
+
+    add(0, 1000, opening + "lp__,stepsize__,a\n")
+    add(1000, 1000 + present, "# Adaptation terminated\n")
+    watch = spawn(*COMMAND, "watch", *paths, "--name", f"sooner-{present}")
+    until(watch, "Watching")
+    add(1000 + present, 2200)
+    assert watch.wait(60) == 0
+    run = sd.open(f"sooner-{present}")
+    np.testing.assert_array_equal(run.draws(warmup=True), x[:, :1000])
+    assert run.verdict.draws < 700 if present == 200 else run.verdict.draws >= 1024
