@@ -16,6 +16,8 @@ import pytest
 from scipy.signal import lfilter
 
 ROOT = Path(__file__).parents[1]
+# Where .ci/run installs the newest R and its samplers. Without it, the R on the path serves.
+CI_R = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "streamdiag-ci/r")
 COMMAND = [sys.executable, "-m", "streamdiag"]
 
 
@@ -37,11 +39,14 @@ def need_program(name):
     return shutil.which(name) or missing(name)
 
 
-def rscript(code, *packages):
+def rscript(code, *packages, newest=False):
     """Run R code with these packages attached, and return what it printed."""
-    program = need_program("Rscript")
+    program = CI_R / "bin/Rscript" if newest and CI_R.exists() else need_program("Rscript")
+    environment = {k: v for k, v in os.environ.items() if not (newest and k == "R_LIBS")}
     attach = "".join(f"if (!suppressMessages(require({p}))) quit(status = 77)\n" for p in packages)
-    done = subprocess.run([program, "-"], input=attach + code, capture_output=True, text=True)
+    done = subprocess.run(
+        [program, "-"], input=attach + code, capture_output=True, text=True, env=environment
+    )
     if done.returncode == 77:
         missing(f"one of the R packages {packages}")
     assert done.returncode == 0, done.stderr

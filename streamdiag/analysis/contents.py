@@ -10,6 +10,7 @@ from streamdiag.analysis.printing import FLAG, Column, Grid, Sentence
 from streamdiag.model.draws import Array, Indices, Mask
 from streamdiag.model.text import estimate, listing, number, plural
 from streamdiag.stats.classical import ACCURACY, CRITICAL, MINIMUM, QUANTILE
+from streamdiag.stats.exact import HPD_SHARE
 
 _MANY = 20
 _MOST_CHAINS = 8
@@ -25,6 +26,7 @@ def contents(summary: Diagnostics) -> list[Sentence | Grid]:
         parts += [Sentence(finding.message, "bold yellow"), Sentence(finding.remedy), Sentence("")]
     title = "Worst first" if len(shown) == count else f"The worst {len(shown):,} of {count:,}"
     parts.append(estimates(summary, shown, title if is_sorted else ""))
+    parts.append(errors(summary, shown))
     if summary.all:
         parts += classical(summary, shown)
         series = series or [summary.names[p] for p in summary.worst_first[:1] if summary.varies[p]]
@@ -55,28 +57,55 @@ def _column(heading: str, values: Array, spec: str, flagged: Mask | None = None)
     return Column(heading, [number(value, spec) + (FLAG if flag else "") for value, flag in pairs])
 
 
-def estimates(summary: Diagnostics, shown: Indices, title: str) -> Grid:
-    figures = {key: summary[key][shown] for key in summary.keys()[:9]}
-    judged = summary.judged[shown]
+def _located(summary: Diagnostics, shown: Indices, headings: dict[str, str]) -> list[Column]:
+    """Figures in the parameters' own units, with the digits that their spread calls for."""
     # A heavy tail inflates the sd, so the interval may ask for more digits.
-    quarter = (figures["q97.5"] - figures["q2.5"]) / 4
-    scales = np.where(quarter > 0, np.fmin(figures["sd"], quarter), figures["sd"]).tolist()
+    sd, quarter = summary["sd"][shown], (summary["q97.5"][shown] - summary["q2.5"][shown]) / 4
+    scales = np.where(quarter > 0, np.fmin(sd, quarter), sd).tolist()
+    return [
+        Column(heading, list(map(estimate, summary[key][shown].tolist(), scales)))
+        for key, heading in headings.items()
+    ]
 
-    def located(heading: str, key: str) -> Column:
-        return Column(heading, list(map(estimate, figures[key].tolist(), scales)))
+
+def _percents(summary: Diagnostics) -> dict[str, str]:
+    return {key: f"{key.removeprefix('q')}%" for key in summary.quantiles}
+
+
+def _mcse(summary: Diagnostics, shown: Indices, heading: str, of: str) -> Column:
+    """Flagged where the mean or quantile misses its precision."""
+    missed, ending = summary.judgement.missed, "" if of == "mean" else f"_{of}"
+    names = {name for setting in ("mcse", "within") for name in missed.get(setting + ending, ())}
+    flagged = np.array([summary.names[place] in names for place in shown.tolist()])
+    return _column(heading, summary[f"mcse_{of}"][shown], ".2g", flagged)
+
+
+def estimates(summary: Diagnostics, shown: Indices, title: str) -> Grid:
+    judged, rhat = summary.judged[shown], summary["rhat"][shown]
+    least = summary.spec.least_ess[summary.spec.parameters[shown]]
 
     def ess(heading: str, key: str) -> Column:
-        least = summary.spec.least_ess[summary.spec.parameters[shown]]
-        return _column(heading, figures[key], ".0f", judged & (figures[key] < least))
+        return _column(heading, summary[key][shown], ".0f", judged & (summary[key][shown] < least))
 
-    headings = {"mean": "mean", "sd": "sd", "q2.5": "2.5%", "q50": "50%", "q97.5": "97.5%"}
     diagnostics = [
-        _column("MCSE", figures["mcse_mean"], ".2g"),
-        _column("R-hat", figures["rhat"], ".3f", judged & (figures["rhat"] > summary.rule.rhat)),
+        _mcse(summary, shown, "MCSE", "mean"),
+        _column("R-hat", rhat, ".3f", judged & (rhat > summary.rule.rhat)),
         ess("bulk", "ess_bulk"),
         ess("tail", "ess_tail"),
     ]
-    groups = [[located(heading, key) for key, heading in headings.items()], diagnostics]
+    located = _located(summary, shown, {"mean": "mean", "sd": "sd"} | _percents(summary))
+    return Grid(title, _names(summary, shown), [located, diagnostics])
+
+
+def errors(summary: Diagnostics, shown: Indices) -> Grid:
+    """The figures that the table of `estimates` has no room for."""
+    headings = {"sd": "sd"} | _percents(summary)
+    groups = [
+        [_mcse(summary, shown, heading, key) for key, heading in headings.items()],
+        _located(summary, shown, {"hpd_low": "HPD from", "hpd_high": "to"}),
+        [_column("Pareto k", summary["pareto_k"][shown], "z.2f")],
+    ]
+    title = f"MCSE of the sd and quantiles, {HPD_SHARE:.0%} HPD interval, and the heavier tail"
     return Grid(title, _names(summary, shown), groups)
 
 
@@ -87,16 +116,16 @@ def classical(summary: Diagnostics, shown: Indices) -> Iterator[Sentence | Grid]
     def column(heading: str, key: str, spec: str) -> Column:
         return _column(heading, summary[key][shown], spec)
 
-    errors = [
+    standard_errors = [
         column("naive SE", "se_naive", ".3g"),
         column("time-series SE", "se_time_series", ".3g"),
         column("spectral ESS", "ess_spectral", ".0f"),
     ]
     factors = [column("PSRF", "psrf", ".3f"), column("upper", "psrf_upper", ".3f")]
     if summary.chains > 1:
-        yield Grid("Standard errors and Gelman-Rubin", names, [errors, factors])
+        yield Grid("Standard errors and Gelman-Rubin", names, [standard_errors, factors])
     else:
-        yield Grid("Standard errors", names, [errors])
+        yield Grid("Standard errors", names, [standard_errors])
     lags = [key for key in summary if key.startswith("autocorr_")]
     groups = [[column(key.replace("autocorr_", "lag "), key, ".3f") for key in lags]]
     groups.append([column("rejection", "rejection", ".3f")])
@@ -166,11 +195,20 @@ def classical_remarks(summary: Diagnostics) -> Iterator[str]:
         f"Geweke: {flagged:,} of {tested:,} scores are beyond {CRITICAL}; "
         f"{0.05 * tested:,.1f} are expected by chance."
     )
-    factor, remark = summary.multivariate
-    value = "undefined" if math.isnan(factor) else f"{factor:.3f}"
-    yield f"Multivariate PSRF: {value}{f' ({remark})' if remark else ''}."
+    joint = {"PSRF": (*summary.multivariate, ".3f"), "ESS": (*summary.multivariate_ess, ",.0f")}
+    for name, (figure, remark, spec) in joint.items():
+        value = "undefined" if math.isnan(figure) else format(figure, spec)
+        yield f"Multivariate {name}: {value}{f' ({remark})' if remark else ''}."
     rate = number(summary.rejection_rate, ".3f")
     yield f"Rejection rate: {rate} (draws that repeat the one before in every parameter)."
+
+
+def cap_remarks(summary: Diagnostics) -> Iterator[str]:
+    if summary.capped:
+        yield (
+            f"ESS is capped at {summary.ess_cap:,.0f} (N log10 N), since higher estimates are "
+            f"unstable: {listing(summary.capped)}."
+        )
 
 
 def overall(summary: Diagnostics) -> Iterator[str]:
@@ -182,6 +220,7 @@ def overall(summary: Diagnostics) -> Iterator[str]:
         yield f"No R-hat or ESS ({reason}): {listing(names)}."
     if rare := [summary.names[place] for place in np.flatnonzero(summary["rare"])]:
         yield f"Poorly estimated, as under 10 draws differ from the rest: {listing(rare)}."
+    yield from cap_remarks(summary)
     if ignored := [summary.names[place] for place in np.flatnonzero(~summary.judged)]:
         yield f"Not judged, by the run's rule: {listing(ignored)}."
     if summary.source.verdict:

@@ -11,18 +11,16 @@ from streamdiag.model.draws import Array, Draws, Figures, Indices, Mask
 from streamdiag.model.finding import Finding
 from streamdiag.model.names import column_named, varied_first
 from streamdiag.model.rule import Rule
-from streamdiag.stats.classical import (
-    Dic,
-    classical_figures,
-    dic,
-    geweke_by_start,
-    multivariate_psrf,
-)
-from streamdiag.stats.exact import diagnose
+from streamdiag.stats.classical import Dic, classical_figures, dic, geweke_by_start
+from streamdiag.stats.ess import ess_cap
+from streamdiag.stats.exact import QUANTILES, diagnose
+from streamdiag.stats.multivariate import DRAWS_FOR_EACH, multivariate_ess, multivariate_psrf
+from streamdiag.stats.precision import quantile_key
 from streamdiag.tracking.check import length_factor
 
-BASIC = ("mean", "sd", "q2.5", "q50", "q97.5", "mcse_mean", "rhat", "ess_bulk", "ess_tail")
-_MOST_JOINT = 4000  # parameters in the multivariate PSRF, whose cost grows as their cube
+# The most parameters in a multivariate figure, whose cost grows as their cube.
+_MOST_IN_PSRF, _MOST_IN_ESS = 4000, 1000
+_FEWEST_JOINT_DRAWS = 32  # a chain, for the multivariate ESS
 
 
 class Diagnostics(KeptDraws):
@@ -39,6 +37,7 @@ class Diagnostics(KeptDraws):
         all: bool,
         fractions: tuple[float, float],
         until: int | str | None = None,
+        quantiles: Sequence[float] = (),
     ) -> None:
         super().__init__(draws, burn_in, rule, until)
         self.rule, self.all, self.fractions = self.spec.rule, all, fractions
@@ -46,12 +45,29 @@ class Diagnostics(KeptDraws):
         self.chains, self.draws, _ = self._values.shape  # `draws` counts those kept
         self._columns = self.spec.parameters
         self.names = tuple(self.spec.named(self._columns))
-        self._all_exact = diagnose(self._values, self.spec.groups, self.rule.quantiles)
+        asked = (*self.rule.quantiles, *quantiles)
+        self.quantiles = [*dict.fromkeys(map(quantile_key, sorted({*QUANTILES, *asked})))]
+        self._all_exact = diagnose(self._values, self.spec.groups, asked)
         self._exact = {key: figure[self._columns] for key, figure in self._all_exact.items()}
 
     def keys(self) -> list[str]:
         """The figures that are listed: with `all`, the classical ones too."""
-        return [*BASIC, *(self._classical if self.all else ())]
+        return [*self._exact_keys, *(self._classical if self.all else ())]
+
+    @property
+    def _exact_keys(self) -> list[str]:
+        errors = [f"mcse_{key}" for key in ("sd", *self.quantiles)]
+        diagnostics = ["mcse_mean", "rhat", "ess_bulk", "ess_tail"]
+        return [
+            "mean",
+            "sd",
+            *self.quantiles,
+            *diagnostics,
+            *errors,
+            "hpd_low",
+            "hpd_high",
+            "pareto_k",
+        ]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
@@ -60,7 +76,7 @@ class Diagnostics(KeptDraws):
         if key in self._exact:
             return self._exact[key]
         if key not in self._classical:
-            choices = ", ".join([*BASIC, *self._classical])
+            choices = ", ".join([*self._exact_keys, *self._classical])
             raise KeyError(f"A summary has no column {key!r}. Choose from {choices}.")
         return self._classical[key]
 
@@ -84,6 +100,17 @@ class Diagnostics(KeptDraws):
                 reason = "NaN or infinite in some draws"
             reasons[self.names[place]] = reason
         return reasons
+
+    @cached_property
+    def capped(self) -> list[str]:
+        """The parameters with an ESS that would be higher but for `ess_cap`."""
+        highest = np.fmax.reduce([self[key] for key in ("ess_bulk", "ess_tail", "ess_mean")])
+        return [self.names[p] for p in np.flatnonzero(highest >= self.ess_cap * (1 - 1e-12))]
+
+    @property
+    def ess_cap(self) -> float:
+        """N log10 N, of the N draws in the half-chains."""
+        return ess_cap(max(1, self.chains * (self.draws - self.draws % 2)))
 
     @cached_property
     def judged(self) -> Mask:
@@ -125,28 +152,54 @@ class Diagnostics(KeptDraws):
             figures[key][self.varies] = figure
         return figures
 
+    @property
+    def _joint_columns(self) -> Indices:
+        columns = self._columns[self.varies]
+        return columns[columns != self.spec.statistic("lp__")] if self.source.lp_apart else columns
+
     @cached_property
     def multivariate(self) -> tuple[float, str]:
         """The multivariate PSRF of the parameters that vary, and any remark on it."""
-        columns = self._columns[self.varies]
-        if self.source.lp_apart:
-            columns = columns[columns != self.spec.statistic("lp__")]
+        columns = self._joint_columns
         if self.chains < 2 or len(columns) < 2:
             return math.nan, "it needs two chains and two parameters"
         if len(columns) >= self.chains * (self.draws - 1):
             return math.nan, "it needs more draws than parameters"
-        if len(columns) > _MOST_JOINT:
-            return math.nan, f"it is not computed for over {_MOST_JOINT:,} parameters"
+        if len(columns) > _MOST_IN_PSRF:
+            return math.nan, f"it is not computed for over {_MOST_IN_PSRF:,} parameters"
         factor, rank = multivariate_psrf(self._values.take(columns, axis=2))
         if not rank:
             return factor, "a parameter does not move within any chain"
-        remark = f"{rank:,} of {len(columns):,} parameters are independent"
-        return factor, remark if rank < len(columns) else ""
+        return factor, _rank_remark(rank, len(columns))
 
     @property
     def mpsrf(self) -> float:
         """The multivariate PSRF; NaN where `multivariate` says why."""
         return self.multivariate[0]
+
+    @cached_property
+    def multivariate_ess(self) -> tuple[float, str]:
+        """The multivariate ESS of the parameters that vary, and any remark on it."""
+        if not len(columns := self._joint_columns):
+            return math.nan, "no parameter varies"
+        if len(columns) > _MOST_IN_ESS:
+            return math.nan, f"it is not computed for over {_MOST_IN_ESS:,} parameters"
+        if self.draws < _FEWEST_JOINT_DRAWS:
+            return math.nan, f"it needs {_FEWEST_JOINT_DRAWS} draws a chain"
+        if self.chains * self.draws < DRAWS_FOR_EACH * len(columns):
+            return math.nan, f"it needs {DRAWS_FOR_EACH} draws for each parameter"
+        ess, rank = multivariate_ess(self._values.take(columns, axis=2))
+        if math.isnan(ess):
+            return ess, "a parameter does not move, or follows exactly from the draw before"
+        remarks = [_rank_remark(rank, len(columns))]
+        if ess < DRAWS_FOR_EACH * rank:
+            remarks.append(f"under {DRAWS_FOR_EACH} for each parameter, it is likely too high")
+        return ess, "; ".join(filter(None, remarks))
+
+    @property
+    def mess(self) -> float:
+        """The multivariate ESS; NaN where `multivariate_ess` says why."""
+        return self.multivariate_ess[0]
 
     @cached_property
     def rejection_rate(self) -> float:
@@ -170,3 +223,7 @@ class Diagnostics(KeptDraws):
         series = self._values[:, :, self._columns[column_named(self.names, name)]]
         dropped, scores = geweke_by_start(series, *self.fractions)
         return self.burn_in + dropped, scores
+
+
+def _rank_remark(rank: int, count: int) -> str:
+    return f"{rank:,} of {count:,} parameters are independent" if rank < count else ""

@@ -1,6 +1,7 @@
 """Which of some finished draws are kept, and how the rule judges them, in words."""
 
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -10,10 +11,10 @@ import numpy as np
 from streamdiag.model.draws import Draws, Figures
 from streamdiag.model.errors import InputError
 from streamdiag.model.finding import Finding
-from streamdiag.model.names import UNJUDGED_DENSITY, log_density
+from streamdiag.model.names import UNJUDGED_DENSITY, folded, log_density
 from streamdiag.model.rule import Rule
 from streamdiag.model.spec import INTERFACE, DrawSpec
-from streamdiag.model.text import diagnostic, listing, plural, printable, target
+from streamdiag.model.text import diagnostic, listing, plural, printable, rounded, target
 from streamdiag.model.verdict import Blocker, unexplained
 from streamdiag.tracking import faults
 from streamdiag.tracking.check import CheckResult, RuleCheck
@@ -32,6 +33,7 @@ _DOUBTS = {
     "low_energy": "E-BFMI is low, so the draws may be biased",
 }
 _SHORT = 1000  # draws a chain
+_MOST_FORETOLD = 1e9  # times the present length
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Judgement:
     blockers: list[Blocker]
     faults: list[Blocker]  # those of the blockers that are no threshold, trend or finding
     findings: list[Finding]
+    missed: dict[str, list[str]]  # the parameters that miss each threshold, by its condition
+    more_draws: int | None  # a chain, that should meet the thresholds; None if length is no cure
 
     def __str__(self) -> str:
         return self.sentence
@@ -98,25 +102,56 @@ class KeptDraws:
     def judge(self, exact: Figures, worst_first: list[int]) -> Judgement:
         """From the exact figures of every column, and the order in which to name them."""
         spec, result = self.spec, self.check.judge(self.burn_in, exact=exact)
-        if self.source.rule:  # a run is also held to its rule's least length
+        # A run is also held to its rule's least length.
+        if self.source.rule and not self._counts_warmup:
             result.faults += faults.unmet_limits(spec, result.draws, 0)
-        findings = Diagnosis(self.check, result).findings
+        diagnosis = Diagnosis(self.check, result)
+        findings = diagnosis.findings
         kept, stored = range(self.burn_in, result.draws), self.stored.values
         if result.passed and (
             refuted := refutation(spec, ArraySource(stored), kept, len(stored[0]))
         ):
             findings = [refuted, *findings]
         cautions = faults.blockers(findings)
-        status, sentence = _conclusion(result, spec, worst_first, findings)
+        status, sentence = _conclusion(result, spec, worst_first, findings, self._counts_warmup)
+        if more := self._more_draws(result, diagnosis):
+            sentence += f" Each chain needs about {more:,} more draws."
+        lines = [line for each in result.thresholds for line in _threshold_lines(each, spec)]
         return Judgement(
             status,
             sentence,
-            [_threshold_line(m, spec) for m in result.thresholds] or ["no parameter can be judged"],
+            lines or ["no parameter can be judged"],
             [_trend_line(measure, spec) for measure in result.trends] or ["not run"],
             result.blockers(spec.names) + cautions,
             unexplained(result.faults, findings),
             findings,
+            {m.condition: spec.named(m.columns[m.misses()]) for m in missed(result.thresholds)},
+            more,
         )
+
+    @property
+    def _counts_warmup(self) -> bool:
+        """Whether the run passed before `min_draws`, since the end of its warm-up counted."""
+        rule, verdict = self.source.rule, self.source.verdict
+        if not (rule and rule.count_warmup and self.spec.rule.count_warmup and verdict):
+            return False
+        is_early = verdict.passed and verdict.draws < rule.min_draws
+        return is_early and verdict.draws <= self.source.values.shape[1]
+
+    def _more_draws(self, result: CheckResult, diagnosis: Diagnosis) -> int | None:
+        """A forecast, unless something other than the length is at fault."""
+        found = {finding.kind: finding for finding in diagnosis.findings}
+        has_neck = "divergences" in found and found["divergences"].parameters
+        is_broken = any(fault.condition != "min_draws" for fault in result.faults)
+        if has_neck or is_broken or found.keys() & {"label_switching", "lost_mode"}:
+            return None
+        if not (diagnosis.is_progressing and 1 < result.length_factor < _MOST_FORETOLD):
+            return None
+        if (slow := found.get("slow_mixing")) and slow.value:
+            return rounded(slow.value - result.draws)
+        if self.transient > self.burn_in:
+            return None
+        return rounded((result.draws - self.burn_in) * max(result.length_factor - 1, 0.05))
 
 
 def _watched_alone(draws: Draws, spec: DrawSpec) -> tuple[Draws, DrawSpec]:
@@ -156,7 +191,7 @@ def left_out(draws: Draws, end: int) -> list[str]:
         return [f"That includes {plural(end - verdict.draws, 'draw')} past the verdict."]
     if end == length:
         return []
-    flag = "--draws all" if INTERFACE.get() == "command" else "until='all'"
+    flag = {"command": "--draws all", "r": 'until = "all"'}.get(INTERFACE.get(), "until='all'")
     place = "the verdict" if verdict and end == verdict.draws else "those"
     return [f"Each chain has {plural(length - end, 'draw')} past {place}; {flag} takes them in."]
 
@@ -179,7 +214,11 @@ def _checked_burn_in(burn_in: int | str, length: int) -> int:
 
 
 def _conclusion(
-    result: CheckResult, spec: DrawSpec, worst_first: list[int], findings: list[Finding]
+    result: CheckResult,
+    spec: DrawSpec,
+    worst_first: list[int],
+    findings: list[Finding],
+    counts_warmup: bool,
 ) -> tuple[Outcome, str]:
     missing = {int(column) for m in result.thresholds for column in m.columns[m.misses()]}
     if worst := [spec.names[column] for column in worst_first if column in missing]:
@@ -190,7 +229,8 @@ def _conclusion(
         )
     if result.faults:
         return "not_converged", f"Not converged: {result.faults[0]}"
-    met = "R-hat and ESS meet their thresholds"
+    held = "R-hat, ESS and the precision" if len(spec.precise) else "R-hat and ESS"
+    met = f"{held} meet their thresholds"
     for finding in findings:
         if doubt := _DOUBTS.get(finding.kind):
             return "suspect", f"Suspect: {met}, but {doubt}."
@@ -199,17 +239,30 @@ def _conclusion(
             f"Doubtful: {met}, but a trend test fails; a longer run would tell a drift from chance."
         )
     limits = ["one chain cannot reveal a second mode"] if spec.chains == 1 else []
-    if (draws := result.draws - result.burn_in) < _SHORT:
+    if (draws := result.draws - result.burn_in) < _SHORT and not counts_warmup:
         limits.append(f"{draws:,} draws a chain can hide a slow drift")
     though = f", though {' and '.join(limits)}" if limits else ""
     return "converged", f"Converged: {met} and no trend shows{though}."
 
 
-def _threshold_line(measure: Measure, spec: DrawSpec) -> str:
+def _threshold_lines(measure: Measure, spec: DrawSpec) -> Iterator[str]:
+    """A line for each target, which names its parameters where the rule goes by pattern."""
+    setting = measure.kind.partition("_")[0]
+    if not isinstance(getattr(spec.rule, setting, None), dict):
+        yield _threshold_line(measure, spec, "")
+        return
+    targets = np.broadcast_to(measure.target, measure.columns.shape)
+    for limit in np.unique(targets).tolist():
+        columns, values = measure.columns[targets == limit], measure.values[targets == limit]
+        part = measure._replace(columns=columns, values=values, target=limit)
+        yield _threshold_line(part, spec, f" in {folded(spec.named(np.sort(columns)))}")
+
+
+def _threshold_line(measure: Measure, spec: DrawSpec, scope: str) -> str:
     worst, misses = measure.worst(spec.names), len(measure.misses())
     label = f"estimated {worst.label}" if worst.estimate else worst.label
     return (
-        f"{label} {'>=' if worst.at_least else '<='} {target(worst.target)} "
+        f"{label} {'>=' if worst.at_least else '<='} {target(worst.target)}{scope} "
         f"{f'fails for {misses:,}' if misses else 'holds'} "
         f"(worst {diagnostic(worst.condition, worst.value)}, {printable(worst.parameter or '')})"
     )

@@ -1,6 +1,7 @@
 """Sentences and tables, laid out for a terminal or a notebook."""
 
 import html
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,6 +20,21 @@ class Sentence(NamedTuple):
     style: str = ""
 
 
+class Line(NamedTuple):
+    text: str = ""
+    style: str = ""
+    figures: str = ""  # the rest of a table's row, after its name
+
+    @property
+    def plain(self) -> str:
+        return (self.text + self.figures).rstrip()
+
+    def __rich__(self) -> Text:
+        figures = Text(self.figures.rstrip())
+        figures.highlight_regex(rf"\S+{re.escape(FLAG)}", "red")
+        return Text.assemble(self.text, figures, style=self.style)
+
+
 class Column(NamedTuple):
     heading: str
     cells: list[str]  # a cell that ends in `FLAG` misses its target
@@ -30,7 +46,7 @@ class Grid(NamedTuple):
     groups: Sequence[Sequence[Column]]  # a table that is too wide breaks between groups first
 
 
-def as_lines(parts: Sequence[Sentence | Grid], width: int) -> Iterator[Text]:
+def as_lines(parts: Sequence[Sentence | Grid], width: int) -> Iterator[Line]:
     """No figure is ever cut: a wide table continues underneath."""
     for part in parts:
         if isinstance(part, Grid):
@@ -39,13 +55,20 @@ def as_lines(parts: Sequence[Sentence | Grid], width: int) -> Iterator[Text]:
             yield from _wrapped(part, width)
 
 
-def _wrapped(sentence: Sentence, width: int) -> Iterator[Text]:
+def _wrapped(sentence: Sentence, width: int) -> Iterator[Line]:
     text = printable(sentence.text)
+    if text.isascii() and len(text) <= width:
+        yield Line(text, sentence.style)
+        return
     for line in textwrap.wrap(text, width, subsequent_indent="  ", break_on_hyphens=False) or [""]:
-        yield from (Text(piece, sentence.style) for piece in chop_cells(line, width) or [""])
+        yield from (Line(piece, sentence.style) for piece in _chopped(line, width))
 
 
-def _grid_lines(grid: Grid, width: int) -> Iterator[Text]:
+def _chopped(text: str, width: int) -> list[str]:
+    return chop_cells(text, width) if cell_len(text) > width else [text]
+
+
+def _grid_lines(grid: Grid, width: int) -> Iterator[Line]:
     names = [printable(name) for name in (grid.names.heading, *grid.names.cells)]
     name_width = max(2, min(max(map(cell_len, names)), _LONGEST_NAME, width // 2))
     groups = [[_aligned(column) for column in group] for group in grid.groups]
@@ -56,20 +79,17 @@ def _grid_lines(grid: Grid, width: int) -> Iterator[Text]:
     if grid.title:
         yield from _wrapped(Sentence(grid.title, "bold"), width)
     for page in _pages(groups, width - name_width, gap):
-        for row, name in enumerate(names):
-            *above, last = chop_cells(name, name_width) or [""]
-            yield from map(Text, above)
-            line = Text(last + " " * (name_width - cell_len(last)), "" if row else "bold")
-            for column in page:
-                line.append(" " * gap + column[row], "red" if column[row].endswith(FLAG) else "")
-            line.rstrip()
-            yield line
-        yield Text()
+        for row, (name, *cells) in enumerate(zip(names, *page, strict=True)):
+            *above, last = _chopped(name, name_width)
+            yield from map(Line, above)
+            padded = last + " " * (name_width - cell_len(last) + gap)
+            yield Line(padded, "" if row else "bold", (" " * gap).join(cells))
+        yield Line()
 
 
 def _aligned(column: Column) -> list[str]:
     cells = [column.heading, *column.cells]
-    if any(cell.endswith(FLAG) for cell in cells):
+    if FLAG in "".join(cells):
         cells = [cell if cell.endswith(FLAG) else f"{cell} " for cell in cells]
     width = max(map(len, cells))
     return [cell.rjust(width) for cell in cells]

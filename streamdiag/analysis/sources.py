@@ -23,18 +23,24 @@ def as_draws(
     source: Any, names: Iterable[str] | None = None, chains: int | None = None, **options: Any
 ) -> Draws:
     """The draws in anything that `summary` takes, read with these `ReadOptions`."""
-    try:
-        draws = _read(source, ReadOptions(chains=chains, **options))
-    except InputError as error:
-        error.args = (as_keywords(str(error)),)
-        raise
+    draws = advised_in_keywords(lambda: _read(source, ReadOptions(chains=chains, **options)))
     if not draws.groups or chains != len(set(draws.groups)):  # or it counts the ensembles
         check_axes(draws.values.shape, len(draws.values) if chains is None else chains)
-    if draws is not source:
-        draws = replace(draws, notes=tuple(map(as_keywords, draws.notes)))
+    if isinstance(source, Draws):  # whoever read it has chosen the words of its notes
+        draws = replace(draws, notes=source.notes)
     if names is None:
         return draws
     return replace(draws, names=from_array(draws.values, names, len(draws.values)).names)
+
+
+def advised_in_keywords(read: Callable[[], Draws]) -> Draws:
+    """What `read` gives, with arguments of Python or R in place of flags in errors and notes."""
+    try:
+        draws = read()
+    except InputError as error:
+        error.args = (as_keywords(str(error)),)
+        raise
+    return replace(draws, notes=tuple(map(as_keywords, draws.notes)))
 
 
 def _read(source: Any, options: ReadOptions) -> Draws:

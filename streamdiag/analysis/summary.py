@@ -1,13 +1,14 @@
 """`summary`, and the forms that its result takes: text, HTML, plain data and a DataFrame."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from rich.console import Console, ConsoleOptions, RenderResult
 
-from streamdiag.analysis.contents import contents, geweke_counts
+from streamdiag.analysis.contents import cap_remarks, contents, geweke_counts
 from streamdiag.analysis.diagnostics import Diagnostics
 from streamdiag.analysis.printing import as_html, as_lines
 from streamdiag.analysis.sources import as_draws
@@ -66,6 +67,8 @@ def summary(
     until: int | str | None = None,
     all: bool = False,
     rule: Rule | None = None,
+    quantiles: Sequence[float] | float = (),
+    max_treedepth: int | None = None,
     geweke_fractions: tuple[float, float] = (0.1, 0.5),
     chains: int | None = None,
     **options: Any,
@@ -77,7 +80,9 @@ def summary(
     only a clear transient, and takes a stored run's range from its verdict; `until` cuts
     each chain elsewhere, and "all" reaches the draws past a verdict. `rule` sets the
     judgement's thresholds and, by `only` and `ignore`, the parameters; a run has its own by
-    default. `chains` confirms the first axis where there are more chains than draws.
+    default. `quantiles` are given beside the usual three and the rule's own, and are not judged.
+    `max_treedepth` is the sampler's limit, where the draws do not state it and it is not 10.
+    `chains` confirms the first axis where there are more chains than draws.
 
     `options` say how to read a table, where it leaves that open: `walkers` (how many take turns in
     its rows), `chain_column`, `counter` and `weights` (each a column, or "none"), `delimiter`,
@@ -89,8 +94,11 @@ def summary(
             f"Geweke's fractions are {first} and {last}. Each must be above 0, and together at "
             "most 1, as 0.1 and 0.5 are."
         )
+    shares = Rule(within=1).changed(quantiles=quantiles).quantiles  # checked as a rule's are
     named = as_draws(draws, names, chains, **options)
-    return Summary(named, burn_in, rule, all, (first, last), until)
+    if max_treedepth is not None:
+        named = replace(named, max_treedepth=max_treedepth)
+    return Summary(named, burn_in, rule, all, (first, last), until, shares)
 
 
 def _plain(figures: ArrayLike, kind: type = float) -> Any:
@@ -115,6 +123,8 @@ def _as_record(summary: Summary) -> dict[str, Any]:
         record |= {
             "mpsrf": _plain(summary.mpsrf),
             "mpsrf_remark": summary.multivariate[1] or None,
+            "mess": _plain(summary.mess),
+            "mess_remark": summary.multivariate_ess[1] or None,
             "geweke_flagged": flagged,
             "geweke_expected": 0.05 * tested,
             "rejection_rate": _plain(summary.rejection_rate),
@@ -128,7 +138,9 @@ def _as_record(summary: Summary) -> dict[str, Any]:
     if summary.dic:
         record["dic"] = dict(zip(summary.dic._fields, _plain(summary.dic), strict=True))
     return record | {
-        "notes": summary.remarks,
+        "capped": summary.capped,
+        "worst_first": [summary.names[place] for place in summary.worst_first.tolist()],
+        "notes": [*summary.remarks, *cap_remarks(summary)],
         "findings": [finding.model_dump(mode="json") for finding in summary.findings],
         "verdict": verdict and verdict.model_dump(mode="json"),
         "judgement": {
@@ -136,6 +148,8 @@ def _as_record(summary: Summary) -> dict[str, Any]:
             "sentence": judgement.sentence,
             "thresholds": judgement.thresholds,
             "trends": judgement.trends,
+            "missed": judgement.missed,
+            "more_draws": judgement.more_draws,
             "blockers": [blocker.model_dump(mode="json") for blocker in judgement.blockers],
         },
     }

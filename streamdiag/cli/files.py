@@ -13,6 +13,7 @@ import typer
 from streamdiag.cli.options import EXIT_CODES, MonitorOption, finish, with_rule
 from streamdiag.model.errors import InputError
 from streamdiag.model.rule import Rule
+from streamdiag.model.spec import INTERFACE
 from streamdiag.model.text import printable
 
 Sources = Annotated[
@@ -47,6 +48,7 @@ _READING_FLAGS: dict[str, tuple[type, str, str]] = {
     "decimal": (str, ".|,", "The decimal mark."),
     "format": (str, "NAME", "The format, if it is not recognised, such as stan, coda or getdist."),
 }
+_SUMMARY_SETTINGS = ("rhat", "ess", "within", "mcse", "quantiles", "only", "ignore")
 # As for `wait`, where 7 says that the draws ended without passing.
 _JUDGEMENT_CODES = EXIT_CODES | {"not_converged": EXIT_CODES["ended"], "doubtful": 9}
 
@@ -78,11 +80,15 @@ def with_reading(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+@functools.partial(with_rule, names=_SUMMARY_SETTINGS)
 @with_reading
 def summary(
     sources: Sources,
     reading: Reading,
-    all: Annotated[bool, typer.Option("--all", help="Add the classical tests.")] = False,
+    settings: dict[str, Any],
+    all: Annotated[
+        bool, typer.Option("--all", help="Add classical and multivariate figures.")
+    ] = False,
     burn_in: BurnIn = "auto",
     until: Until = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
@@ -93,10 +99,10 @@ def summary(
         ),
     ] = False,
     rows: Annotated[int, typer.Option(min=0, help="Most parameters to print; 0 for all.")] = 40,
-    rhat: Annotated[float | None, typer.Option(help="Largest R-hat; by default 1.01.")] = None,
-    ess: Annotated[float | None, typer.Option(help="Least ESS; by default 400.")] = None,
-    only: Annotated[list[str] | None, typer.Option(help="Keep parameters like this.")] = None,
-    ignore: Annotated[list[str] | None, typer.Option(help="Drop parameters like this.")] = None,
+    max_treedepth: Annotated[
+        int | None,
+        typer.Option(min=1, help="The sampler's limit, if it is not 10 and the files do not say."),
+    ] = None,
     geweke_fractions: Annotated[
         tuple[float, float],
         typer.Option(metavar="FIRST LAST", help="The shares of a chain that Geweke compares."),
@@ -106,21 +112,28 @@ def summary(
         typer.Option(metavar="NAME", help="Add this parameter's Geweke z against the start point."),
     ] = None,
     monitor: MonitorOption = None,
+    # R hands over its draws as an array, and their names as a list in JSON.
+    names: Annotated[typer.FileBinaryRead | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Exact diagnostics of finished draws, and a judgement."""
-    from streamdiag.analysis.sources import load
+    from streamdiag.analysis.sources import advised_in_keywords, load
     from streamdiag.analysis.summary import summary as summarise
 
-    given = {"rhat": rhat, "ess": ess, "only": only, "ignore": ignore}
-    settings = {key: value for key, value in given.items() if value is not None}
-    draws = load(sources, monitor=monitor, **reading)
-    rule = (draws.rule or Rule()).changed(**settings) if settings else None
+    read = functools.partial(load, sources, monitor=monitor, **reading)
+    draws = advised_in_keywords(read) if INTERFACE.get() == "r" else read()
+    own = draws.rule or Rule()
+    is_precise = own.within or own.mcse or settings.keys() & {"within", "mcse"}
+    unjudged = () if is_precise else settings.pop("quantiles", ())
+    rule = own.changed(**settings) if settings else None
     result = summarise(
         draws,
+        json.load(names) if names else None,
         burn_in=burn_in,
         until=until,
         all=all,
         rule=rule,
+        quantiles=unjudged,
+        max_treedepth=max_treedepth,
         geweke_fractions=geweke_fractions,
     )
     result.rows, result.series = rows, geweke_series or ()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -37,16 +37,18 @@ _FLAG_TYPES: dict[str, Any] = dict.fromkeys(_LISTS, list[str]) | {"max_time": st
 _METAVARS = dict.fromkeys(PER_PATTERN, "[PATTERN=]VALUE") | {"quantiles": "P,P"}
 
 
-def with_rule(command: Callable[..., None]) -> Callable[..., None]:
+def with_rule(
+    command: Callable[..., None], names: Collection[str] = tuple(Rule.model_fields)
+) -> Callable[..., None]:
     """Replace a command's `rule` or `settings` parameter with a flag for each setting of `Rule`.
 
-    `settings` gets only those that were given.
+    `names` narrows the flags to some settings. `settings` gets only those that were given.
     """
     parameters = inspect.signature(command).parameters
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
-        flags = {name: given.pop(name) for name in Rule.model_fields}
+        flags = {name: given.pop(name) for name in names}
         settings = {name: _setting(name, x) for name, x in flags.items() if x is not None}
         if "rule" in parameters:
             command(rule=Rule(**settings), **given)
@@ -69,6 +71,7 @@ def with_rule(command: Callable[..., None]) -> Callable[..., None]:
             ],
         )
         for name, field in Rule.model_fields.items()
+        if name in names
     ]
     taken = [p for p in parameters.values() if p.name not in ("rule", "settings")] + flags
     wrapper.__signature__ = inspect.Signature(taken)  # type: ignore[attr-defined]

@@ -34,16 +34,35 @@ def _compiled(function: Callable[P, R], fastmath: set[str]) -> Callable[P, R]:
     return cast(Callable[P, R], compiled)
 
 
+@kernel
+def scaled_gap(value: float, centre: float, scale: float) -> float:
+    """For a summing kernel, whose regrouping could otherwise multiply out this difference."""
+    return (value - centre) * scale
+
+
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Each thread holds several copies of a column, and memory bandwidth runs out anyway.
 THREADS = min(CORES, 8)
 CHUNK_VALUES = 1 << 17  # a chunk and its working copies stay in cache
+_EVEN_VALUES = 1 << 19
+_SHARED_VALUES = 1 << 16  # fewer are done before a second thread has started
 LONG = 1 << 20  # values; in a longer column, memory counts for more than speed
 
 
 def column_chunks(columns: int, values_each: int, target: int = CHUNK_VALUES) -> list[slice]:
     width = max(1, target // max(1, values_each))
     return [slice(first, min(first + width, columns)) for first in range(0, columns, width)]
+
+
+def even_chunks(columns: int, values_each: int) -> list[slice]:
+    """Chunks of about one width, for work that keeps to one column at a time.
+
+    They are wide, to spread the cost of Python's calls, but so many that no thread is left idle.
+    """
+    count = len(column_chunks(columns, values_each, _EVEN_VALUES))
+    if columns * values_each > _SHARED_VALUES:
+        count = min(columns, -(-count // THREADS) * THREADS)
+    return [slice(columns * n // count, columns * (n + 1) // count) for n in range(count)]
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:

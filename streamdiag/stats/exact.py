@@ -7,35 +7,49 @@ from functools import cached_property
 import numpy as np
 
 from streamdiag.model.draws import Array, Figures
-from streamdiag.stats.compute import column_chunks, joined, kernel, parallel_map, summing_kernel
+from streamdiag.stats.compute import (
+    even_chunks,
+    joined,
+    kernel,
+    parallel_map,
+    scaled_gap,
+    summing_kernel,
+)
 from streamdiag.stats.degenerate import is_fixed, is_rare, units_for
-from streamdiag.stats.ess import Mixing, mixing
+from streamdiag.stats.ess import Mixing, indicator_ess, mixing
+from streamdiag.stats.pareto import chain_pareto_k
 from streamdiag.stats.precision import ONE_SD, quantile_key, quantile_margin, quantile_mcse
-from streamdiag.stats.ranks import Ranks, score_table
+from streamdiag.stats.ranks import Ranks, Scores, scores_for
 from streamdiag.stats.rhat import halves_rhat, nested_rhat
 
-_QUANTILES = {"q2.5": 0.025, "q50": 0.5, "q97.5": 0.975}
-_DIAGNOSTICS = ("rhat", "ess_bulk", "ess_tail", "ess_either_tail", "ess_mean", "mcse_mean")
+QUANTILES = (0.025, 0.5, 0.975)  # that a summary always gives
+HPD_SHARE = 0.95
+_TAILS = (0.05, 0.95)
 _FLAGS = ("fixed", "rare")
-_OF_A_QUANTILE = ("", "mcse_", "margin_")
-KEYS = ("mean", "sd", *_QUANTILES, *_DIAGNOSTICS, *_FLAGS)
+_OF_A_CHECK = ("rhat", "ess_bulk", "ess_tail", "ess_either_tail", *_FLAGS)
+_OF_THE_MEAN = ("mean", "sd", "ess_mean", "mcse_mean")
+_OF_A_SUMMARY = ("mcse_sd", "hpd_low", "hpd_high", "pareto_k")
 
 
 def diagnose(
     values: Array, groups: Sequence[int] | None = None, quantiles: Sequence[float] = ()
 ) -> Figures:
-    """Every figure in `KEYS` for each column of (chains, draws, columns).
+    """Every figure of a summary, for each column of (chains, draws, columns).
 
     `fixed` and `rare` are 0 or 1. `ess_tail` is undefined if the indicator of either tail never
     changes, while `ess_either_tail` passes over that tail. With `groups`, R-hat is nested.
     Each of `quantiles` adds the like of `q90`, `mcse_q90` and `margin_q90`, the half-width of its
     95% Monte Carlo interval. With them comes `spread`, which stands in for an infinite sd.
     """
-    return Exact(values.shape[0], values.shape[1], groups, quantiles).of(values)
+    chains, draws, _ = values.shape
+    return Exact(chains, draws, groups, quantiles, for_summary=True).of(values)
 
 
 class Exact:
-    """Diagnoses chunks of columns of one length, which share a table of normal scores."""
+    """Diagnoses chunks of columns of one length, which share their normal scores.
+
+    Unless it is `for_summary`, it leaves out the figures that no rule judges.
+    """
 
     def __init__(
         self,
@@ -43,14 +57,22 @@ class Exact:
         draws: int,
         groups: Sequence[int] | None = None,
         quantiles: Sequence[float] = (),
+        *,
+        for_summary: bool = False,
     ) -> None:
-        self._quantiles = {quantile_key(share): share for share in quantiles}
         self._chains, self._draws, self._groups = chains, draws, groups
-        self._halves = (2 * chains, draws // 2)
+        self._halves, self._for_summary = (2 * chains, draws // 2), for_summary
+        self._quantiles = {quantile_key(share): share for share in (*QUANTILES, *quantiles)}
+        self._held = [quantile_key(share) for share in quantiles]  # to a precision
+        self._with_errors = [*self._quantiles] if for_summary else self._held
+        self._keys = [*_OF_THE_MEAN, *self._quantiles, *_OF_A_CHECK]
+        self._keys += [f"mcse_{key}" for key in self._with_errors]
+        self._keys += [*(f"margin_{key}" for key in self._held), "spread"] if quantiles else []
+        self._keys += _OF_A_SUMMARY if for_summary else []
 
     @cached_property
-    def _table(self) -> Array:
-        return score_table(math.prod(self._halves))
+    def _scores(self) -> Scores:
+        return scores_for(math.prod(self._halves))
 
     def of(self, values: Array, *, with_mcse: bool = True) -> Figures:
         """As `diagnose`; the mean, sd and MCSE may be left out."""
@@ -58,22 +80,21 @@ class Exact:
         def of_chunk(chunk: slice) -> Figures:
             return self.of_rows(halves_first(values[..., chunk]), with_mcse=with_mcse)
 
-        chunks = column_chunks(values.shape[2], self._chains * self._draws) or [slice(0)]
+        chunks = even_chunks(values.shape[2], self._chains * self._draws) or [slice(0)]
         return joined(parallel_map(of_chunk, chunks))
 
     def of_rows(self, rows: Array, *, with_mcse: bool) -> Figures:
         """From `halves_first`. The rows are overwritten, so the whole takes 20 bytes a value."""
-        keys = [*KEYS, *(f"{kind}{q}" for q in self._quantiles for kind in _OF_A_QUANTILE)]
-        keys += ["spread"] if self._quantiles else []
-        figures = {key: np.full(len(rows), 0.0 if key in _FLAGS else np.nan) for key in keys}
+        figures = dict(zip(self._keys, np.full((len(self._keys), len(rows)), np.nan), strict=True))
+        figures |= {key: np.zeros(len(rows)) for key in _FLAGS}
         if not rows.size:
             return figures
         low, high = rows.min(axis=1), rows.max(axis=1)
-        fixed = is_fixed(low, high)
-        figures["fixed"][fixed] = 1
-        for key in ("mean", *_QUANTILES, *self._quantiles):
-            figures[key][fixed] = rows[fixed, 0]
-        figures["sd"][fixed] = 0.0 if rows.shape[1] > 1 else np.nan
+        if (fixed := is_fixed(low, high)).any():
+            figures["fixed"][fixed] = 1
+            for key in figures.keys() & {"mean", "hpd_low", "hpd_high", *self._quantiles}:
+                figures[key][fixed] = rows[fixed, 0]
+            figures["sd"][fixed] = 0.0 if rows.shape[1] > 1 else np.nan
         with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
             varies = np.isfinite(high - low) & ~fixed
             if varies.any():
@@ -84,46 +105,62 @@ class Exact:
         return figures
 
     def _of_varying(self, rows: Array, unit: Array, with_mcse: bool) -> Figures:
-        (width, half), groups = self._halves, self._groups
-        scratch, figures = np.empty(rows.shape), {}
+        (width, half), groups, scratch = self._halves, self._groups, np.empty(rows.shape)
         is_nested = groups is not None and len(set(groups)) > 1 and half
         plain_rhat = self._plain_nested_rhat(rows, unit, scratch) if is_nested else 0
-        if with_mcse:
-            np.divide(rows[:, : width * half], unit[:, None], out=self._as_scored(scratch))
-            figures["ess_mean"] = self._mixing(scratch).ess
-
+        figures = self._of_moments(rows, unit, scratch) if with_mcse else {}
         ranks = Ranks(rows, scratch)
-        figures |= {key: ranks.quantile(share) for key, share in _QUANTILES.items()}
-        figures["rare"] = is_rare(ranks.ordered).astype(np.float64)
-        if with_mcse:
-            figures["mean"], figures["sd"] = np.empty((2, len(rows)))
-            _moments(ranks.ordered, figures["q50"], unit, figures["mean"], figures["sd"])
-            figures["mcse_mean"] = figures["sd"] / np.sqrt(figures["ess_mean"])
-        tails = [self._indicator_ess(ranks, rows, share) for share in (0.05, 0.95)]
-        figures["ess_tail"], figures["ess_either_tail"] = np.minimum(*tails), np.fmin(*tails)
-        for key, share in self._quantiles.items():
-            ess, figures[key] = self._indicator_ess(ranks, rows, share), ranks.quantile(share)
-            figures[f"mcse_{key}"] = quantile_mcse(ranks.ordered, share, ess)
-            # No draw is above a quantile that is the greatest value, as a binary one may be.
-            ess = np.where(np.isnan(ess), figures.get("ess_mean", ess), ess)
-            figures[f"margin_{key}"] = quantile_margin(ranks.ordered, share, ess)
-        if self._quantiles:
-            figures["spread"] = (ranks.quantile(1 - ONE_SD) - ranks.quantile(ONE_SD)) / 2
+        figures |= self._of_quantiles(rows, ranks, figures.get("ess_mean"))
+        if not half:
+            return figures
 
         middle = ranks.middle()
         ranks.keep_first(width * half)
         series = self._as_scored(rows)
-        ranks.write_scores(series, self._table)
+        ranks.write_scores(series, self._scores)
         bulk = self._mixing(rows)
-        ranks.write_folded(series, self._table, middle)
+        ranks.write_folded(series, self._scores, middle)
         spread = self._mixing(rows, moments_only=True)
         rhats = [halves_rhat(part.means, part.variances, half, groups) for part in (bulk, spread)]
         figures["ess_bulk"], figures["rhat"] = bulk.ess, np.maximum(np.fmax(*rhats), plain_rhat)
         return figures
 
-    def _indicator_ess(self, ranks: Ranks, buffer: Array, share: float) -> Array:
-        ranks.write_at_most(self._as_scored(buffer), ranks.quantile(share))
-        return self._mixing(buffer).ess
+    def _of_moments(self, rows: Array, unit: Array, scratch: Array) -> Figures:
+        mean, variance, kurtosis = np.empty((3, len(rows)))
+        _moments(rows, unit, mean, variance, kurtosis)
+        count, spread = rows.shape[1], np.sqrt(variance) * unit
+        _standardise(rows, mean, spread, self._as_scored(scratch), False)
+        ess, sd = self._mixing(scratch).ess, spread * math.sqrt(count / (count - 1))
+        figures = {"mean": mean, "sd": sd, "ess_mean": ess, "mcse_mean": sd / np.sqrt(ess)}
+        if self._for_summary:
+            _standardise(rows, mean, spread, self._as_scored(scratch), True)
+            figures["mcse_sd"] = spread * np.sqrt((kurtosis - 1) / self._mixing(scratch).ess / 4)
+        return figures
+
+    def _of_quantiles(self, rows: Array, ranks: Ranks, ess_mean: Array | None) -> Figures:
+        shares = [*_TAILS, *(self._quantiles[key] for key in self._with_errors)]
+        limits = {share: ranks.quantile(share) for share in {*shares, *QUANTILES}}
+        halves = rows[:, : math.prod(self._halves)].reshape(len(rows), *self._halves)
+        ess = {share: indicator_ess(halves <= limits[share][:, None, None]) for share in {*shares}}
+
+        figures = {key: limits[share] for key, share in self._quantiles.items()}
+        figures["rare"] = is_rare(ranks.ordered).astype(np.float64)
+        tails = [ess[share] for share in _TAILS]
+        figures["ess_tail"], figures["ess_either_tail"] = np.minimum(*tails), np.fmin(*tails)
+        for key in self._with_errors:
+            share = self._quantiles[key]
+            figures[f"mcse_{key}"] = quantile_mcse(ranks.ordered, share, ess[share])
+            if key in self._held:
+                # No draw is above a quantile that is the greatest value, as a binary one may be.
+                own = ess[share]
+                own = own if ess_mean is None else np.where(np.isnan(own), ess_mean, own)
+                figures[f"margin_{key}"] = quantile_margin(ranks.ordered, share, own)
+        if self._held:
+            figures["spread"] = (ranks.quantile(1 - ONE_SD) - ranks.quantile(ONE_SD)) / 2
+        if self._for_summary:
+            figures["hpd_low"], figures["hpd_high"] = ranks.shortest_interval(HPD_SHARE)
+            figures["pareto_k"] = chain_pareto_k(ranks.ordered, figures["ess_tail"])
+        return figures
 
     def _as_scored(self, buffer: Array) -> Array:
         """The start of a buffer, as rows without the middle draws."""
@@ -160,21 +197,38 @@ def halves_first(values: Array) -> Array:
 
 
 @summing_kernel
-def _moments(rows: Array, centres: Array, units: Array, means: Array, sds: Array) -> None:
-    """Sums are taken about the centres and in the units, to keep their digits."""
+def _moments(rows: Array, units: Array, means: Array, variances: Array, kurtoses: Array) -> None:
+    """Variances have divisor n, and are in the units. Sums are centred, to keep their digits."""
     length = rows.shape[1]
     for column in range(len(rows)):
-        row, centre, scale = rows[column], centres[column], 1 / units[column]
-        total = squares = 0.0
+        row, scale, total = rows[column], 1 / units[column], 0.0
         for place in range(length):
-            gap = _scaled_gap(row[place], centre, scale)
+            total += scaled_gap(row[place], row[0], scale)
+        centre, total, squares = row[0] + total / length * units[column], 0.0, 0.0
+        for place in range(length):
+            gap = scaled_gap(row[place], centre, scale)
             total += gap
             squares += gap * gap
         means[column] = centre + total / length * units[column]
-        sds[column] = math.sqrt((squares - total * total / length) / (length - 1)) * units[column]
+        variances[column] = squares / length - (total / length) ** 2
+        centre, scale, total = means[column], 1 / math.sqrt(variances[column]), 0.0
+        for place in range(length):
+            total += _fourth_power(scaled_gap(row[place], centre, 1 / units[column]), scale)
+        kurtoses[column] = total / length
 
 
 @kernel
-def _scaled_gap(value: float, centre: float, scale: float) -> float:
-    """Apart from the sums, so that regrouping them cannot multiply out this difference."""
-    return (value - centre) * scale
+def _fourth_power(gap: float, scale: float) -> float:
+    """Apart from the sums, so that regrouping them cannot make it overflow."""
+    square = (gap * scale) * (gap * scale)
+    return square * square
+
+
+@kernel
+def _standardise(rows: Array, means: Array, spreads: Array, out: Array, squared: bool) -> None:
+    for column in range(len(rows)):
+        row, scores = rows[column], out[column]
+        mean, scale = means[column], 1 / max(spreads[column], 1e-308)
+        for place in range(len(scores)):
+            score = (row[place] - mean) * scale
+            scores[place] = score * score if squared else score

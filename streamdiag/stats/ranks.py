@@ -1,71 +1,100 @@
 """Rank normalisation: one sort a column gives quantiles, normal scores and folded scores."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from streamdiag.model.draws import Array, Mask
-from streamdiag.stats.compute import LONG, kernel
+from streamdiag.stats.compute import LONG, even_chunks, kernel, parallel_map
 
-Keys = NDArray[np.int64]
 Positions = NDArray[np.uint32]
 
+_EXACT = 8192  # half-ranks at each end, where the normal quantile bends too fast for a series
+_KNOT_STEP = 32  # half-ranks; this keeps the series within 1e-14
+_OCTAVES = 32  # of distance from the centre, that the sort's keys tell apart; 26 bits each
+_PROBES = 9  # values whose median is that centre
+_MOST_MOVES = 4  # for each value, before an insertion sort is given up
 
-def score_table(count: int) -> Array:
-    """Blom's scores of ranks 1, 1.5, 2, ... `count`; tied ranks average to halves.
 
-    It is empty for a long column, since it would take more memory than the column does.
+class Scores(NamedTuple):
+    """Blom's scores of some number of values, by half-rank: 0 is rank 1, and 1 a tie at 1.5.
+
+    The normal quantile is costly, so it is taken at knots and expanded as a Taylor series between.
     """
+
+    table: Array  # for a long column only the first few, since all would outweigh the column
+    knots: Array  # a row has a score and its slope
+
+
+def scores_for(count: int) -> Scores:
+    def exact(half_ranks: range) -> Array:
+        ranks = np.arange(half_ranks.start, half_ranks.stop, half_ranks.step) / 2 + 1
+        return np.asarray(ndtri((ranks - 0.375) / (count + 0.25)))
+
+    ends = exact(range(min(count, _EXACT)))
+    levels = exact(range(0, count + _KNOT_STEP if count > _EXACT else 0, _KNOT_STEP))
+    slopes = math.sqrt(math.pi / 2) * np.exp(levels**2 / 2) / (count + 0.25)
+    knots = np.column_stack([levels, slopes])
     if count > LONG:
-        return np.empty(0)
-    lower = _to_scores(np.arange(count, dtype=np.float64), count)
-    lower[-1:] = 0.0
-    return np.concatenate([lower, -lower[-2::-1]])
+        return Scores(ends, knots)
+    _fill_table(table := np.empty(2 * count - 1), ends, knots)
+    return Scores(table, knots)
 
 
-def _to_scores(half_ranks: Array, count: int) -> Array:
-    """In place, from 0 for rank 1, 1 for rank 1.5, and so on."""
-    half_ranks /= 2
-    half_ranks += 0.625
-    half_ranks /= count + 0.25
-    return np.asarray(ndtri(half_ranks, out=half_ranks))
+@kernel
+def _fill_table(table: Array, ends: Array, knots: Array) -> None:
+    count = (len(table) + 1) // 2
+    for half_rank in range(count):
+        table[half_rank] = _score_of(half_rank, count, ends, knots)
+        table[len(table) - 1 - half_rank] = -table[half_rank]
+
+
+@kernel
+def _score_of(half_rank: int, count: int, table: Array, knots: Array) -> float:
+    lower = half_rank if half_rank < len(table) else min(half_rank, 2 * count - 2 - half_rank)
+    if lower < len(table):
+        score: float = table[np.uint64(lower)]
+    else:
+        knot = (lower + _KNOT_STEP // 2) // _KNOT_STEP
+        z, step = knots[np.uint64(knot), 0], knots[np.uint64(knot), 1] * (lower - knot * _KNOT_STEP)
+        third, fourth = (1 + 2 * z * z) * (1 / 6), z * (7 + 6 * z * z) * (1 / 24)
+        score = z + step + step * step * (z * 0.5 + step * (third + step * fourth))
+    return score if lower == half_rank else -score
 
 
 def normal_scores(values: Array) -> tuple[Array, Array]:
     """The scores of (columns, ...) values, and those of their distances from the median."""
-    rows = values.reshape(len(values), -1)
-    ranks, table = Ranks(rows, np.empty(rows.shape)), score_table(rows.shape[1])
-    median, (scores, folded) = ranks.middle(), np.empty((2, *rows.shape))
-    ranks.write_scores(scores, table)
-    ranks.write_folded(folded, table, median)
-    return scores.reshape(values.shape), folded.reshape(values.shape)
+    rows = np.ascontiguousarray(values.reshape(len(values), -1))
+    scores, (plain, folded) = scores_for(rows.shape[1]), np.empty((2, *rows.shape))
+
+    def write(chunk: slice) -> None:
+        ranks = Ranks(rows[chunk], np.empty(rows[chunk].shape))
+        ranks.write_scores(plain[chunk], scores)
+        ranks.write_folded(folded[chunk], scores, ranks.middle())
+
+    parallel_map(write, even_chunks(*rows.shape))
+    return plain.reshape(values.shape), folded.reshape(values.shape)
 
 
 class Ranks:
     """Finite (columns, values) in ascending order, at 12 bytes a value. The rows are not kept."""
 
     def __init__(self, rows: Array, scratch: Array) -> None:
-        """`scratch`, of the same shape, becomes `ordered`.
-
-        Sorting integers that carry their position in the low bits is several times faster than
-        argsort.
-        """
-        position_mask = (1 << rows.shape[1].bit_length()) - 1
-        keys = np.subtract(rows, rows[:, -1:], out=scratch).view(np.int64)
-        _pack(keys, position_mask)
-        keys.sort(axis=1)
+        """`scratch`, of the same shape, becomes `ordered`."""
         self.ordered, self._positions = scratch, np.empty(rows.shape, np.uint32)
-        np.bitwise_and(keys, position_mask, out=self._positions, casting="unsafe")
-        settled = np.empty(len(rows), np.bool_)
-        _unpack(rows, self._positions, self.ordered, settled)
-        for row in np.flatnonzero(~settled):
+        is_sorted = np.empty(len(rows), np.bool_)
+        _sort(rows, self._positions, self.ordered, is_sorted)
+        for row in np.flatnonzero(~is_sorted):
             self._positions[row] = np.argsort(rows[row])
-            self.ordered[row] = rows[row, self._positions[row]]
+            _fetch(rows[row], self._positions[row], self.ordered[row])
 
     def quantile(self, share: float) -> Array:
         """R's default quantile, rounded as R rounds it."""
         place = 1 + (self.ordered.shape[1] - 1) * share
-        low, high = self.ordered[:, int(place) - 1], self.ordered[:, int(np.ceil(place)) - 1]
+        low, high = self.ordered[:, int(place) - 1], self.ordered[:, math.ceil(place) - 1]
         weight = place - int(place)
         return np.where(low == high, low, (1 - weight) * low + weight * high)
 
@@ -74,73 +103,151 @@ class Ranks:
         length = self.ordered.shape[1]
         return (self.ordered[:, (length - 1) // 2] + self.ordered[:, length // 2]) / 2
 
+    def shortest_interval(self, share: float) -> tuple[Array, Array]:
+        """The ends of the HPD interval, as coda finds them: the first of the shortest."""
+        rows, length = np.arange(len(self.ordered)), self.ordered.shape[1]
+        span = max(1, min(length - 1, round(length * share)))
+        first = (self.ordered[:, span:] - self.ordered[:, :-span]).argmin(axis=1)
+        return self.ordered[rows, first], self.ordered[rows, first + span]
+
     def keep_first(self, count: int) -> None:
         """Rank only each row's first `count` values from now on; `ordered` is spoilt."""
         if count < self.ordered.shape[1]:
             _keep_first(self.ordered, self._positions, count)
 
-    def write_scores(self, out: Array, table: Array) -> None:
-        _score(self.ordered, self._positions, table, out)
-        if not len(table):
-            _to_scores(out, out.shape[1])
+    def write_scores(self, out: Array, scores: Scores) -> None:
+        _score(self.ordered, self._positions, *scores, out)
 
-    def write_folded(self, out: Array, table: Array, centres: Array) -> None:
-        """The scores of the distances from `centres`."""
-        _score_folded(self.ordered, self._positions, centres, table, out)
-        if not len(table):
-            _to_scores(out, out.shape[1])
-
-    def write_at_most(self, out: Array, limits: Array) -> None:
-        """For each row's first values, 1 if at most its limit and else 0. Before `keep_first`."""
-        _mark_at_most(self.ordered, self._positions, limits, out)
+    def write_folded(self, out: Array, scores: Scores, centres: Array) -> None:
+        """The scores of the distances from `centres`; `ordered` is spoilt."""
+        _score_folded(self.ordered, self._positions, centres, *scores, out)
 
 
 @kernel
-def _pack(keys: Keys, position_mask: int) -> None:
-    for column in range(keys.shape[0]):
-        row = keys[column]
-        for position in range(len(row)):
-            bits = row[position]
-            ascending = bits ^ ((bits >> 63) & 0x7FFFFFFFFFFFFFFF)
-            row[position] = (ascending & ~position_mask) | position
+def _sort(rows: Array, positions: Positions, ordered: Array, is_sorted: Mask) -> None:
+    """A bucket sort, with about one value a bucket. It is several times faster than argsort.
 
-
-@kernel
-def _unpack(rows: Array, all_positions: Positions, ordered: Array, settled: Mask) -> None:
-    """Fetch the values, and mend by insertion the order that the keys' lost bits hid."""
+    It gives up on a row whose values crowd into few buckets without being equal.
+    """
     length = rows.shape[1]
-    for column in range(rows.shape[0]):
-        source, positions, values = rows[column], all_positions[column], ordered[column]
+    for column in range(len(rows)):
+        row, order, values = rows[column], positions[column], ordered[column]
+        borrowed = values.view(np.uint32)
+        buckets, starts = borrowed[:length], borrowed[length:]
+        _write_keys(row, buckets)
+        _spread_evenly(buckets)
         for place in range(length):
-            values[place] = source[positions[place]]
-        moves_left = 8 * length
-        for place in range(1, length):
-            value, position = values[place], positions[place]
-            if value < values[place - 1] and moves_left > 0:
-                slot = place
-                while slot and values[slot - 1] > value:
-                    values[slot], positions[slot] = values[slot - 1], positions[slot - 1]
-                    slot -= 1
-                values[slot], positions[slot] = value, position
-                moves_left -= place - slot
-        settled[column] = moves_left > 0
+            starts[place] = 0
+        for bucket in buckets:
+            starts[bucket] += 1
+        total = 0
+        for place in range(length):
+            starts[place], total = total, total + starts[place]
+        for place in range(length):
+            bucket = buckets[place]
+            start = starts[bucket]
+            order[start], starts[bucket] = place, start + 1
+        _fetch(row, order, values)
+        _bubble_once(values, order)
+        is_sorted[column] = _sort_by_insertion(values, order)
+
+
+@kernel
+def _write_keys(row: Array, keys: Positions) -> None:
+    """32-bit keys that rise with the values: about the log of the distance from a centre.
+
+    So no heavy tail, scale or offset crowds them.
+    """
+    centre = _rough_median(row)
+    furthest = 0
+    for place in range(len(row)):
+        furthest = max(furthest, _size_bits(row[place] - centre))
+    nearest = furthest - ((_OCTAVES << 52) - 1)
+    for place in range(len(row)):
+        gap = row[place] - centre
+        size = max(_size_bits(gap) - nearest, 0) >> 26
+        keys[place] = (1 << 31) + size if gap >= 0 else (1 << 31) - 1 - size
+
+
+@kernel
+def _size_bits(value: float) -> int:
+    """The bits of a float's size, which as an integer are about its log."""
+    return int(np.float64(abs(value)).view(np.int64))
+
+
+@kernel
+def _rough_median(row: Array) -> float:
+    probes = np.empty(_PROBES)
+    for probe in range(_PROBES):
+        probes[probe] = row[(2 * probe + 1) * len(row) // (2 * _PROBES)]
+    _sort_by_insertion(probes, np.empty(_PROBES, np.uint32))
+    return float(probes[_PROBES // 2])
+
+
+@kernel
+def _spread_evenly(keys: Positions) -> None:
+    """Turn keys into rough ranks: count those in each band of keys, and interpolate within it."""
+    shift = 24 if len(keys) < 1 << 11 else 22
+    below = np.zeros((1 << (32 - shift)) + 1, np.uint32)
+    for key in keys:
+        below[np.uint64((key >> shift) + 1)] += 1
+    for band in range(1, len(below)):
+        below[band] += below[band - 1]
+    for place in range(len(keys)):
+        band, within = keys[place] >> shift, keys[place] & ((1 << shift) - 1)
+        first, last = np.int64(below[np.uint64(band)]), np.int64(below[np.uint64(band + 1)])
+        keys[place] = first + (((last - first) * within) >> shift)
+
+
+@kernel
+def _fetch(row: Array, positions: Positions, values: Array) -> None:
+    for place in range(len(row)):
+        values[place] = row[positions[place]]
+
+
+@kernel
+def _bubble_once(values: Array, positions: Positions) -> None:
+    """Without branches, this mends most of what an insertion sort would mispredict."""
+    top, top_position = values[0], np.int64(positions[0])
+    for place in range(len(values) - 1):
+        value, position = values[place + 1], np.int64(positions[place + 1])
+        swap = (position ^ top_position) & -np.int64(value < top)
+        values[place], positions[place] = min(value, top), top_position ^ swap
+        top, top_position = max(value, top), position ^ swap
+    values[-1], positions[-1] = top, top_position
+
+
+@kernel
+def _sort_by_insertion(values: Array, positions: Positions) -> bool:
+    moves_left, one = _MOST_MOVES * len(values), np.uint64(1)
+    for place in range(1, len(values)):
+        slot = np.uint64(place)
+        if values[slot] < values[slot - one]:
+            value, position = values[np.uint64(place)], positions[np.uint64(place)]
+            while slot and values[slot - one] > value:
+                values[slot], positions[slot] = values[slot - one], positions[slot - one]
+                slot = np.uint64(slot - one)
+            values[slot], positions[slot] = value, position
+            moves_left -= place - int(np.int64(slot))
+            if moves_left < 0:
+                return False
+    return True
 
 
 @kernel
 def _keep_first(ordered: Array, all_positions: Positions, count: int) -> None:
     for column in range(len(ordered)):
-        values, positions, kept = ordered[column], all_positions[column], 0
+        values, positions, kept = ordered[column], all_positions[column], np.uint64(0)
         for place in range(len(values)):
             if positions[place] < count:
-                values[np.uint64(kept)], positions[np.uint64(kept)] = (
-                    values[place],
-                    positions[place],
-                )
-                kept += 1
+                values[kept], positions[kept] = values[place], positions[place]
+                kept += np.uint64(1)
 
 
 @kernel
-def _score(ordered: Array, all_positions: Positions, table: Array, out: Array) -> None:
+def _score(
+    ordered: Array, all_positions: Positions, table: Array, knots: Array, out: Array
+) -> None:
     count = out.shape[1]
     for column in range(len(ordered)):
         values, positions, scores, first = ordered[column], all_positions[column], out[column], 0
@@ -148,62 +255,49 @@ def _score(ordered: Array, all_positions: Positions, table: Array, out: Array) -
             last = first
             while last + 1 < count and values[np.uint64(last + 1)] == values[np.uint64(first)]:
                 last += 1
-            score = table[np.uint64(first + last)] if len(table) else first + last
-            for place in range(first, last + 1):
-                scores[positions[np.uint64(place)]] = score
-            first = last + 1
+            score = _score_of(first + last, count, table, knots)
+            scores[positions[np.uint64(first)]] = score
+            while first < last:
+                first += 1
+                scores[positions[np.uint64(first)]] = score
+            first += 1
 
 
 @kernel
 def _score_folded(
-    ordered: Array, all_positions: Positions, centres: Array, table: Array, out: Array
+    ordered: Array, all_positions: Positions, centres: Array, table: Array, knots: Array, out: Array
 ) -> None:
-    """Distances from a centre come out sorted when its two sides are merged outward."""
+    """Distances from a centre come out sorted when the two ends are merged inward."""
     count = out.shape[1]
     for column in range(len(ordered)):
         values, positions, scores = ordered[column], all_positions[column], out[column]
         centre = centres[column]
-        right = _count_at_most(values[:count], centre)
-        left, first, distance = right - 1, 0, -1.0
-        run_left, run_right = left, right  # where the present run of equal distances began
-        for place in range(count + 1):
-            down = centre - values[np.uint64(left)] if left >= 0 else np.inf
-            up = values[np.uint64(right)] - centre if right < count else np.inf
-            goes_down = left >= 0 and (down < up or right == count)
-            nearest = down if goes_down else up
-            if nearest != distance or place == count:
-                if place - first > 1:  # a tie, which was scored as if it were none
-                    tied = table[np.uint64(first + place - 1)] if len(table) else first + place - 1
-                    for member in range(left + 1, run_left + 1):
-                        scores[positions[member]] = tied
-                    for member in range(run_right, right):
-                        scores[positions[member]] = tied
-                first, distance, run_left, run_right = place, nearest, left, right
-            if place < count:
-                score = table[np.uint64(2 * place)] if len(table) else 2 * place
-                scores[positions[np.uint64(left if goes_down else right)]] = score
-                left, right = (left - 1, right) if goes_down else (left, right + 1)
-
-
-@kernel
-def _mark_at_most(ordered: Array, all_positions: Positions, limits: Array, out: Array) -> None:
-    """Fill with the commoner mark, and then visit only the tail."""
-    length, count = ordered.shape[1], out.shape[1]
-    for column in range(len(ordered)):
-        positions, marks = all_positions[column], out[column]
-        cut = _count_at_most(ordered[column], limits[column])
-        is_low = 2 * cut < length
         for place in range(count):
-            marks[place] = 0.0 if is_low else 1.0
-        for place in range(0 if is_low else cut, cut if is_low else length):
-            if positions[place] < count:
-                marks[positions[place]] = 1.0 if is_low else 0.0
-
-
-@kernel
-def _count_at_most(ascending: Array, limit: float) -> int:
-    low, high = 0, len(ascending)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if ascending[middle] <= limit else (low, middle)
-    return low
+            values[place] = abs(values[place] - centre)
+        distances = values.view(np.int64)  # which are in the same order, and compare sooner
+        left, right = 0, count - 1
+        while left <= right:
+            low, high = distances[np.uint64(left)], distances[np.uint64(right)]
+            furthest, rank = max(low, high), right - left
+            is_tied = rank > 0 and (
+                (low == high)
+                | (distances[np.uint64(left + 1)] == furthest)
+                | (distances[np.uint64(right - 1)] == furthest)
+            )
+            if not is_tied:
+                # The side is a coin's toss, so it is chosen by arithmetic and not by a branch.
+                from_left = (high - low) >> 63  # all ones, or 0
+                score = _score_of(2 * rank, count, table, knots)
+                scores[positions[np.uint64(right - (rank & from_left))]] = score
+                left, right = left - from_left, right - 1 - from_left
+                continue
+            first, last = left, right
+            while left <= right and distances[np.uint64(left)] == furthest:
+                left += 1
+            while left <= right and distances[np.uint64(right)] == furthest:
+                right -= 1
+            score = _score_of(rank + right - left + 1, count, table, knots)
+            for place in range(first, left):
+                scores[positions[np.uint64(place)]] = score
+            for place in range(right + 1, last + 1):
+                scores[positions[np.uint64(place)]] = score

@@ -280,6 +280,28 @@ def test_a_summary_has_posterior_s_figures_and_prints_the_finding_first(form):
     assert printed.startswith("Chain 2 sits apart") and "4 chains of 500 draws" in printed
 
 
+def test_a_summary_takes_a_precision_and_gives_intervals_and_the_multivariate_ess():
+    code = """
+    y <- x[, , -1]
+    rule <- sd_rule(within = c(iter = 0.01), ess = c(chain = 9000, 100), quantiles = 0.9)
+    result <- sd_summary(y, rule = rule, all = TRUE, until = 500)
+    table <- as.data.frame(result)
+    first <- y[1:500, , 1]
+    deep <- bind_draws(as_draws(y), draws_array(treedepth__ = rep(8, 2400), .nchains = 4))
+    stopifnot(
+      table[1, c("hpd_low", "hpd_high")] == HPDinterval(mcmc(c(first))),
+      abs(table$mcse_q90[1] - mcse_quantile(first, 0.9)) < 1e-12, abs(result$mess - 2000) < 300,
+      identical(result$judgement$missed$within_q90, "iter"), result$judgement$more_draws > 1000,
+      identical(result$judgement$missed$ess_bulk, "chain"),
+      length(result$classical$iter$geweke) == 4,
+      sd_summary(deep, max_treedepth = 8)$findings[[1]]$kind == "tree_depth"
+    )
+    print(result, rows = 2)
+    """
+    printed = rscript(DRAWS + code, "streamdiag", "posterior", "coda")
+    assert "pareto_k" in printed and "Multivariate ESS: " in printed and "3 more are" in printed
+
+
 def test_a_summary_reads_files_runs_and_statistics_and_names_bad_input(tmp_path):
     code = f"""
     said <- function(...) tryCatch(sd_summary(...), streamdiag_input = conditionMessage)

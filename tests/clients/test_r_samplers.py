@@ -16,12 +16,10 @@ import numpy as np
 import psutil
 import pytest
 from r_support import CONFIRM, PACKAGE
-from support import cli, eventually, need_program, rscript
+from support import CI_R, cli, eventually, need_program, rscript
 
 import streamdiag as sd
 
-# Where .ci/run installs an R with these samplers. Without it, the R on the path serves.
-CI_R = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "streamdiag-ci/r")
 SAMPLERS = {"brms", "cmdstanr", "nimble", "rjags"}
 ENDLESS = "sd_rule(auto_stop = FALSE, max_draws = 1e6, max_time = 60)"
 ONE_POINT = "All 4 chains start at one point"

@@ -9,6 +9,7 @@ from rich.cells import cell_len
 from support import ar, cli, need_module, shared
 
 import streamdiag as sd
+from streamdiag.model.draws import Draws
 
 
 def test_credit_default_is_not_converged_and_names_the_bill_amounts():
@@ -159,3 +160,114 @@ def test_command_options(tmp_path):
 def test_bad_settings(options):
     with pytest.raises(sd.InputError):
         sd.summary(ar(), **options)
+
+
+NEW = ("mcse_sd", "mcse_q2.5", "mcse_q50", "mcse_q97.5", "hpd_low", "hpd_high", "pareto_k")
+
+
+def test_errors_intervals_and_tails_are_in_every_form():
+    result = sd.summary(ar(), quantiles=0.9, all=True)
+    record, frame = result.to_dict(), result.to_pandas()
+    for key in (*NEW, "q90", "mcse_q90"):
+        assert record["parameters"]["x[1]"][key] == frame.loc["x[1]", key] == result[key][1]
+    assert record["mess"] == result.mess == pytest.approx(8000 / 3, rel=0.15)
+    for text in (repr(result), result._repr_html_()):
+        assert f"Multivariate ESS: {result.mess:,.0f}." in text
+    for text in (repr(plain := sd.summary(ar())), plain._repr_html_()):
+        assert f"{result['mcse_q97.5'][1]:.2g}" in text and "Pareto k" in text
+        assert f"{result['hpd_low'][1]:.2f}"[:-1] in text
+
+
+def test_multivariate_ess_remarks_on_what_it_cannot_do():
+    def joint(values):
+        return sd.summary(values, burn_in=0, all=True).multivariate_ess
+
+    x = ar()
+    ess, remark = joint(np.dstack([x, x.sum(axis=2), np.ones((4, 2000))]))
+    assert (ess, remark) == (pytest.approx(joint(x)[0]), "2 of 3 parameters are independent")
+    assert "likely too high" in joint(ar(0.995, parameters=10))[1]
+    for values, words in [
+        (ar(draws=50, parameters=30), "10 draws for each"),
+        (ar(draws=20), "32 draws a chain"),
+        (ar(draws=40, parameters=1001), "over 1,000"),
+        (np.ones((4, 100, 2)), "no parameter varies"),
+        (np.dstack([x, np.arange(4.0).repeat(2000).reshape(4, -1)]), "does not move"),
+    ]:
+        ess, remark = joint(values)
+        assert np.isnan(ess) and words in remark
+
+
+def test_a_capped_ess_is_noted():
+    result = sd.summary(np.dstack([ar(-0.9, draws=2001), ar(draws=2001)]))
+    assert result.capped == result.to_dict()["capped"] == ["x[0]", "x[1]"]
+    assert "ESS is capped at 31,225" in repr(result)
+    assert "capped" not in repr(sd.summary(ar()))
+
+
+@pytest.mark.parametrize("rule", [sd.Rule(ess=8000), sd.Rule(within=0.02, quantiles=0.9)])
+def test_the_draws_said_to_be_needed_are_about_those_that_pass(rule):
+    x = ar(draws=60_000)
+    judgement = sd.summary(x[:, :2000], rule=rule).judgement
+    assert f"about {judgement.more_draws:,} more draws" in judgement.sentence
+    needed = 2000 + judgement.more_draws
+    assert sd.summary(x[:, : needed * 2 // 3], rule=rule).judgement.missed
+    assert not sd.summary(x[:, : needed * 3 // 2], rule=rule).judgement.missed
+
+
+def apart(x):
+    x[1] += 9
+
+
+@pytest.mark.parametrize("spoil", [apart, stuck, duplicated, one_nan])
+def test_no_length_is_promised_where_more_draws_will_not_help(spoil):
+    spoil(x := ar())
+    judgement = sd.summary(x, rule=sd.Rule(ess=1e5)).judgement
+    assert judgement.more_draws is None and "more draws" not in judgement.sentence
+
+
+def test_targets_by_pattern_are_judged_flagged_and_named(tmp_path):
+    np.save(path := tmp_path / "a.npy", ar(parameters=3))
+    flags = "--ess x[0]=9000 --ess 100 --within x[1]=0.06 --mcse x[2]=0.001 --quantiles 0.975"
+    judgement = json.loads(cli("summary", path, "--json", *flags.split()).stdout)["judgement"]
+    assert judgement["missed"] == {
+        **dict.fromkeys(("ess_bulk", "ess_tail"), ["x[0]"]),  # noqa: RUF024
+        **dict.fromkeys(("mcse", "mcse_q97.5"), ["x[2]"]),  # noqa: RUF024
+        "within_q97.5": ["x[1]"],
+    }
+    lines = [line.partition(" (")[0] for line in judgement["thresholds"]]
+    assert "bulk ESS >= 9,000 in x[0] fails for 1" in lines
+    assert "bulk ESS >= 100 in x[1..2] holds" in lines
+    assert "margin <= 0.06 in x[1] holds" in lines
+    printed = cli("summary", path, *flags.split()).stdout.splitlines()
+    rows = [line.split() for line in printed if line.startswith("x[")]
+    flagged = [[n for n, cell in enumerate(row) if cell.endswith("*")] for row in rows]
+    assert flagged == [[8, 9], [], [6], [], [4], [4]]
+
+
+def test_quantiles_without_a_precision_are_only_given(tmp_path):
+    np.save(path := tmp_path / "a.npy", x := ar())
+    record = json.loads(cli("summary", path, "--json", "--quantiles", "0.1,0.9").stdout)
+    assert record["parameters"]["x[0]"]["q10"] == pytest.approx(np.quantile(x[..., 0], 0.1))
+    assert record["judgement"]["status"] == "converged"
+    with pytest.raises(sd.InputError, match="quantiles"):
+        sd.summary(x, quantiles=[90])
+
+
+def test_the_tree_depth_limit_can_be_given():
+    draws = {"mu": ar()[..., 0], "treedepth__": np.full((4, 2000), 8.0)}
+    assert not sd.summary(draws).findings
+    assert [f.kind for f in sd.summary(draws, max_treedepth=8).findings] == ["tree_depth"]
+    with pytest.raises(sd.InputError, match="max_treedepth"):
+        sd.summary(draws, max_treedepth=0)
+
+
+def test_a_run_that_passed_early_on_its_warm_up_is_not_called_short():
+    x = ar(0.0, draws=2000)
+    verdict = sd.replay(x[:, 1000:], warmup=x[:, :1000])
+    assert verdict.passed and verdict.draws < 1000
+    run = Draws(x[:, 1000:1900], ("a", "b"), rule=sd.Rule(), verdict=verdict)
+    for until in (None, "all"):
+        sentence = sd.summary(run, until=until).judgement.sentence
+        assert sentence == "Converged: R-hat and ESS meet their thresholds and no trend shows."
+    assert sd.summary(run, until=verdict.draws - 1).judgement.status == "not_converged"
+    assert sd.summary(run, rule=sd.Rule(min_draws=1024)).judgement.status == "not_converged"

@@ -3,10 +3,16 @@ import io
 import arviz as az
 import numpy as np
 import pytest
-from support import ar, rscript
+from scipy.linalg import solve_discrete_lyapunov
+from scipy.special import ndtri
+from scipy.stats import rankdata
+from support import ar, missing, rscript
 
 from streamdiag.stats.autocorrelation import autocorrelation
-from streamdiag.stats.exact import diagnose
+from streamdiag.stats.ess import indicator_ess, mixing
+from streamdiag.stats.exact import Exact, diagnose
+from streamdiag.stats.multivariate import multivariate_ess
+from streamdiag.stats.ranks import normal_scores
 from streamdiag.stats.rhat import psrf
 
 DIAGNOSTICS = ("rhat", "ess_bulk", "ess_tail", "mcse_mean")
@@ -23,7 +29,7 @@ def awkward_columns(chains, draws, seed):
     return np.stack([*smooth, np.round(one(0.8)), apart, clusters, repeats], axis=-1)
 
 
-def in_r(values, tmp_path, expression, package):
+def in_r(values, tmp_path, expression, *packages, newest=False):
     values.transpose(2, 0, 1).tofile(tmp_path / "draws")
     chains, draws, columns = values.shape
     printed = rscript(
@@ -31,7 +37,8 @@ def in_r(values, tmp_path, expression, package):
         f"c({draws}, {chains}, {columns}))\n"
         f"for (j in 1:{columns}) {{ x <- matrix(all[, , j], {draws})\n"
         f"cat(sprintf('%.17g', suppressWarnings({expression})), '\\n') }}",
-        package,
+        *packages,
+        newest=newest,
     )
     return np.loadtxt(io.StringIO(printed.replace("NA", "nan")), ndmin=2).T
 
@@ -50,6 +57,110 @@ def test_figures_equal_posterior(chains, draws, tmp_path):
     keys = (*DIAGNOSTICS, "mean", "sd", "q2.5", "q50", "q97.5")
     for key, reference in zip(keys, expected, strict=True):
         np.testing.assert_allclose(got[key], reference, rtol=1e-8, atol=1e-15, err_msg=key)
+
+
+@pytest.fixture(scope="module")
+def recent_posterior():
+    if rscript("cat(packageVersion('posterior') >= '1.6')", "posterior", newest=True) != "TRUE":
+        missing("posterior 1.6")
+
+
+@pytest.mark.usefixtures("recent_posterior")
+@pytest.mark.parametrize(
+    ("chains", "draws"), [(4, 1000), (1, 777), (3, 4001), (16, 60), (2, 75), (1, 23), (2, 30_000)]
+)
+def test_errors_intervals_and_tails_equal_posterior_and_coda(chains, draws, tmp_path):
+    cauchy = np.random.default_rng(0).standard_cauchy((chains, draws, 1))
+    values = np.dstack([awkward_columns(chains, draws, seed=draws), cauchy])
+    values[..., 8] = values[..., 0] ** 3  # in place of the clusters, whose squares are all rounding
+    *expected, shapes = in_r(
+        values,
+        tmp_path,
+        "c(mcse_sd(x), mcse_quantile(x, c(.025, .5, .9, .975)), HPDinterval(mcmc(c(x))),"
+        " pareto_khat(x))",
+        "posterior",
+        "coda",
+        newest=True,
+    )
+    keys = ("mcse_sd", "mcse_q2.5", "mcse_q50", "mcse_q90", "mcse_q97.5", "hpd_low", "hpd_high")
+    fitted = np.isfinite(shapes)  # posterior gives Inf for a tail that is full of ties
+    assert fitted.sum() >= 9
+    for scale in (1, 2.0**600, 2.0**-600, 2.0**280):
+        got = diagnose(scale * values, quantiles=[0.9])
+        for key, reference in zip(keys, expected, strict=True):
+            np.testing.assert_allclose(got[key] / scale, reference, rtol=1e-8, err_msg=key)
+        np.testing.assert_allclose(got["pareto_k"][fitted], shapes[fitted], rtol=1e-8)
+        assert not np.isinf(got["pareto_k"]).any()
+
+
+def test_a_check_has_the_summarys_figures_whatever_columns_come_with_it():
+    values = awkward_columns(4, 6001, seed=2)
+    whole = diagnose(values)
+    for column in range(values.shape[2]):
+        alone = Exact(4, 6001).of(values[..., [column]], with_mcse=False)
+        assert "pareto_k" not in alone
+        for key in ("rhat", "ess_bulk", "ess_tail"):
+            np.testing.assert_array_equal(alone[key], whole[key][[column]])
+
+
+@pytest.mark.parametrize("draws", [3, 63, 64, 65, 128, 700, 3000, 40_000])
+def test_an_indicators_ess_by_bits_equals_that_of_its_numbers(draws):
+    values = awkward_columns(4, draws, seed=3).transpose(2, 0, 1)
+    values = np.concatenate(
+        [values, values[:1] + values[3:4], ar(0.9999, 4, draws, 1)[None, ..., 0]]
+    )
+    flags = np.ascontiguousarray(np.concatenate([values <= limit for limit in (-2, 0, 1.5)]))
+    np.testing.assert_allclose(indicator_ess(flags), mixing(flags * 1.0).ess, rtol=1e-9)
+
+
+@pytest.mark.parametrize("count", [1, 2, 9, 500, 8192, 8193, 50_001])
+def test_normal_scores_equal_their_definition_however_the_values_crowd(count):
+    rng = np.random.default_rng(count)
+    z = rng.normal(size=count)
+    crowded = [
+        rng.gamma(0.02, size=count),
+        z + 1e9 * (z > 1),
+        z * (z > 1),
+        5e-324 * np.round(9 * z),
+    ]
+    values = np.array([z, np.sort(z), np.round(z), 1e300 * z, np.exp(30 * z), 0 * z, *crowded])
+    distances = np.abs(values - np.median(values, axis=1, keepdims=True))
+    for got, ranked in zip(normal_scores(values), (values, distances), strict=True):
+        expected = ndtri((rankdata(ranked, axis=1) - 3 / 8) / (count + 1 / 4))
+        np.testing.assert_allclose(got, expected, atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("roots", "chains", "draws"),
+    [
+        ([0, 0], 4, 1000),
+        ([0.5, -0.7, 0.9], 4, 2000),
+        ([0.99, 0.98, 0.95, 0.3], 4, 10_000),
+        ([0.995], 1, 200_000),
+        (np.linspace(0, 0.9, 40), 4, 1000),
+    ],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_multivariate_ess_is_near_the_closed_form_of_a_var_1(roots, chains, draws, seed):
+    rng, count = np.random.default_rng(seed), len(roots)
+    slopes = np.diag(roots) + np.diag(np.full(count - 1, 0.05), 1)
+    values = rng.normal(size=(chains, draws + 1000, count))
+    for draw in range(1, draws + 1000):
+        values[:, draw] += values[:, draw - 1] @ slopes.T
+    covariance = solve_discrete_lyapunov(slopes, np.eye(count))
+    ratio = np.linalg.det(covariance) * np.linalg.det(np.eye(count) - slopes) ** 2
+    mixed = 1e6 + values[:, 1000:] @ rng.normal(size=(count, count)) * 10.0 ** rng.normal(
+        size=count
+    )
+    ess, rank = multivariate_ess(mixed)
+    assert rank == count
+    assert ess == pytest.approx(chains * draws * ratio ** (1 / count), rel=0.15)
+
+
+def test_multivariate_ess_sees_a_slow_part_under_noise_and_chains_apart():
+    values = ar(0.95, 4, 40_000, 3) + ar(0, 4, 40_000, 3, seed=1)
+    assert multivariate_ess(values)[0] == pytest.approx(160_000 * 2 / 40, rel=0.2)
+    assert multivariate_ess(ar(parameters=1) + 5 * np.arange(4)[:, None, None])[0] < 40
 
 
 def test_psrf_equals_coda(tmp_path):

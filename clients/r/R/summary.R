@@ -1,33 +1,38 @@
 # Exact diagnostics of finished draws, by `streamdiag summary`.
 
-SUMMARY_SETTINGS <- c("rhat", "ess", "only", "ignore")
-CHAIN_COLUMN <- ".chain"
+SUMMARY_SETTINGS <- c("rhat", "ess", "within", "mcse", "quantiles", "only", "ignore")
 WRITE_VALUES <- 2^20 # at a time
 
-sd_summary <- function(x, burn_in = "auto", rule = sd_rule(), ...) {
+sd_summary <- function(x, burn_in = "auto", rule = sd_rule(), ..., until = NULL, all = FALSE,
+                       max_treedepth = NULL) {
   if (!identical(burn_in, "auto")) check_whole(burn_in, 'burn_in, if it is not "auto",', 0)
+  if (!is.null(until) && !identical(until, "all")) check_whole(until, 'until, if not "all",', 1)
+  if (!is.null(max_treedepth)) check_whole(max_treedepth, "max_treedepth", 1)
+  check_flag(all, "all")
   check_class(rule, "streamdiag_rule", "rule", "sd_rule()")
   if (length(unused <- setdiff(names(rule), SUMMARY_SETTINGS))) {
     fail("input", "A summary has no use for the rule's ", unused[1L], ". Give only ",
          toString(SUMMARY_SETTINGS), ".")
   }
   reading <- list(...)
-  if (length(reading) && (!is.character(x) || !all(nzchar(names(reading) %||% "")))) {
+  if (length(reading) && (!is.character(x) || !base::all(nzchar(names(reading) %||% "")))) {
     fail("input", "Further arguments say how to read files, and need names, as in chains = 4.")
   }
-  file <- tempfile("streamdiag-", fileext = ".csv")
-  on.exit(unlink(file, expand = FALSE))
-  flags <- as_flags(c(unclass(rule), burn_in = burn_in, reading))
-  lines <- run_command(c("summary", "--json", flags, summary_source(x, file)), "input")
-  record <- jsonlite::parse_json(lines)
-  if (!is.character(x)) record$notes <- Filter(Negate(is_about_file), record$notes)
-  as_summary(record)
+  folder <- tempfile("streamdiag-")
+  on.exit(unlink(folder, recursive = TRUE, expand = FALSE))
+  settings <- c(unclass(rule), burn_in = burn_in, draws = until, all = if (all) TRUE,
+                max_treedepth = max_treedepth %||% treedepth_limit(x), reading)
+  arguments <- c("summary", "--json", as_flags(settings), summary_source(x, folder))
+  as_summary(jsonlite::parse_json(run_command(arguments, "input")))
 }
 
-is_about_file <- function(note) grepl(CHAIN_COLUMN, note, fixed = TRUE)
+treedepth_limit <- function(x) {
+  if (inherits(x, "CmdStanMCMC")) return(x$metadata()$max_treedepth)
+  if (inherits(x, "brmsfit")) brms::control_params(x)$max_treedepth
+}
 
-# The arguments that name the draws. Those in memory are first written to `file`.
-summary_source <- function(x, file) {
+# The arguments that name the draws. Those in memory are first written to `folder`.
+summary_source <- function(x, folder) {
   if (inherits(x, "streamdiag_run")) {
     catch_up(x)
     return(c(monitor_flag(x$state$locator), x$id))
@@ -36,8 +41,12 @@ summary_source <- function(x, file) {
     if (!length(x) || anyNA(x)) fail("input", "x is ", shown(x), ". Give the paths of files.")
     return(c("--", path.expand(x)))
   }
-  write_chains(as_chains(x), file)
-  c("--chain-column", CHAIN_COLUMN, "--counter=none", "--weights=none", "--walkers=1", file)
+  chains <- as_chains(x)
+  files <- file.path(folder, c("names.json", "draws.npy"))
+  dir.create(folder)
+  writeLines(jsonlite::toJSON(variable_names(chains)), files[1L], useBytes = TRUE)
+  write_npy(chains, files[2L])
+  c("--chains", length(chains), "--names", files)
 }
 
 # A list with a matrix of draws for each chain.
@@ -45,10 +54,9 @@ as_chains <- function(x) {
   if (inherits(x, "mcmc")) x <- structure(list(x), class = "mcmc.list")
   if (inherits(x, "mcmc.list")) return(lapply(x, function(chain) as.matrix(unclass(chain))))
   if (inherits(x, "CmdStanMCMC")) {
-    x <- with_statistics(x$draws(), x$sampler_diagnostics(), x$metadata()$max_treedepth)
+    x <- with_statistics(x$draws(), x$sampler_diagnostics())
   } else if (inherits(x, "brmsfit")) {
-    x <- with_statistics(posterior::as_draws_array(x), brms_statistics(x),
-                         brms::control_params(x)$max_treedepth)
+    x <- with_statistics(posterior::as_draws_array(x), brms_statistics(x))
   }
   if (inherits(x, "draws")) {
     if (!is.null(stats::weights(x))) {
@@ -66,13 +74,8 @@ as_chains <- function(x) {
   })
 }
 
-# A table cannot state its limit on the tree depth, and would be read as having the usual one.
-with_statistics <- function(draws, statistics, max_treedepth) {
-  statistics <- posterior::as_draws_array(statistics)
-  if (!isTRUE((max_treedepth %||% 10) == 10)) {
-    statistics <- statistics[, , posterior::variables(statistics) != "treedepth__"]
-  }
-  posterior::bind_draws(posterior::as_draws_array(draws), statistics)
+with_statistics <- function(draws, statistics) {
+  posterior::bind_draws(posterior::as_draws_array(draws), posterior::as_draws_array(statistics))
 }
 
 brms_statistics <- function(fit) {
@@ -80,40 +83,55 @@ brms_statistics <- function(fit) {
   tapply(long$Value, long[c("Iteration", "Chain", "Parameter")], sum)
 }
 
-write_chains <- function(chains, path) {
+variable_names <- function(chains) {
   if (!length(chains) || !all(lengths(chains)) || !all(vapply(chains, mode, "") != "character")) {
     fail("input", "x has a chain with no numbers. Give draws.")
   }
-  names <- colnames(chains[[1L]]) %||% paste0("var", seq_len(ncol(chains[[1L]]))) # as coda has it
-  file <- file(path, "w")
-  on.exit(close(file))
-  header <- paste0('"', gsub('"', '""', c(CHAIN_COLUMN, names)), '"', collapse = ",")
-  writeLines(enc2utf8(header), file, useBytes = TRUE)
-  step <- max(1, WRITE_VALUES %/% length(names))
+  first <- chains[[1L]]
   for (chain in seq_along(chains)) {
     draws <- chains[[chain]]
-    if (!identical(colnames(draws), colnames(chains[[1L]]))) {
-      fail("input", "Chain ", chain, " has other variables than the first. Give them the same.")
+    if (!identical(colnames(draws), colnames(first)) || !identical(dim(draws), dim(first))) {
+      fail("input", "Chain ", chain, " has other variables than the first, or another length. ",
+           "Give them the same.")
     }
+  }
+  enc2utf8(colnames(first) %||% paste0("var", seq_len(ncol(first)))) # as coda has it
+}
+
+# NumPy's format, which is exact and far quicker than text.
+write_npy <- function(chains, path) {
+  shape <- c(length(chains), dim(chains[[1L]]))
+  header <- sprintf("{'descr': '<f8', 'fortran_order': False, 'shape': (%s)}", toString(shape))
+  file <- file(path, "wb")
+  on.exit(close(file))
+  # The signature, version 1.0 and the header's length, which makes 128 bytes in all.
+  writeBin(c(as.raw(0x93), charToRaw("NUMPY"), as.raw(c(1, 0, 118, 0))), file)
+  writeBin(charToRaw(sprintf("%-117s\n", header)), file)
+  step <- max(1, WRITE_VALUES %/% shape[3L])
+  for (draws in chains) {
     for (first in seq(1, nrow(draws), by = step)) {
       block <- draws[first:min(nrow(draws), first + step - 1), , drop = FALSE]
-      cells <- matrix(sprintf("%.17g", as.double(block)), nrow(block)) # enough digits to be exact
-      writeLines(do.call(paste, c(chain - 1L, asplit(cells, 2L), sep = ",")), file)
+      writeBin(as.double(t(block)), file, endian = "little")
     }
   }
 }
 
 as_summary <- function(record) {
-  figures <- setdiff(names(record$parameters[[1L]]), "undefined")
+  is_nested <- vapply(record$parameters[[1L]], is.list, NA)
+  if (any(is_nested)) record$classical <- lapply(record$parameters, `[`, names(which(is_nested)))
+  figures <- setdiff(names(which(!is_nested)), "undefined")
   columns <- sapply(figures, simplify = FALSE, function(figure) {
     vapply(record$parameters, function(row) as.double(row[[figure]] %||% NA), 0, USE.NAMES = FALSE)
   })
+  record$judgement$missed <- lapply(record$judgement$missed, unlist)
   for (part in c("thresholds", "trends")) {
     record$judgement[[part]] <- as.character(unlist(record$judgement[[part]]))
   }
   record$parameters <- data.frame(variable = names(record$parameters), columns, check.names = FALSE)
   record$findings <- lapply(record$findings, as_finding)
-  record$notes <- as.character(unlist(record$notes))
+  for (part in c("notes", "capped", "worst_first")) {
+    record[[part]] <- as.character(unlist(record[[part]]))
+  }
   if (!is.null(record$verdict)) record$verdict <- as_verdict(record$verdict)
   structure(record, class = "streamdiag_summary")
 }
@@ -132,9 +150,17 @@ print.streamdiag_summary <- function(x, rows = 40, digits = 3, ...) {
                     whole(x$burn_in))))
   table <- x$parameters
   left_out <- max(0, nrow(table) - rows)
-  if (left_out) table <- table[order(-table$rhat)[seq_len(rows)], ]
-  print(formatted(table, digits), row.names = FALSE)
-  if (left_out) say(paste(left_out, "more have a lower R-hat; as.data.frame() gives all."))
+  if (left_out) table <- table[match(x$worst_first[seq_len(rows)], table$variable), ]
+  cells <- formatted(table, digits)
+  is_first <- seq_along(cells) <= match("ess_tail", names(cells))
+  print(cells[is_first], row.names = FALSE)
+  say("")
+  print(cells[!is_first | names(cells) == "variable"], row.names = FALSE)
+  if (left_out) say(paste(left_out, "more are nearer to passing; as.data.frame() gives all."))
+  if ("mess" %in% names(x)) {
+    figure <- if (is.null(x[["mess"]])) "undefined" else whole(x[["mess"]])
+    say(paste0("Multivariate ESS: ", figure, sprintf(" (%s)", x$mess_remark), "."))
+  }
   say(x$notes)
   invisible(x)
 }
