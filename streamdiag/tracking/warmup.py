@@ -12,7 +12,7 @@ from streamdiag.tracking.running_stats import RunSource, accumulated
 
 # The stretch is tested at up to 32 lengths, and each is a chance for a weak defect to pass. A false
 # alarm costs little: at worst the run goes on to `min_draws`.
-_STRICTNESS = 10
+_STRICTNESS = 25
 
 
 class WarmupEnd:
