@@ -12,6 +12,8 @@ GROUPS = (
     "views",
     "clients",
     "stop_rule",
+    "precision",
+    "sooner",
     "adapters",
 )
 

@@ -60,14 +60,18 @@ def nutpie_case():
     )
 
 
-def cmdstan_case():
+def stan_model(source):
     import cmdstanpy
 
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     from stan_support import compiled
 
     cmdstanpy.utils.get_logger().setLevel(logging.WARNING)
-    model, (x, y) = cmdstanpy.CmdStanModel(exe_file=compiled(STAN)), data(6000)
+    return cmdstanpy.CmdStanModel(exe_file=compiled(source))
+
+
+def cmdstan_case():
+    model, (x, y) = stan_model(STAN), data(6000)
     options = {"data": {"N": len(x), "K": SLOPES, "x": x, "y": y}, "seed": 1}
     options |= {"chains": CHAINS, "parallel_chains": CHAINS, "iter_warmup": WARMUP}
     return (

@@ -3,12 +3,16 @@
 import math
 
 import numpy as np
-from scipy.special import betaincinv, ndtri
+from scipy.special import betaincinv, ndtr, ndtri
 
 from streamdiag.model.draws import Array
 
 NORMAL_95 = 1.959964
 ONE_SD = 0.1586553  # the normal's share below it, with posterior's digits
+FEWEST_BEYOND = 10  # effective draws beyond a quantile, before its margin means anything
+_WINDOW = 6  # standard errors on each side of a quantile
+_OUTERMOST_DRAWS = 2  # effective draws that the window leaves out, at least
+_ALLOWANCE = 1.05  # for stopping at the first estimate that is small enough
 
 
 def quantile_key(share: float) -> str:
@@ -23,9 +27,29 @@ def quantile_mcse(ordered: Array, share: float, ess: Array) -> Array:
 
 
 def quantile_margin(ordered: Array, share: float, ess: Array) -> Array:
-    """The half-width of the quantile's 95% Monte Carlo interval, steady enough to stop on."""
-    low, high = _interval(ordered, share, ess, 0.025)
-    return np.maximum((high - low) / 2, NORMAL_95 * quantile_mcse(ordered, share, ess))
+    """The half-width of the quantile's 95% Monte Carlo interval, steady enough to stop on.
+
+    `quantile_mcse` rests on the few draws nearest the quantile, and a run that stopped when it first
+    dipped would miss one time in nine. So the slope of the quantile function is taken over a wide
+    window. The narrow ones still bound it, for a gap or a step that the wide one would smooth away.
+    """
+    score, error = ndtri(share), normal_quantile_error(share) / np.sqrt(ess)
+    furthest = np.maximum(-ndtri(np.minimum(_OUTERMOST_DRAWS / ess, 0.5)), abs(score) + error)
+    ends = [np.clip(score + side * _WINDOW * error, -furthest, furthest) for side in (-1, 1)]
+    low, high = (_at(ordered, ndtr(end)) for end in ends)
+    steady = _ALLOWANCE * NORMAL_95 * error * (high - low) / (ends[1] - ends[0])
+    (low, high), middle = _interval(ordered, share, ess, 0.025), _at(ordered, share)
+    bounds = (
+        np.maximum(high - middle, middle - low) / 1.5,
+        NORMAL_95 * quantile_mcse(ordered, share, ess) / 1.2,
+    )
+    is_tied = np.equal(*_interval(ordered, share, ess, 0.001)) & ~np.isnan(ess)
+    return np.where(is_tied, 0, np.maximum(steady, np.maximum(*bounds)))
+
+
+def _at(ordered: Array, shares: Array | float) -> Array:
+    places = np.rint(np.nan_to_num(shares) * (ordered.shape[1] - 1)).astype(np.intp)
+    return ordered[np.arange(len(ordered)), places]
 
 
 def _interval(ordered: Array, share: float, ess: Array, beyond: float) -> tuple[Array, Array]:
