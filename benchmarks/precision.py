@@ -1,4 +1,4 @@
-"""Whether a stop at `within` keeps its word, and how many draws it takes beside the fewest possible.
+"""Whether a stop at `within` keeps its word, and its draws beside the fewest that could.
 
 Each target is a stationary AR(1) chain, or its exponential, so the true Monte Carlo variances have
 closed forms. `PRECISION_SEEDS` sets the number of runs of each kind (default 500).

@@ -13,7 +13,7 @@ from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS
 from streamdiag.stats.compute import column_chunks, joined
 from streamdiag.stats.exact import Exact, halves_first
-from streamdiag.stats.precision import NORMAL_95, normal_quantile_error, quantile_key
+from streamdiag.stats.precision import MARGIN, least_tail_ess, normal_quantile_error, quantile_key
 from streamdiag.tracking import faults
 from streamdiag.tracking.draws_so_far import DrawsSoFar
 from streamdiag.tracking.heavy_tails import Tails, heavy_tails, largest_shares, tails_of_precise
@@ -70,7 +70,7 @@ def length_factor(figures: Figures, spec: DrawSpec, columns: Indices) -> Array:
     wanted = spec.least_ess[columns]
     if len(spec.precise):
         within, mcse = (spec.targets[setting][columns] for setting in ("within", "mcse"))
-        share = np.fmin(mcse, within / (NORMAL_95 * figures["sd"]))
+        share = np.fmin(mcse, within / (MARGIN * figures["sd"]))
         error = max(map(normal_quantile_error, spec.rule.quantiles), default=1)
         wanted = np.fmax(wanted, (error / share) ** 2)
     return np.maximum(wanted / figures["ess"], (figures["rhat"] - 1) / (spec.rule.rhat - 1))
@@ -195,7 +195,7 @@ class RuleCheck(DrawsSoFar):
         return [
             *measures,
             *held("mcse", columns, share, mcse, estimate=True),
-            *held("within", columns, NORMAL_95 * share * figures["sd"], within, estimate=True),
+            *held("within", columns, MARGIN * share * figures["sd"], within, estimate=True),
         ]
 
     def trends(self, figures: Figures, places: Indices) -> list[Measure]:
@@ -263,10 +263,13 @@ class RuleCheck(DrawsSoFar):
     ) -> list[Measure]:
         ess, tail = self.spec.least_ess[columns], exact["ess_either_tail"]
         has_tail = ~np.isnan(tail)  # a binary parameter has none, and is not held to one
+        of_tail = ess
+        if least := least_tail_ess(self.spec.rule.quantiles):
+            of_tail = np.where(np.isin(columns, self.spec.precise), np.maximum(ess, least), ess)
         measures = [
             Measure("rhat", columns, exact["rhat"], self.spec.rule.rhat),
             Measure("ess_bulk", columns, exact["ess_bulk"], ess),
-            Measure("ess_tail", columns[has_tail], tail[has_tail], ess[has_tail]),
+            Measure("ess_tail", columns[has_tail], tail[has_tail], of_tail[has_tail]),
             *(self._precision_measures(columns, exact, tails) if tails else ()),
         ]
         return [measure for measure in measures if len(measure.columns)]
@@ -276,7 +279,7 @@ class RuleCheck(DrawsSoFar):
         """A heavy-tailed parameter has no mean to measure, and its `spread` stands for its sd."""
         mcse, within = (self.spec.targets[setting][columns] for setting in ("mcse", "within"))
         is_heavy = np.isin(columns, tails.heavy)
-        margin = NORMAL_95 * exact["mcse_mean"]
+        margin = MARGIN * exact["mcse_mean"]
         is_unclear = np.isin(tails.columns, columns[~is_heavy]) & (tails.shapes > tails.limit)
         measures = [
             *held("mcse", columns, exact["ess_mean"] ** -0.5, np.where(is_heavy, np.inf, mcse)),
@@ -285,7 +288,7 @@ class RuleCheck(DrawsSoFar):
         ]
         for key in map(quantile_key, self.spec.rule.quantiles):
             margin, sd = exact[f"margin_{key}"], np.where(is_heavy, exact["spread"], exact["sd"])
-            share = np.where(margin == 0, 0, margin / NORMAL_95 / sd)
+            share = np.where(margin == 0, 0, margin / MARGIN / sd)
             measures += held(f"mcse_{key}", columns, share, mcse)
             measures += held(f"within_{key}", columns, margin, within)
         return measures

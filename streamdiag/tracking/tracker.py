@@ -198,7 +198,7 @@ class Tracker:
         may_pass = not limits and otherwise != "stopped"
         result = self._check_exactly() if may_pass else None
         if otherwise != "stopped" and [blocker.condition for blocker in limits] == ["min_draws"]:
-            may_pass = (result := self._passes_early()) is not None
+            may_pass = (result := self._passes_early(is_last=True)) is not None
         if not (result and result.passed):
             result = self.check.judge(0, explain=True)
         diagnosis = Diagnosis(self.check, result)
@@ -265,7 +265,7 @@ class Tracker:
             self._watch_transient()
         return self._act_on(result)
 
-    def _passes_early(self) -> CheckResult | None:
+    def _passes_early(self, *, is_last: bool = False) -> CheckResult | None:
         """Before `min_draws`, all the draws must pass, cleanly, and so must they with warm-up.
 
         The cheaper tests come first.
@@ -275,7 +275,7 @@ class Tracker:
             return None
         if self.chain_faults or check.divergent().size or not check.may_pass(0):
             return None
-        stretch = self._warmup.stretch(check.count)
+        stretch = self._warmup.stretch(check.count, is_last=is_last)
         self.doubts_warmup = not stretch.may_pass(0)
         if self.doubts_warmup:
             return None

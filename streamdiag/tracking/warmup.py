@@ -11,7 +11,7 @@ from streamdiag.tracking.check import RuleCheck
 from streamdiag.tracking.running_stats import RunSource, accumulated
 
 # The stretch is tested at up to 32 lengths, and each is a chance for a weak defect to pass. A false
-# alarm costs little: at worst the run goes on to `min_draws`.
+# alarm costs little, except at a last check: at worst the run goes on to `min_draws`.
 _STRICTNESS = 25
 
 
@@ -30,7 +30,7 @@ class WarmupEnd:
         """The fewest draws after warm-up at which the rule can pass."""
         return max(self._spec.earliest_stop, self._spec.rule.min_draws - min(self._lengths))
 
-    def stretch(self, count: int) -> RuleCheck:
+    def stretch(self, count: int, *, is_last: bool) -> RuleCheck:
         """A check of the `min_draws` draws that end `count` draws after warm-up.
 
         A precision is a matter of the kept draws alone, so the stretch is not held to one.
@@ -39,7 +39,9 @@ class WarmupEnd:
         columns = np.arange(len(spec.names))
         source = _Stretch(self._source, columns, self._lengths, length - count)
         accumulator = accumulated(source, spec.chains, range(length), columns)
-        return RuleCheck(self._without_precision, accumulator, source, _STRICTNESS)
+        return RuleCheck(
+            self._without_precision, accumulator, source, 1 if is_last else _STRICTNESS
+        )
 
     @cached_property
     def _without_precision(self) -> DrawSpec:
