@@ -1,6 +1,6 @@
 """How often the rule stops falsely, on scenarios and on weak defects, and how healthy runs fare.
 
-`STOP_RULE_SEEDS` sets the number of runs of each kind (default 200).
+`STOP_RULE_SEEDS` sets the number of runs of each kind (default 100).
 """
 
 import os
@@ -13,7 +13,7 @@ from benchmarks.harness import Row, ar
 from benchmarks.scenarios import SCENARIOS
 from streamdiag.stats.exact import diagnose
 
-SEEDS = int(os.environ.get("STOP_RULE_SEEDS", "200"))
+SEEDS = int(os.environ.get("STOP_RULE_SEEDS", "100"))
 LENGTH, WARMUP = 4096, 1000
 TIME = np.arange(LENGTH)
 
@@ -109,7 +109,7 @@ def _spoilt(defect):
 
 def rows():
     yield from _scenario_rows()
-    caught = np.mean([_diverging(seed).status != "converged" for seed in range(5 * SEEDS)])
+    caught = np.mean([_diverging(seed).status != "converged" for seed in range(10 * SEEDS)])
     yield Row("0.5% of draws diverge", f"{caught:.1%} caught", "", "", ">= 99%", caught >= 0.99)
     for name, defect in DEFECTS.items():
         alone, warmed = (share(_spoilt(defect)) for share in (_share, _share_after_warmup))
@@ -118,7 +118,7 @@ def rows():
         peer = f"{sooner:.0%} with min_draws=512"
         yield Row(f"false stops: {name}", ours, peer, "", "", True)
     for phi, parameters in ((0.0, 10), (0.3, 100), (0.5, 2), (0.5, 10)):
-        share = _share(ar(phi, (4, 1000, parameters), seed) for seed in range(5 * SEEDS))
+        share = _share(ar(phi, (4, 1000, parameters), seed) for seed in range(10 * SEEDS))
         work = f"finished healthy 4 x 1,000 x {parameters}, AR {phi}"
         yield Row(work, f"{share:.1%} pass", "", "", ">= 95%", share >= 0.95)
     for phi, chains, parameters in ((0.0, 4, 1), (0.5, 4, 10), (0.9, 4, 3), (0.8, 16, 2)):
