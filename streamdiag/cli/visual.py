@@ -88,6 +88,7 @@ def report(
             burn_in=burn_in,
             until=draws,
             status=status,
+            chains=len(source.values),
             progress=lambda places: track(
                 places, "Plotting", console=console, transient=True, disable=not console.is_terminal
             ),

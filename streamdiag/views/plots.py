@@ -47,6 +47,7 @@ _DENSITY_BINS = 400
 _MARK_BINS = 50  # few enough that the marks of two bins never touch
 _WARMUP_SHARE = 0.3  # the most width that warm-up gets in a trace, beside that of the draws
 _FLAT = 1e-6  # as a share of all chains' range
+_CHEAP_DRAWS = 100_000  # over all chains; each Geweke score is a pass over them
 _LONGEST_LABEL = 32
 _NORMAL_QUARTER = 0.637  # the width in sd of a normal's middle quarter
 
@@ -384,7 +385,8 @@ def _gelman(axes: Axes, series: Series) -> None:
 
 
 def _geweke(axes: Axes, series: Series) -> None:
-    dropped, scores = geweke_by_start(diagnosable(series))
+    kept = diagnosable(series)
+    dropped, scores = geweke_by_start(kept, points=20 if kept.size <= _CHEAP_DRAWS else 6)
     if not np.isfinite(scores).any():
         raise UndefinedError("Undefined: no chain moves.")
     axes.axhspan(-CRITICAL, CRITICAL, color=FAINT, alpha=0.25, lw=0)

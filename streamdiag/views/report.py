@@ -1,8 +1,7 @@
 """A self-contained HTML report on finished draws, and its plots as matplotlib figures."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,6 @@ MOST_ROWS = 2000
 # Unless parameters are named, plots stop at a number that keeps the page small and quick.
 FEWEST_PLOTTED, MOST_PLOTTED, PLOTTED_VALUES = 12, 100, 5_000_000
 NO_VERDICT = "No verdict yet: the run has not finished."
-_OF_SUMMARY = ("rule", "all", "geweke_fractions")  # the other options are for reading
 _ADVISORY = ("tree_depth", "heavy_tails", "slow_chain")  # these explain no miss
 
 Progress = Callable[[list[int]], Iterable[int]]
@@ -63,12 +61,13 @@ def write_report(
     its monitor knows. The other arguments are as for `summary`.
     """
     path = page_path(out)
-    judging = {key: options.pop(key) for key in _OF_SUMMARY if key in options}
     status = draws.status() if isinstance(draws, Run) else status
-    source = _with_warmup(draws, names, None, options)
-    result = summary(source, burn_in=burn_in, until=until, chains=len(source.values), **judging)
+    result = summary(draws, names, burn_in=burn_in, until=until, **options)
+    shown = Shown.of(result, [result.names[place] for place in result.worst_first])
+    lengths = [chain.warmup + chain.draws for chain in status.chains] if status else []
+    shown = replace(shown, draws=_with_warmup(shown.draws, draws, names), lengths=lengths)
     patterns = [parameters] if isinstance(parameters, str) else list(parameters or ())
-    _page(result, status, patterns, progress).write(path)
+    _page(result, shown, status, patterns, progress).write(path)
     return result
 
 
@@ -87,7 +86,9 @@ def parameter_figure(
     `warmup` is (chains, draws, columns); a run, a file or a tree brings its own. The other
     arguments are as for `summary`. An undefined plot says why.
     """
-    series = _series(_with_warmup(draws, names, warmup, options), name, burn_in, until)
+    source = _with_warmup(as_draws(draws, names, **options), draws, names)
+    source = source if warmup is None else _with_given_warmup(source, warmup)
+    series = _series(source, name, burn_in, until)
     figure, panels = new_axes(2, 3, titled=True)
     for axes, kind in zip(panels, KINDS, strict=True):
         shown = plot(kind, series)
@@ -108,7 +109,8 @@ def figures(
 
     The other arguments are as for `summary`. An undefined plot says why.
     """
-    series = _series(_with_warmup(draws, names, None, options), parameter, burn_in, until)
+    source = _with_warmup(as_draws(draws, names, **options), draws, names)
+    series = _series(source, parameter, burn_in, until)
     found = {}
     for kind in KINDS:
         found[kind], (axes,) = new_axes(titled=True)
@@ -122,26 +124,24 @@ def _series(draws: Draws, name: str, burn_in: int | str, until: int | str | None
     return Shown.of(KeptDraws(draws, burn_in, until=until)).series(known, with_warmup=True)
 
 
-def _with_warmup(
-    source: Any, names: Iterable[str] | None, warmup: ArrayLike | None, options: dict[str, Any]
-) -> Draws:
-    if isinstance(source, Draws) and names is None:  # its axes are known to be right
-        options = {"chains": len(source.values)} | options
-    draws = as_draws(source, names, **options)
-    if warmup is not None:
-        values, (chains, _, columns) = as_numbers(warmup, "Warm-up draws"), draws.values.shape
-        if values.ndim != 3 or values.shape[::2] != (chains, columns):
-            raise InputError(
-                f"The warm-up has shape {values.shape}. Give ({chains}, draws, {columns})."
-            )
-        return replace(draws, warmup=WarmupColumns(partial(_stored, draws.names, values)))
+def _with_warmup(draws: Draws, source: Any, names: Iterable[str] | None) -> Draws:
+    """The draws that were read from `source`. A warm-up does not go by `names` given later."""
+    if names is not None:
+        return replace(draws, warmup=None)
     if isinstance(source, Run):
-        return replace(draws, warmup=WarmupColumns(partial(_stored, draws.names, source)))
-    return draws if names is None else replace(draws, warmup=None)  # it goes by the old names
+        return replace(
+            draws, warmup=WarmupColumns(lambda: (source.names, source.draws(warmup=True)))
+        )
+    return draws
 
 
-def _stored(names: Sequence[str], warmup: Any) -> tuple[Sequence[str], Any]:
-    return names, warmup.draws(warmup=True) if isinstance(warmup, Run) else warmup
+def _with_given_warmup(draws: Draws, warmup: ArrayLike) -> Draws:
+    values, (chains, _, columns) = as_numbers(warmup, "Warm-up draws"), draws.values.shape
+    if values.ndim != 3 or values.shape[::2] != (chains, columns):
+        raise InputError(
+            f"The warm-up has shape {values.shape}. Give ({chains}, draws, {columns})."
+        )
+    return replace(draws, warmup=WarmupColumns(lambda: (draws.names, values)))
 
 
 def _verdict_of_range(result: Summary) -> Verdict | None:
@@ -174,12 +174,9 @@ def _conclusion(result: Summary, status: RunStatus | None = None) -> tuple[str, 
 
 
 def _page(
-    result: Summary, status: RunStatus | None, patterns: list[str], progress: Progress
+    result: Summary, shown: Shown, status: RunStatus | None, patterns: list[str], progress: Progress
 ) -> Page:
     plotted, painter = _plotted(result, patterns), Painter()
-    shown = Shown.of(result, [result.names[place] for place in result.worst_first])
-    if status:
-        shown = replace(shown, lengths=[chain.warmup + chain.draws for chain in status.chains])
     title, *opening = (each.text for each in contents.opening(result))
     state, headline, details = _conclusion(result, status)
     verdict, count = result.source.verdict, len(result.names)
@@ -197,9 +194,13 @@ def _page(
         if blocker.condition in OUTSIDE_THE_DRAWS or blocker.is_max_divergences
     ][:3]
     _add_cards(page, result, findings(result, status), shown, painter)
-    page.table = contents.estimates(result, result.worst_first[:MOST_ROWS], "")
+    listed = result.worst_first[:MOST_ROWS]
+    page.table, page.errors = (
+        contents.estimates(result, listed, ""),
+        contents.errors(result, listed),
+    )
     page.table_note = (
-        f"{_selection(min(count, MOST_ROWS), count)}. "
+        f"{_selection(len(listed), count)}. "
         f"{FLAG} marks a miss; bulk and tail are effective sample sizes."
     )
     page.sampler = painter.pictures(sampler_plots(shown))

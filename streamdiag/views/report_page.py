@@ -72,6 +72,7 @@ class Page:
     progress: Grid | None = None  # a row a chain
     table: Grid | None = None
     table_note: str = ""
+    errors: Grid | None = None  # more figures of the same rows
     remarks: list[str] = field(default_factory=list)
     sampler: list[Picture] = field(default_factory=list)
     warmup: list[Picture] = field(default_factory=list)

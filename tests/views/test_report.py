@@ -50,6 +50,8 @@ def test_the_report_in_a_browser(tmp_path, visit):
     assert texts(browser, "h2")[-1] == "Classical tests"
     assert "Heidelberger-Welch" in texts(browser, "body")[0]
     assert "time-series SE" not in texts(browser, "body")[0]  # folded
+    browser.find_element("css selector", "#errors summary").click()
+    assert "Pareto k" in texts(browser, "#errors")[0]
     first_row = texts(browser, "tbody tr")[0].split()
     assert float(first_row[1]) == pytest.approx(draws[..., 1].mean(), abs=0.01)
     assert b"\x1b" not in (tmp_path / "r.html").read_bytes()
@@ -76,7 +78,10 @@ def test_real_jags_output(tmp_path):
 def test_selection_narrows_the_plots_but_never_the_verdict(tmp_path):
     draws, names = ar(parameters=4), ["t[1,2]", "t[2,2]", "mu", "bad"]
     draws[0, :, 3] += 3
-    result = write_report(draws, tmp_path / "r.html", names=names, parameters="t[1,2], m*")
+    result = write_report(
+        draws, tmp_path / "r.html", names=names, parameters="t[1,2], m*", quantiles=0.9
+    )
+    assert ">90%<" in (tmp_path / "r.html").read_text()
     assert sorted(plotted(tmp_path / "r.html")) == ["mu", "t[1,2]"]
     assert result.judgement.status == "not_converged"
     with pytest.raises(sd.InputError, match="'sigma' matches no parameter"):
@@ -200,6 +205,25 @@ def test_a_runs_findings_come_once_and_its_later_draws_can_be_reached(tmp_path, 
     assert f"includes {past:,} draws past the verdict" in done.stdout
     assert "Using all 3,000 draws" in (tmp_path / "all.html").read_text()
     assert "cannot be cut" in cli("report", run.id, "--draws", 9999, "--out", "no.html").stderr
+
+
+def test_a_stop_at_256_draws_is_shown_as_converged_with_its_precision_and_warmup(tmp_path):
+    draws = ar(0, draws=1400, seed=1)
+    rule = sd.Rule(ess={"a": 500, "*": 300}, within=0.5, quantiles=0.9)
+    with sd.start("early", ["a", "b"], rule=rule) as run:
+        run.extend(draws[:, :1000], warmup=True)
+        run.extend(draws[:, 1000:])
+    assert (run.wait(60).status, run.verdict.draws < 400) == ("converged", True)
+    assert cli("report", "early", "--out", tmp_path / "command.html").returncode == 0
+    write_report(run, tmp_path / "python.html")
+    for name in ("command", "python"):
+        html = (tmp_path / f"{name}.html").read_text()
+        assert "<h1>Converged: the rule passed" in html
+        assert "These draws meet every check" in html
+        assert "margin at 90%" in html
+        assert "✗" not in html
+        assert '<h2 id="warmup">' in html
+    assert parameter_figure(run, "a").axes[0].get_xlim()[0] < 0
 
 
 def test_an_unfinished_run_is_never_called_converged(tmp_path):

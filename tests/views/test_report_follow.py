@@ -61,11 +61,14 @@ def test_a_followed_page_changes_through_a_restart_and_then_stops_reloading(home
         for chain, values in enumerate(draws):
             run.chain(chain).extend(values)
         eventually(lambda: "after 600 draws" in headline(), PATIENCE)
+        run.set_rule(run.rule.changed(ess=4321))
+        eventually(lambda: "4,321" in page.read_text(), PATIENCE)
         assert reloads(page)
     assert process.wait(PATIENCE) == 7
     eventually(lambda: headline().startswith("Ended") and "being" not in browser.page_source)
     assert browser.get_log("browser") == []
     assert not reloads(page)
+    assert "ESS &gt;= 4,321" in page.read_text()
     assert f"Trace of {name}" in visit(page).find_element("css selector", ".card").text
     assert sorted(each.name for each in page.parent.iterdir()) == ["home", "live.html"]
 
@@ -81,6 +84,14 @@ def test_an_interrupt_leaves_a_page_at_rest_and_the_run_going(number, following)
         assert "no longer updated" in page.read_text()
         assert not reloads(page)
         assert run.verdict is None
+
+
+def test_many_chains_with_few_draws_are_reported_at_the_verdict(following):
+    with sd.start("many", ["a"], chains=40) as run:
+        run.extend(ar(chains=40, draws=3, parameters=1))
+        process, page = following(run)
+    assert process.wait(PATIENCE) == 7, process.stderr.read()
+    assert "Classical tests" in page.read_text()
 
 
 def test_a_deleted_run_leaves_a_page_at_rest(following):
