@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from streamdiag.model.draws import Array, Mask
+from streamdiag.model.draws import Array, Indices, Mask
 from streamdiag.model.errors import InputError
 from streamdiag.stats.autocorrelation import autocorrelation, autocovariance
 
 _FIRST_TEST = 256  # rows; each later test has twice those of the last
 _MOST_ROWS, _MOST_COLUMNS, _MOST_VALUES = 1 << 16, 128, 1 << 19
+_BATCH_VALUES = 1 << 15  # tested at once, so that they stay in cache
 _LEAST_PAIRS = 80  # of rows, at the longest lag
 _LEAST_SHARE = 0.1  # that a lag must explain of what the lags before it leave
 _ERRORS = 8  # standard errors, so that no healthy chain is refused at any lag of any column
@@ -38,36 +39,44 @@ def interleaved(rows: Array) -> int | None:
     if len(rows) < _LEAST_PAIRS + 2 or not moves.any():
         return None
     votes: Counter[int] = Counter()
-    for column in rows.T[moves]:
-        _, places, ties = np.unique(column, return_inverse=True, return_counts=True)
-        ranks = (np.cumsum(ties) - ties / 2)[places] - len(column) / 2
-        if lag := _closest_lag(ranks):
-            votes[lag] += -1 if _swings(ranks, lag) else 1
+    columns = rows.T[moves]
+    width = max(1, _BATCH_VALUES // len(rows))
+    for first in range(0, len(columns), width):
+        batch = np.array([_centred_ranks(column) for column in columns[first : first + width]])
+        for ranks, lag in zip(batch, _closest_lags(batch).tolist(), strict=True):
+            if lag:
+                votes[lag] += -1 if _swings(ranks, lag) else 1
     return next((lag for lag, count in votes.most_common(1) if count > 0), None)
 
 
-def _closest_lag(series: Array) -> int | None:
-    """The lag at which rows are far closer than at all shorter lags, if there is one.
+def _centred_ranks(column: Array) -> Array:
+    _, places, ties = np.unique(column, return_inverse=True, return_counts=True)
+    return np.asarray((np.cumsum(ties) - ties / 2)[places] - len(column) / 2)
+
+
+def _closest_lags(series: Array) -> Indices:
+    """For each series, the lag at which rows are far closer than at all shorter lags, or 0.
 
     Mean squared differences stand for 1 - autocorrelation, as a common drift does not blur them.
     """
-    count = len(series)
+    count = series.shape[1]
     lags = np.arange(1, count - _LEAST_PAIRS + 1)
-    pairs = count - lags
+    pairs, steps = count - lags, np.diff(series)
 
     def of_both_ends(terms: Array | Mask) -> Array:
-        sums = np.r_[0, np.cumsum(terms)]
-        return np.asarray(sums[-1 - lags] + sums[-1] - sums[lags])
+        """For each lag, the sum without that many last terms, and that without as many first."""
+        sums = np.cumsum(terms, axis=1, dtype=np.float64)
+        return np.asarray(sums[:, -2::-1][:, : len(lags)] + sums[:, -1:] - sums[:, : len(lags)])
 
-    products = count * autocovariance(series, len(lags))[1:]
+    products = count * autocovariance(series, len(lags))[:, 1:]
     distance = (of_both_ends(series**2) - 2 * products) / pairs
     # A long lag pairs only the two ends, where the chain may happen to be still.
-    adjacent = of_both_ends(np.diff(series) ** 2) / (2 * (pairs - 1))
-    shorter = np.minimum(np.minimum.accumulate(distance)[:-1], adjacent[1:])
-    share = 1 - np.divide(distance[1:], shorter, out=np.ones_like(shorter), where=shorter > 0)
-    moves = np.maximum(of_both_ends(np.diff(series) != 0) / 2, 1)
-    margin = share - np.maximum(_LEAST_SHARE, _ERRORS / np.sqrt(moves[1:]))
-    return int(lags[1 + margin.argmax()]) if margin.max() > 0 else None
+    adjacent = of_both_ends(steps**2) / (2 * (pairs - 1))
+    shorter = np.minimum(np.minimum.accumulate(distance, axis=1)[:, :-1], adjacent[:, 1:])
+    share = 1 - np.divide(distance[:, 1:], shorter, out=np.ones_like(shorter), where=shorter > 0)
+    moves = np.maximum(of_both_ends(steps != 0) / 2, 1)
+    margin = share - np.maximum(_LEAST_SHARE, _ERRORS / np.sqrt(moves[:, 1:]))
+    return np.where(margin.max(axis=1) > 0, lags[1 + margin.argmax(axis=1)], 0)
 
 
 def _swings(series: Array, lag: int) -> bool:
