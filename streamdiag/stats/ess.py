@@ -10,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from streamdiag.model.draws import Array, Mask
-from streamdiag.stats.autocorrelation import growing_autocovariance, pooled_autocovariance
 from streamdiag.stats.compute import LONG, kernel, scaled_gap, summing_kernel
 from streamdiag.stats.indicators import Words, count_ones, from_bits, from_jumps, packed
+from streamdiag.stats.pooled_lags import growing_autocovariance, pooled_autocovariance
 
 _UNFINISHED = -1.0  # Geyer's sum needs more lags than it was given
 _PASS_LAGS = 16  # that one pass of lagged products gives
-_DIRECT_LAGS = 256  # past this the FFT is cheaper than lagged products
-_BIT_LAGS = 1024  # and past this, than counting bits
+_FFT_COST = 256  # in lags of lagged products
+_DIRECT_LAGS = 384  # the most of those, for a sum that keeps looking about to end
+_BIT_LAGS = 1024  # past this the FFT is cheaper than counting bits
 _FEW_JUMPS = 0.05  # a draw; with fewer, an indicator is quicker to sum by its jumps
 _FEWEST_FFT_LAGS = 512
 _LONG_FFT_LAGS = 1 << 15  # at 400 bytes each; more, in a long column, take a slower, leaner path
@@ -158,7 +159,7 @@ def _direct(
                     ess[series] = _geyer(covariance, known, means[series], length)[0]
                 break
             wanted[series] = _lags_wanted(covariance, known, means[series])
-            if min(wanted[series], length) > 0.75 * _DIRECT_LAGS:
+            if min(wanted[series] / 2, length) > _FFT_COST:  # most sums end by half the guess
                 break
 
 

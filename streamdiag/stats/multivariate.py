@@ -52,7 +52,8 @@ def multivariate_ess(values: Array) -> tuple[float, int]:
     a VAR(1) fit, whose own part is known in closed form (Andrews and Monahan, 1992).
     """
     total = values.shape[0] * values.shape[1]
-    centred = (values - values[0, 0]) / np.ptp(values, axis=(0, 1))
+    centred = values - values[0, 0]
+    centred /= np.ptp(values, axis=(0, 1))
     centred -= centred.mean(axis=(0, 1))
     kept, factor = _independent(sum(chain.T @ chain for chain in centred) / (total - 1))
     rank = len(kept)
@@ -61,7 +62,7 @@ def multivariate_ess(values: Array) -> tuple[float, int]:
     for chain, out in zip(centred, white, strict=True):
         out[:] = chain[:, kept] @ whitening
 
-    squares = sum(chain[:-1].T @ chain[:-1] for chain in white)
+    squares = (total - 1) * np.eye(rank) - white[:, -1].T @ white[:, -1]  # without the last draws
     slopes = np.linalg.lstsq(squares, sum(chain[:-1].T @ chain[1:] for chain in white))[0]
     for chain in white:
         chain[1:] -= chain[:-1] @ slopes
@@ -71,15 +72,16 @@ def multivariate_ess(values: Array) -> tuple[float, int]:
 
 
 def _long_run_log_determinant(series: Array) -> float:
-    """By batch means about the mean of all chains. NaN if the series are singular.
+    """By batch means about the mean of all chains; NaN if singular.
 
-    Batches are doubled in length until longer ones agree with them, and then twice more.
+    Batches are doubled in length until longer ones agree with them, and then twice more. The series
+    are overwritten.
     """
     chains, _, columns = series.shape
     means, size, found = series, 1, []
     while (freedom := chains * means.shape[1] - 1) >= 2 * columns + _FEWEST_BATCHES:
-        centre = means.mean(axis=(0, 1))
-        squares = sum((chain - centre).T @ (chain - centre) for chain in means)
+        means -= means.mean(axis=(0, 1))
+        squares = sum(chain.T @ chain for chain in means)
         if size == 1 and np.linalg.eigvalsh(squares / freedom)[0] < _REDUNDANT:
             break
         # The log determinant of a Wishart matrix has a known bias and variance.

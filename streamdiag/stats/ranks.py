@@ -13,7 +13,7 @@ from streamdiag.stats.compute import LONG, even_chunks, kernel, parallel_map
 Positions = NDArray[np.uint32]
 
 _EXACT = 8192  # half-ranks at each end, where the normal quantile bends too fast for a series
-_KNOT_STEP = 32  # half-ranks; this keeps the series within 1e-14
+_KNOT_STEP = 32  # half-ranks; this keeps the series' error near rounding error
 _OCTAVES = 32  # of distance from the centre, that the sort's keys tell apart; 26 bits each
 _PROBES = 9  # values whose median is that centre
 _MOST_MOVES = 4  # for each value, before an insertion sort is given up

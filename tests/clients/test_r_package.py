@@ -294,6 +294,7 @@ def test_a_summary_takes_a_precision_and_gives_intervals_and_the_multivariate_es
       identical(result$judgement$missed$within_q90, "iter"), result$judgement$more_draws > 1000,
       identical(result$judgement$missed$ess_bulk, "chain"),
       length(result$classical$iter$geweke) == 4,
+      grepl('until = "all"', result$notes),
       sd_summary(deep, max_treedepth = 8)$findings[[1]]$kind == "tree_depth"
     )
     print(result, rows = 2)
