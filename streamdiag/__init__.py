@@ -59,6 +59,8 @@ _SUBMODULES = ("adapters", "lineup")
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
     if name in _SUBMODULES:
         return import_module(f"{__name__}.{name}")
     for module, names in _EXPORTS.items():
@@ -68,4 +70,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBMODULES]
+    return [*__all__, *_SUBMODULES, "__version__"]

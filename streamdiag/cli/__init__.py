@@ -5,15 +5,61 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from streamdiag.cli import clients, files, notify, rm, runs, visual
 from streamdiag.model.errors import StreamdiagError
 from streamdiag.model.spec import INTERFACE
 from streamdiag.model.text import printable
 
+
+def _tidy_help(command: TyperCommand | TyperGroup, context: Any) -> None:
+    """Typer shows `<bool>` after a flag, which takes no value, and `<list[str]>` for one text."""
+    for option in command.get_params(context):
+        if isinstance(option, TyperOption):
+            if option.is_flag or option.multiple:
+                option.metavar = option.metavar or ("" if option.is_flag else "<str>")
+            if command.name == "set":  # a setting that it is not given keeps the run's value
+                option.show_default = False
+
+
+class _Command(TyperCommand):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _tidy_help(self, ctx)
+        super().format_help(ctx, formatter)
+
+
+class _Group(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _tidy_help(self, ctx)
+        super().format_help(ctx, formatter)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"streamdiag {version('streamdiag')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Options that come before any command."""
+
+
 app = typer.Typer(
+    cls=_Group,
+    callback=_options,
     help="Live MCMC diagnostics that stop your samplers when the draws are good enough.",
     no_args_is_help=True,
     add_completion=False,
@@ -32,7 +78,9 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
         app.command("set" if _command is runs.set_rule else None, rich_help_panel=_panel)(_command)
-app.add_typer(visual.lineup, name="lineup", rich_help_panel="Any sampler's output")
+app.add_typer(visual.lineup, name="lineup", cls=_Group, rich_help_panel="Any sampler's output")
+for _info in (*app.registered_commands, *visual.lineup.registered_commands):
+    _info.cls = _Command
 
 
 def main() -> None:

@@ -158,11 +158,13 @@ def set_rule(
     ] = None,
     monitor: MonitorOption = None,
 ) -> None:
-    """Change a live run's rule or budget. Settings that you leave out stay as they are.
+    """Change a live run's rule or budget.
 
-    --ignore and --only add to the run's patterns, and --ess tau=4000 keeps its other values.
-    To replace them, clear the setting too: --clear ignore --ignore y_rep.
-    With no settings, this prints the rule.
+    Settings that you leave out stay as they are. With none, it prints the rule.
+
+    --ignore, --only and --ess tau=4000 add to the patterns that the run has.
+
+    To replace those, clear the setting too: --clear ignore --ignore y_rep.
     """
     from streamdiag.client.observer import Observer
 

@@ -11,7 +11,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -28,6 +28,7 @@ _FULL_BYTES = 1 << 19  # a buffer with this much is sent at once
 _BATCH_BYTES = 1 << 20
 _BATCH_CHAINS = 256  # each is a file for the monitor to write, while other runs wait
 _MOST_BATCHES = 16  # that are gathered at once
+_HEARING_SECONDS = 2.0  # in which a process that begins to push hears the monitor's orders
 _NO_PHASE = object()  # sends the next push the slow way
 
 
@@ -48,6 +49,7 @@ class RunRef:
     keep: bool = True  # if not, the run may be deleted while its last draws are on their way
     revision: int = 0  # how often the rule has changed
     settings: dict[str, Any] | None = None  # of the rule, once it has
+    made_in: int = field(default_factory=os.getpid)
 
     def obey(self, orders: m.Ack) -> None:
         """Take the monitor's orders. A stop is never lifted, and a limit only by a later rule."""
@@ -221,6 +223,8 @@ class ChainBuffer:
         if self._refusal and (error := self.error()):
             raise error
         self._check_open()
+        if not self.used and run.made_in != os.getpid() and time.time() > run.deadline:
+            run.deadline = time.time() + _HEARING_SECONDS  # it may have risen since the copy
         self.used = True
         if not self.registered:
             self._notify(self, False)

@@ -26,7 +26,8 @@ from streamdiag.model.labelled import in_name_order
 from streamdiag.model.rule import Rule, checked_rule
 from streamdiag.model.spec import REJOIN_SECONDS, RunSpec
 from streamdiag.model.status import ParameterDetail, ParameterRow, RunStatus
-from streamdiag.model.verdict import Verdict
+from streamdiag.model.text import listing, plural
+from streamdiag.model.verdict import Verdict, brief_html, in_brief
 from streamdiag.wire import messages as m
 
 _ROWS_A_REQUEST = 1_000
@@ -111,6 +112,7 @@ class Run:
             opened.continued_from,
         )
         self._rule, self._rule_revision, self._rule_is_final = spec.rule, 0, opened.orders.stop
+        self._last_verdict: Verdict | None = None  # as heard, so that showing the run never waits
         self._observer = observer
         self._results: Observer | DeletedRun = observer
         self._deletion: weakref.finalize[..., Run] | None = None
@@ -345,7 +347,25 @@ class Run:
         self._ref.adopt(ref)
 
     def __repr__(self) -> str:
-        return f"<Run {self.name!r} ({self.id}): {self.chains} chains, {len(self.names):,} names>"
+        status = f", {self._last_verdict.status}" if self._last_verdict else ""
+        return f"<{self._title()}{status}>"
+
+    def _repr_html_(self) -> str:
+        lines = [self._title(), f"Names: {listing(self.names)}."]
+        if self.continued_from:
+            lines.append(
+                f"It goes on from {plural(self.held, 'draw')} of run {self.continued_from}."
+            )
+        lines.append(f"Rule: {self._last_heard_rule().description}.")
+        if self._last_verdict:
+            return brief_html(in_brief([*lines, *self._last_verdict.lines()]))
+        return brief_html(
+            in_brief([*lines, "Call status() for its progress, or wait() for its verdict."])
+        )
+
+    def _title(self) -> str:
+        size = f"{plural(self.chains, 'chain')}, {plural(len(self.names), 'name')}"
+        return f"Run {self.name!r} ({self.id}): {size}"
 
     def _used(self) -> list[Chain]:
         return [chain for chain in list(self._handles.values()) if chain.buffer.used]
@@ -389,6 +409,7 @@ class Run:
             chain.buffer.recheck()
 
     def _halted(self, verdict: Verdict) -> Verdict:
+        self._last_verdict = verdict
         self._ask_for_orders()  # while the run is still there to say which rule it ended under
         self._halt()
         if self._is_temporary:

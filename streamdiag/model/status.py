@@ -7,7 +7,8 @@ from pydantic import Field
 from streamdiag.model.finding import Finding
 from streamdiag.model.record import LONGEST_NAME, Figure, Record
 from streamdiag.model.rule import Rule
-from streamdiag.model.verdict import Blocker, Status, Verdict
+from streamdiag.model.text import duration, plural
+from streamdiag.model.verdict import Blocker, Status, Verdict, brief_html, in_brief
 
 State = Literal["waiting", "warmup", "sampling", "idle", "abandoned", "newer", "damaged"] | Status
 Phase = Literal["waiting", "warmup", "sampling", "silent", "failed", "closed"]
@@ -133,6 +134,27 @@ class RunStatus(RuleProgress, RunOverview):
     chains: list[ChainStatus] = []
     verdict: Verdict | None = None
 
+    def __repr__(self) -> str:
+        return "\n  ".join(self._brief())
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return brief_html(self._brief())
+
+    def _brief(self) -> list[str]:
+        lead = (
+            f"Run {self.name!r} is {self.state}: {plural(self.chain_count, 'chain')} x "
+            f"{plural(self.draws, 'draw')} in {duration(self.seconds)}"
+        )
+        if self.seconds_left is not None and not self.over_budget:
+            lead += f", ~{duration(self.seconds_left)} left"
+        ending = [self.verdict.headline] if self.verdict else []
+        causes = [str(finding) for finding in self.findings]
+        is_stated = any(self.reason.startswith(finding.message) for finding in self.findings)
+        reason = [] if is_stated or self.reason in ("", *ending) else [self.reason]
+        return in_brief([lead, *ending, *causes, *reason])
+
 
 SortKey = Literal["worst", "column", "name", "mean", "sd", "rhat", "ess", "geweke"]
 
@@ -196,6 +218,7 @@ class ParameterRow(ChainFigures):
     psrf_upper: Figure
     ess: Figure
     mcse: Figure
+    most_mcse: Figure = None  # that the rule's `within` and `mcse` allow its mean
     chains: list[ChainFigures] = []
     autocorrelation: list[Figure] = []  # from lag 0, over the window, averaged over chains
     sparkline: list[Figure] = []  # means of stretches of the window, over the first few chains

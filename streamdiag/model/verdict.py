@@ -1,15 +1,18 @@
 """How a run ended, and why."""
 
+import html
+from collections.abc import Sequence
 from typing import Literal
 
 from streamdiag.model.finding import Finding
 from streamdiag.model.record import Figure, Record
-from streamdiag.model.text import listing
+from streamdiag.model.text import listing, printable
 
 Status = Literal["converged", "suspect", "out_of_budget", "failed", "stopped", "ended"]
 
 PASSED = ("converged", "suspect")
 MOST_BLOCKERS = 32  # for each condition
+_MOST_BRIEF_LINES = 8
 _DEATHS = ("chain_failed", "silent")
 _TREND_TESTS = ("trend", "slow")
 
@@ -46,6 +49,21 @@ def unexplained(blockers: list[Blocker], findings: list[Finding]) -> list[Blocke
     """The blockers to show under the findings: those that no finding has stated already."""
     stated = {"ebfmi" if finding.kind == "low_energy" else finding.kind for finding in findings}
     return [b for b in blockers if b.condition not in stated or b.is_max_divergences]
+
+
+def in_brief(lines: Sequence[str]) -> list[str]:
+    """The first few lines, fit for a prompt or a notebook, and a count of the rest."""
+    more = len(lines) - _MOST_BRIEF_LINES
+    shown = [printable(line) for line in lines[:_MOST_BRIEF_LINES]]
+    return [*shown, f"and {more:,} more"] if more > 0 else shown
+
+
+def brief_html(lines: Sequence[str]) -> str:
+    """A heading and a list, for a notebook. Its classes keep MathJax from reading `$` in a name."""
+    lead, *rest = map(html.escape, lines)
+    items = "".join(f"<li>{line}</li>" for line in rest)
+    body = f"<strong>{lead}</strong>" + (f"<ul>{items}</ul>" if items else "")
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
 class Verdict(Record):
@@ -92,10 +110,19 @@ class Verdict(Record):
         return [f"{label}: {listing(names)}." for label, names in kinds if names]
 
     def __str__(self) -> str:
+        return "\n  ".join(self.lines())
+
+    def __repr__(self) -> str:
+        return "\n  ".join(in_brief(self.lines()))
+
+    def _repr_html_(self) -> str:
+        return brief_html(in_brief(self.lines()))
+
+    def lines(self) -> list[str]:
+        """The headline, and then a sentence for each finding, unmet condition and remark."""
         blockers = unexplained(self.blockers, self.findings)
         if self.findings:  # beside them, the worst miss of each threshold is enough
             blockers = [b for b in blockers if b.condition not in _TREND_TESTS] or blockers
             worst = list({b.condition: b for b in reversed(blockers)}.values())
             blockers = [blocker for blocker in blockers if blocker in worst]
-        lines = [self.headline, *map(str, self.findings), *map(str, blockers), *self.remarks]
-        return "\n  ".join(lines)
+        return [self.headline, *map(str, self.findings), *map(str, blockers), *self.remarks]

@@ -30,6 +30,7 @@ from streamdiag.stats.autocorrelation import autocorrelation
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.stats.distribution import MOST_BARS, central_range, envelope
 from streamdiag.stats.exact import Exact
+from streamdiag.stats.precision import MARGIN
 from streamdiag.store.folder import ChainFiles
 from streamdiag.tracking.running_stats import (
     RunningStats,
@@ -118,7 +119,7 @@ class Inspector:
     """Answers one run's queries. Threads share it, so what it remembers is replaced whole."""
 
     def __init__(self, spec: RunSpec, files: ChainFiles) -> None:
-        self._spec, self._files = spec, files
+        self.spec, self._files = spec, files
         self._trace_summary = lru_cache(_KEPT_SUMMARIES)(partial(TraceSummary, spec))
         self._sorted: tuple[Figures, tuple[str, bool], Indices] | None = None
         self._filtered: tuple[str, Mask] | None = None
@@ -136,7 +137,7 @@ class Inspector:
         )
 
     def detail(self, figures: RunFigures, query: DetailQuery) -> ParameterDetail:
-        spec, burn_in = self._spec, figures.progress.burn_in
+        spec, burn_in = self.spec, figures.progress.burn_in
         column = column_named(spec.names, query.name)
         if not len(place := np.flatnonzero(spec.parameters == column)):
             raise Refusal("invalid", f"This run has no parameter {query.name!r}.")
@@ -164,7 +165,7 @@ class Inspector:
     def _rows(
         self, figures: RunFigures, places: Indices, window: Window, *, by_chain: bool
     ) -> list[ParameterRow]:
-        spec, table, draws = self._spec, figures.parameters, figures.progress.judged
+        spec, table, draws = self.spec, figures.parameters, figures.progress.judged
         start = max(0, draws - window.window)
         chains = spec.chains if window.lags else min(spec.chains, TRACED_CHAINS)
         step = max(1, _WINDOW_VALUES // max(1, chains * (draws - start)))
@@ -181,6 +182,8 @@ class Inspector:
                 figure["exact_rhat"] = np.array(
                     self._exact_rhat(column, kept) if len(rows) < exact else np.nan
                 )
+                within, share = (float(spec.targets[name][column]) for name in ("within", "mcse"))
+                figure["most_mcse"] = np.fmin(within / MARGIN, share * figure["sd"].item())
                 rows.append(_row(spec.names[column], figure, series, window, by_chain))
         return rows
 
@@ -189,7 +192,10 @@ class Inspector:
         order, memo = (query.sort, query.reverse), self._sorted
         if memo is None or memo[0] is not table or memo[1] != order:
             key = self._key(table, query.sort) * (-1 if query.reverse else 1)
-            memo = self._sorted = table, order, np.argsort(key, kind="stable")
+            places = np.argsort(key, kind="stable")
+            if order == ("worst", False):
+                places = self._varied_first(places, key[places])
+            memo = self._sorted = table, order, places
         if not query.match:
             return memo[2]
         filtered = self._filtered
@@ -197,9 +203,27 @@ class Inspector:
             filtered = self._filtered = query.match, self._matching(query.match.casefold())
         return memo[2][filtered[1][memo[2]]]
 
+    def _varied_first(self, places: Indices, key: Array) -> Indices:
+        """As `names.varied_first`, but in numpy, since this is redone for up to a million names."""
+        judged = places[: np.count_nonzero(~np.isnan(key))]
+        passes = key[: len(judged)] >= -1
+        variables = 2 * self._variables[judged] + passes
+        together = np.argsort(variables, kind="stable")
+        counts = np.bincount(variables)
+        turns = np.empty_like(judged)
+        turns[together] = np.arange(len(judged)) - np.repeat(counts.cumsum() - counts, counts)
+        return np.concatenate([judged[np.lexsort((turns, passes))], places[len(judged) :]])
+
+    @cached_property
+    def _variables(self) -> Indices:
+        """For each parameter, a number that the elements of one array share."""
+        numbers: dict[str, int] = {}
+        stems = (name.partition("[")[0] for name in self.spec.named(self.spec.parameters))
+        return np.fromiter((numbers.setdefault(stem, len(numbers)) for stem in stems), np.intp)
+
     @cached_property
     def _names(self) -> list[str]:
-        return [self._spec.names[column].casefold() for column in self._spec.parameters.tolist()]
+        return [self.spec.names[column].casefold() for column in self.spec.parameters.tolist()]
 
     @cached_property
     def _alphabetical(self) -> Array:
@@ -222,7 +246,7 @@ class Inspector:
             judged = (table["watched"] > 0) & (table["fixed"] + table["undefined"] == 0)
             return np.where(judged, -np.nan_to_num(table["shortfall"], nan=np.inf), np.nan)
         if sort == "column":
-            return np.arange(len(self._spec.parameters), dtype=np.float64)
+            return np.arange(len(self.spec.parameters), dtype=np.float64)
         if sort == "name":
             return self._alphabetical
         return -np.abs(table[sort]) if sort in ("rhat", "geweke") else table[sort]
@@ -272,7 +296,7 @@ def _row(name: str, figure: Figures, series: Array, window: Window, by_chain: bo
             "watched": bool(figure["watched"]),
             "note": "undefined" if figure["undefined"] else note,
             **{key: float(figure[key]) for key in (*own, "rhat", "psrf", "psrf_upper", "ess")},
-            "exact_rhat": float(figure["exact_rhat"]),
+            **{key: float(figure[key]) for key in ("exact_rhat", "most_mcse")},
             "mcse": float(figure["sd"] / np.sqrt(figure["ess"])),
             "chains": [dict(zip(own, chain, strict=True)) for chain in chains],
             "autocorrelation": correlation,

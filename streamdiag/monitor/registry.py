@@ -108,6 +108,7 @@ class Registry:
             earlier = self.get(self.find(request.continue_from, since), writing=False)
             self._continue(request, earlier, check_space)
             return None
+        check_space(0)
         create = partial(self._create, request.spec.afresh(), request.key, self._index.next_order())
         raise NotYet(
             self._job(_start_job(request.key), self._workers.open, create, self._on_loaded)

@@ -252,9 +252,9 @@ class Server:
     def _start(self, call: _Call, request: m.Start) -> _Response:
         """A continued run is opened once its draws are judged, since they may be enough."""
         registry = self._registry
-        if not registry.is_copying(request.key):
-            self._check_space(_BETWEEN_DISK_CHECKS)
-        run = registry.start(request, call.received, self._check_space)
+        run = registry.start(
+            request, call.received, lambda more: self._check_space(_BETWEEN_DISK_CHECKS + more)
+        )
 
         def is_ready() -> bool:
             return run.knows_its_orders if run else not registry.is_copying(request.key)
@@ -423,7 +423,8 @@ def _saved_state(run: ServedRun, request: m.GetState) -> m.Reply | _WithDraws:
 def _inspect(run: ServedRun, figures: RunFigures, request: m.GetTable | m.GetDetail) -> Answer:
     from streamdiag.monitor.inspection import INSPECTORS, Inspector  # needs numba
 
-    inspector = INSPECTORS.setdefault(run, Inspector(run.spec, run.files))
+    if not (inspector := INSPECTORS.get(run)) or inspector.spec is not run.spec:
+        inspector = INSPECTORS[run] = Inspector(run.spec, run.files)
     if isinstance(request, m.GetTable):
         return Answer(id=request.id, parameters=inspector.table(figures, request.query))
     return Answer(id=request.id, parameter=inspector.detail(figures, request.query))

@@ -89,7 +89,7 @@ def condition_cells(each: Condition, *, short: bool = False) -> Cells:
 
 def chain_cells(chain: ChainStatus) -> Cells:
     """One chain's progress and its sampler's statistics: those of warm-up until it is over."""
-    diverged = chain.divergences if chain.draws else chain.warmup_divergences
+    diverged = chain.divergences if _is_past_warmup(chain) else chain.warmup_divergences
     return {
         "chain": str(chain.chain),
         "phase": (chain.phase, STATES[chain.phase][1]),
@@ -104,6 +104,24 @@ def chain_cells(chain: ChainStatus) -> Cells:
         "depth": number(chain.tree_depth, ".1f"),
         "log density": estimate(chain.log_density, 10, width=9),
     }
+
+
+def _is_past_warmup(chain: ChainStatus) -> bool:
+    """A continued run's chain may warm up again after the draws that it holds."""
+    return chain.draws > 0 and chain.phase != "warmup"
+
+
+def settings_lines(status: RunStatus) -> list[str]:
+    """Where a run's first draws came from, and its rule unless that is the usual one."""
+    lines = []
+    if status.continued_from:
+        lines.append(
+            f"It goes on from {plural(status.held, 'draw')} of run {status.continued_from}."
+        )
+    if status.rule.stated() or status.judged_from:
+        since = f" from draw {status.judged_from:,}" if status.judged_from else ""
+        lines.append(f"Rule{since}: {status.rule.description}.")
+    return lines
 
 
 def rhat_cell(row: ParameterRow, final: bool) -> tuple[str, float | None]:
@@ -287,6 +305,7 @@ def run_view(status: RunStatus, parameters: ParameterTable) -> RenderableType:
     if status.verdict:
         opening.append(Text(status.verdict.headline))
     opening.append(Text(printable(f"id {status.id}, started {date(status.started)}"), QUIET))
+    opening += [Text(printable(sentence), QUIET) for sentence in settings_lines(status)]
     parts: list[RenderableType] = [Group(*opening)]
     if status.findings:
         parts.append(_marked(map(finding_text, status.findings)))
@@ -342,7 +361,7 @@ def known_headings(rows: Sequence[Cells]) -> list[str]:
     return [h for h in (rows[0] if rows else ()) if any(line(row[h]).plain != "-" for row in rows)]
 
 
-def _parameter_cells(row: ParameterRow, final: bool) -> Cells:
+def _parameter_cells(row: ParameterRow, final: bool, is_precise: bool) -> Cells:
     heading, rhat = rhat_cell(row, final)
     return {
         "parameter": row.name,
@@ -351,6 +370,7 @@ def _parameter_cells(row: ParameterRow, final: bool) -> Cells:
         heading: row.note or diagnostic("rhat", rhat, short=True),
         "PSRF": diagnostic("psrf", row.psrf, short=True),
         "~ESS": diagnostic("ess", row.ess),
+        **({"~MCSE": estimate(row.mcse, row.mcse, 8)} if is_precise else {}),
         "Geweke": diagnostic("geweke", row.geweke),
         "lag 1": number(row.autocorrelation[1] if len(row.autocorrelation) > 1 else None, ".2f"),
     }
@@ -361,7 +381,8 @@ def _parameters(table: ParameterTable, final: bool) -> RenderableType:
         f"{len(table.rows):,} of {table.total:,}, worst first, on draws {table.burn_in:,} to "
         f"{table.judged:,}; ~ marks an estimate."
     )
-    rows = [_parameter_cells(row, final) for row in table.rows]
+    is_precise = any(row.most_mcse is not None for row in table.rows)
+    rows = [_parameter_cells(row, final, is_precise) for row in table.rows]
     return Group(_table(rows, words=1), Text(note, QUIET))
 
 
@@ -467,7 +488,7 @@ def progress_line(status: RunStatus, new: Sequence[Finding]) -> Text:
 
 def _divergences(status: RunStatus) -> str:
     """Those of warm-up until it is over. A finding's count is the only one given."""
-    is_over = any(chain.draws for chain in status.chains)
+    is_over = any(map(_is_past_warmup, status.chains))
     counts = [c.divergences if is_over else c.warmup_divergences for c in status.chains]
     known = [count for count in counts if count is not None]
     count = next((f.value for f in status.findings if f.kind == "divergences"), None) or sum(known)

@@ -32,7 +32,7 @@ def output(page, number, folder, before="", after=""):
 
 
 @pytest.mark.parametrize(
-    ("page", "number"), [("README.md", 1), ("docs/live-runs.md", 0), ("docs/live-runs.md", 1)]
+    ("page", "number"), [("README.md", 1), *(("docs/live-runs.md", n) for n in range(3))]
 )
 def test_a_whole_program_converges(page, number, tmp_path):
     assert output(page, number, tmp_path).startswith("converged")

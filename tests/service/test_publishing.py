@@ -89,8 +89,8 @@ class Monitor:
         self.acks.append(ack)
         return True
 
-    def save(self, work):
-        work()
+    def save(self, work, done=None):
+        self.started.append((work, done)) if done else work()
 
     def track(self, work, done, values=0):
         self.started.append((work, done))
@@ -361,3 +361,25 @@ def test_starting_up_loads_nothing_slow(module, unloaded):
     script = f"import sys, streamdiag.{module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert set(unloaded).isdisjoint(loaded)
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+@pytest.mark.parametrize("returns_first", [0, 1])
+def test_a_pass_that_is_found_during_a_change_of_rule_stands_only_if_that_fails(
+    monitor, returns_first, is_refused, monkeypatch
+):
+    for chain, values in enumerate(ar(draws=1500)):
+        monitor.push(chain, values)
+    monitor.tick()
+    assert len(monitor.started) == 1  # the check that will pass
+    if is_refused:
+        monkeypatch.setattr(RunFolder, "replace_spec", lambda *_: os.close(-1))
+    monitor.run.change_rule(m.SetRule(run="r", settings={"ess": 9000}), lambda _: None)
+    monitor.work(returns_first), monitor.work()
+    monitor.collect(), monitor.collect()
+    for _ in range(2):
+        monitor.settle()
+        assert (bool(monitor.run.verdict), monitor.run.spec.rule.ess) == (
+            (True, 400) if is_refused else (False, 9000)
+        )
+        monitor.restart()

@@ -133,6 +133,18 @@ def test_a_raised_budget_reaches_the_samplers():
     assert (run.wait(60).status, run.verdict.draws) == ("out_of_budget", 300)
 
 
+def test_a_chain_that_was_copied_before_max_time_rose_goes_on(python):
+    run = sd.start("queued", AB, 1, NEVER.changed(max_time="1h"))
+    (queued := pickle.loads(pickle.dumps(run.chain(0)))).buffer.run.deadline = 0  # an hour later
+    run.set_rule(NEVER)
+    worker = python(
+        f"import pickle, time; chain = pickle.loads({pickle.dumps(queued)!r})\n"
+        "print(chain.push([0, 0])); time.sleep(2.5); print(chain.push([1, 1]))"
+    )
+    assert worker.communicate(timeout=60)[0].split() == ["False", "False"]
+    run.stop()
+
+
 def test_a_budget_cannot_pass_a_stopped_chain_or_the_samplers_own_cap():
     run = sd.start("capped", AB, 4, NEVER.changed(max_draws=100), most_draws=200)
     with pytest.raises(sd.InputError, match=r"only 200 draws.*continue_from"):
@@ -152,8 +164,9 @@ def test_a_chain_that_stopped_before_it_heard_of_the_rise_ends_the_run_there(ser
     run = sd.start("late", AB, 4, NEVER.changed(max_draws=100))
     unaware = pickle.loads(pickle.dumps(run.chain(0)))
     run.set_rule(NEVER)
+    monitor.kill()
     assert unaware.extend(VALUES[0, :120])
-    unaware.flush(), monitor.kill(), monitor.start()
+    monitor.start(), unaware.flush(), monitor.kill(), monitor.start()
     for index in (1, 2, 3):
         run.chain(index).extend(VALUES[index, :100])
     assert (run.wait(60).status, run.verdict.draws) == ("ended", 100)

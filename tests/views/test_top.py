@@ -282,3 +282,19 @@ def test_warm_up_shows_each_chain_and_its_traces_until_it_is_over():
             assert "warm-up · draws" not in await top.shows(first_row("")[:-1], after="left")
 
         drive(script, "warming")
+
+
+def test_the_rule_is_changed_in_a_dialog_that_keeps_a_refused_edit():
+    async def script(top):
+        await top.shows("change the rule: t")
+        await top.shows(r"> ess +_\(400\)", after="t")
+        top.pilot.app.post_message(events.Paste("p[1]=5000, 90"))
+        await top.shows("greater than 1", after="down 1 enter")
+        await top.shows(r"ess\* +p\[1\]=5000, 90", after="backspace down down down down x y q")
+        await top.shows("The rule has changed.*matches no", after="enter")
+        await top.shows("» The rule changed", after="escape")
+
+    with live("steered", ar(draws=200)) as run:
+        drive(script, "steered")
+        assert run.verdict is None
+        assert run.rule == sd.Rule(ess={"p[1]": 5000, "*": 90}, ignore="xyq", auto_stop=False)

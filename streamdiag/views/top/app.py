@@ -1,4 +1,4 @@
-"""The app: it keeps the screen on top supplied with figures, and stops a run when told to."""
+"""The app: it keeps the screen on top supplied with figures, and stops or steers a run."""
 
 import threading
 from pathlib import Path
@@ -12,6 +12,7 @@ from streamdiag.model.errors import StreamdiagError
 from streamdiag.model.text import duration
 from streamdiag.views.top.parameters import ParameterScreen
 from streamdiag.views.top.polling import Poll, Poller
+from streamdiag.views.top.rule_editor import RuleDialog
 from streamdiag.views.top.runs import FilterInput, RunListScreen, RunScreen
 from streamdiag.views.top.screens import Bindings, StopDialog, TopScreen, key
 from streamdiag.wire.messages import Ack, Stop
@@ -59,13 +60,11 @@ class Top(App[None]):
         if not isinstance(event, events.Key | events.Paste) or event.is_forwarded:
             await super().on_event(event)
             return
-        self._notice, field = "", self.focused
-        if isinstance(field, FilterInput) and isinstance(event, events.Paste):
-            field.enter(event.text.strip())
-        elif (
-            isinstance(field, FilterInput) and isinstance(event, events.Key) and event.is_printable
-        ):
-            field.enter(event.character or "")
+        self._notice, field = "", self.focused or self.screen
+        typed = event.text.strip() if isinstance(event, events.Paste) else event.character or ""
+        is_text = isinstance(event, events.Paste) or event.is_printable
+        if is_text and isinstance(field, FilterInput | RuleDialog):
+            field.enter(typed)
         else:
             await super().on_event(event)
         self.on_changed()
@@ -85,6 +84,34 @@ class Top(App[None]):
             # No daemon: a stop goes through even if the next key quits.
             threading.Thread(target=self._stop, args=(self.screen.run.id,)).start()
             self.pop_screen()
+
+    def action_change_rule(self) -> None:
+        """Send the dialog's edits. It stays open until they are made, so a refusal loses none."""
+        if isinstance(dialog := self.screen, RuleDialog) and not dialog.is_settled:
+            settings, replaced = dialog.edits()
+            if not replaced:
+                self.pop_screen()
+                return
+            dialog.show_waiting()
+            threading.Thread(target=self._change_rule, args=(dialog, settings, replaced)).start()
+
+    def _change_rule(self, dialog: RuleDialog, settings: dict[str, Any], clear: list[str]) -> None:
+        def finish(warnings: list[str], refusal: str = "") -> None:
+            if self.screen is not dialog:
+                self._notice = refusal and f"Rule not changed. {refusal}"
+            elif refusal:
+                dialog.show_refusal(refusal)
+            elif warnings:
+                dialog.show_warnings(warnings)
+            else:
+                self.pop_screen()
+
+        try:
+            self.call_later(
+                finish, self._observer.set_rule(dialog.run.id, settings, clear).warnings
+            )
+        except (StreamdiagError, OSError) as error:
+            self.call_later(finish, [], str(error))
 
     def _stop(self, run: str) -> None:
         try:

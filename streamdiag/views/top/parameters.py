@@ -50,7 +50,8 @@ def parameter_cells(row: ParameterRow, status: RunStatus, digits: int = 9) -> Ce
     heading, rhat = rhat_cell(row, status.final)
 
     def flagged(name: str, lesser: float | None, greater: float | None) -> Cell:
-        text = diagnostic(name, rhat if name == "rhat" else getattr(row, name), short=True)
+        value = rhat if name == "rhat" else getattr(row, name)
+        text = estimate(value, value, 7) if name == "mcse" else diagnostic(name, value, short=True)
         if judged and lesser is not None and greater is not None and abs(lesser) > greater:
             return f"{text}!", f"bold {WARN}"
         return f"{text} "
@@ -61,7 +62,7 @@ def parameter_cells(row: ParameterRow, status: RunStatus, digits: int = 9) -> Ce
         f"{heading} ": flagged("rhat", rhat, rule.rhat),
         "~ESS ": flagged("ess", rule.target("ess", row.name), row.ess),
         "~Geweke ": flagged("geweke", row.geweke, rule.geweke),
-        "~MCSE": estimate(row.mcse, row.mcse, 8),
+        "~MCSE ": flagged("mcse", row.mcse, row.most_mcse),
         "min": estimate(row.min, row.sd, digits),
         "max": estimate(row.max, row.sd, digits),
     }
@@ -144,7 +145,9 @@ class ParameterList(ListPanel):
         rows = [self._rows.get(index) for index in self.shown]
         figures = {"mean": 9, "sd": 8}
         if width >= 120:
-            figures |= {"min": 9, "max": 9, "~MCSE": 8}
+            figures |= {"min": 9, "max": 9, "~MCSE ": 8}
+        elif status.rule.within or status.rule.mcse:
+            figures |= {"~MCSE ": 8}
         figures |= {"R-hat " if status.final else "~R-hat ": 7, "~ESS ": 6, "~Geweke ": 8}
         room = width - sum(figures.values()) - len(figures) - 1
         longest = max((len(row.name) for row in rows if row), default=0)

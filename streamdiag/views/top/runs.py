@@ -32,6 +32,7 @@ from streamdiag.views.top import charts
 from streamdiag.views.top.panels import Drawing, Lines, ListPanel, Panel, hanging, table, wrapped
 from streamdiag.views.top.parameters import ParameterList
 from streamdiag.views.top.polling import Poll, WatchedRun
+from streamdiag.views.top.rule_editor import RuleDialog
 from streamdiag.views.top.screens import (
     COMMON_KEYS,
     Bindings,
@@ -49,6 +50,7 @@ _EVENT_SIGNS = {
     "trouble": ("!", BAD),
     "convergence_lost": ("!", WARN),
     "converged": ("✓", GOOD),
+    "rule_changed": ("»", ACCENT),
     "verdict": ("■", "bold"),
 }
 # The heading and width of each column of chains, and the order in which they are given room.
@@ -170,6 +172,7 @@ class RunScreen(TopScreen):
         key("c", "chains", "chains"),
         key("e", "events", "events"),
         key("u", "warmup"),
+        key("t", "edit_rule"),
         *COMMON_KEYS,
     ]
 
@@ -221,6 +224,8 @@ class RunScreen(TopScreen):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if self._prompt.display:
             return action in ("move", "keep_filter", "clear_filter")
+        if action == "edit_rule":
+            return self._run.overview.state in UNFINISHED
         if action == "clear_filter":
             return bool(self._filter.value)
         return action != "keep_filter" and super().check_action(action, parameters)
@@ -251,6 +256,10 @@ class RunScreen(TopScreen):
 
     def action_reverse(self) -> None:
         self._list.reorder(reverse=not self._list.asked.reverse)
+
+    def action_edit_rule(self) -> None:
+        self._list.opening = False  # another screen would take the rest of the typing as keys
+        self.app.push_screen(RuleDialog(self._run))
 
     def action_why(self) -> None:
         self._show_text("why", _reasons)
@@ -321,6 +330,8 @@ def _overview(run: RunOverview, width: int, height: int) -> Drawing:
             lines += wrapped(sentence, width, height - len(lines))
     words, style = _state(run.state)
     note = f"{plural(run.chain_count, 'chain')} · {plural(run.parameter_count, 'parameter')}"
+    if isinstance(run, RunStatus) and run.state in UNFINISHED:
+        note = f"change the rule: t · {note}"
     if isinstance(run, RunStatus) and run.findings:
         note = f"{plural(len(run.findings), 'finding')}: w · {note}"
     return Drawing(lines, line((words, f"bold {style}")), note)
@@ -340,7 +351,9 @@ def _sentences(run: RunOverview) -> list[Text]:
 
 
 def _conditions(conditions: Sequence[Condition], width: int) -> Lines:
-    widths = {"": 1, "condition": 19, "value": 8, "target": 12, "worst": min(width - 44, 60)}
+    label = max([19, *(len(each.label) for each in conditions if " at " in each.label)])
+    widths = {"": 1, "condition": label, "value": 8, "target": 12}
+    widths["worst"] = min(width - label - 25, 60)
     rows = (
         shared.condition_cells(each, short=True) | {"": ("✓", GOOD) if each.met else ("✗", WARN)}
         for each in conditions
@@ -371,6 +384,8 @@ def _reasons(status: RunStatus, width: int) -> Lines:
         lines += [*_conditions(status.conditions, width), line()]
     for sentence in sentences:
         lines += hanging(line("- "), line(sentence), width)
+    for sentence in shared.settings_lines(status):
+        lines += wrapped(line((sentence, QUIET)), width)
     return lines
 
 

@@ -40,6 +40,7 @@ _HELP = {
     "A run": {
         "s  S  r": "next order; previous order; reverse",
         "w  c  e": "findings and why it has not stopped; every chain; the event log",
+        "t": "change its targets or budget: the rule",
         "u": "warm-up traces; ↑ ↓ step through the parameters",
     },
     "A parameter": {
@@ -234,7 +235,7 @@ class StopDialog(ModalScreen[None], inherit_bindings=False):
         yield from (Panel(self._draw, "confirmation"), Footer(compact=True))
 
     def _draw(self, width: int, _: int) -> Drawing:
-        effect = "Its samplers are told to stop. The draws are kept, but the run cannot resume."
+        effect = "Its samplers are told to stop. The draws are kept, and its verdict is final."
         style = f"bold {ACCENT}"
         lines = [
             line((f"Stop {fit(self.run.name, width - 6)}?", f"bold {BAD}")),
