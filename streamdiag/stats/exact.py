@@ -25,6 +25,7 @@ from streamdiag.stats.rhat import halves_rhat, nested_rhat
 QUANTILES = (0.025, 0.5, 0.975)  # that a summary always gives
 HPD_SHARE = 0.95
 _TAILS = (0.05, 0.95)
+_TINY = 1e-308  # about the least number whose reciprocal is finite
 _FLAGS = ("fixed", "rare")
 _OF_A_CHECK = ("rhat", "ess_bulk", "ess_tail", "ess_either_tail", *_FLAGS)
 _OF_THE_MEAN = ("mean", "sd", "ess_mean", "mcse_mean")
@@ -126,9 +127,8 @@ class Exact:
         return figures
 
     def _of_moments(self, rows: Array, unit: Array, scratch: Array) -> Figures:
-        mean, variance, kurtosis = np.empty((3, len(rows)))
-        _moments(rows, unit, mean, variance, kurtosis)
-        count, spread = rows.shape[1], np.sqrt(variance) * unit
+        count, (mean, spread, kurtosis) = rows.shape[1], np.empty((3, len(rows)))
+        _moments(rows, unit, mean, spread, kurtosis)
         _standardise(rows, mean, spread, self._as_scored(scratch), False)
         ess, sd = self._mixing(scratch).ess, spread * math.sqrt(count / (count - 1))
         figures = {"mean": mean, "sd": sd, "ess_mean": ess, "mcse_mean": sd / np.sqrt(ess)}
@@ -196,39 +196,33 @@ def halves_first(values: Array) -> Array:
     return columns
 
 
-@summing_kernel
-def _moments(rows: Array, units: Array, means: Array, variances: Array, kurtoses: Array) -> None:
-    """Variances have divisor n, and are in the units. Sums are centred, to keep their digits."""
-    length = rows.shape[1]
-    for column in range(len(rows)):
-        row, scale, total = rows[column], 1 / units[column], 0.0
-        for place in range(length):
-            total += scaled_gap(row[place], row[0], scale)
-        centre, total, squares = row[0] + total / length * units[column], 0.0, 0.0
-        for place in range(length):
-            gap = scaled_gap(row[place], centre, scale)
-            total += gap
-            squares += gap * gap
-        means[column] = centre + total / length * units[column]
-        variances[column] = squares / length - (total / length) ** 2
-        centre, scale, total = means[column], 1 / math.sqrt(variances[column]), 0.0
-        for place in range(length):
-            total += _fourth_power(scaled_gap(row[place], centre, 1 / units[column]), scale)
-        kurtoses[column] = total / length
-
-
 @kernel
-def _fourth_power(gap: float, scale: float) -> float:
-    """Apart from the sums, so that regrouping them cannot make it overflow."""
-    square = (gap * scale) * (gap * scale)
-    return square * square
+def _moments(rows: Array, units: Array, means: Array, spreads: Array, kurtoses: Array) -> None:
+    """A spread is the sd with divisor n. Sums are centred and in units, to keep their digits."""
+    for column in range(len(rows)):
+        row, unit = rows[column], units[column]
+        centre = row[0] + _mean_powers(row, row[0], 1 / unit)[0] * unit
+        shift, square, _ = _mean_powers(row, centre, 1 / unit)
+        means[column], spreads[column] = centre + shift * unit, math.sqrt(square - shift**2) * unit
+        _, square, fourth = _mean_powers(row, means[column], 1 / max(spreads[column], _TINY))
+        kurtoses[column] = fourth / square**2
+
+
+@summing_kernel
+def _mean_powers(row: Array, centre: float, scale: float) -> tuple[float, float, float]:
+    """The first, second and fourth, of the scaled distances from a centre."""
+    first = second = fourth = 0.0
+    for place in range(len(row)):
+        gap = scaled_gap(row[place], centre, scale)
+        first, second, fourth = first + gap, second + gap * gap, fourth + (gap * gap) * (gap * gap)
+    return first / len(row), second / len(row), fourth / len(row)
 
 
 @kernel
 def _standardise(rows: Array, means: Array, spreads: Array, out: Array, squared: bool) -> None:
     for column in range(len(rows)):
         row, scores = rows[column], out[column]
-        mean, scale = means[column], 1 / max(spreads[column], 1e-308)
+        mean, scale = means[column], 1 / max(spreads[column], _TINY)
         for place in range(len(scores)):
             score = (row[place] - mean) * scale
             scores[place] = score * score if squared else score

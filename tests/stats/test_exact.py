@@ -232,11 +232,15 @@ def test_separated_chains_have_a_single_figure_ess():
     assert (diagnose(ar() + 5 * np.arange(4)[:, None, None])["ess_bulk"] < 10).all()
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e-100, 0), (1e100, 0), (1, 1e9)])
+@pytest.mark.parametrize(
+    ("scale", "offset"), [(1e-100, 0), (1e100, 0), (1e307, 0), (1e-310, 0), (1, 1e9)]
+)
 def test_units_do_not_matter(scale, offset):
     plain, moved = diagnose(ar()), diagnose(ar() * scale + offset)
     for key in ("rhat", "ess_bulk", "ess_tail", "ess_mean"):
         np.testing.assert_allclose(moved[key], plain[key], rtol=1e-5)
+    for key in ("sd", "mcse_mean", "mcse_sd"):
+        np.testing.assert_allclose(moved[key] / scale, plain[key], rtol=1e-5)
 
 
 def test_autocorrelation_equals_lagged_products():
