@@ -10,8 +10,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from streamdiag.model.errors import InputError
-from streamdiag.model.names import split_names
-from streamdiag.model.rule import PER_PATTERN, Rule, as_seconds
+from streamdiag.model.rule import PER_PATTERN, Rule, as_seconds, parse_setting
 from streamdiag.model.verdict import Verdict
 
 # 1 is any error, and 2 a wrong command line.
@@ -81,24 +80,9 @@ def with_rule(
 
 def _setting(name: str, given: Any) -> Any:
     """As `Rule` takes it. In `--ess 1000 --ess tau=4000`, the bare value is for all the rest."""
-    if name == "quantiles":
-        return [share for text in given for share in text.replace(",", " ").split()]
-    if name not in PER_PATTERN:
-        return given
-    parts = [part for text in given for part in (split_names(text) if "=" in text else [text])]
-    named: dict[str, str] = {}
-    rest = None
-    for pattern, _, value in (part.rpartition("=") for part in parts):
-        if pattern:
-            named[pattern.strip()] = value
-        elif len(parts) > len(given):
-            raise InputError(
-                f"--{name} has {value!r:.80} in a list. Give each pattern its own value, as in "
-                f"--{name} mu=0.1,tau=0.2, and a value for the rest in a flag of its own."
-            )
-        else:
-            rest = value
-    return rest if not named else named if rest is None else named | {"*": rest}
+    if name in PER_PATTERN and not any("=" in text for text in given):
+        return given[-1]
+    return parse_setting(name, ", ".join(given)) if name in ("quantiles", *PER_PATTERN) else given
 
 
 def seconds_in(flag: str, given: str) -> float:

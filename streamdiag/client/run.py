@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, Self
 
 from numpy import ndarray
@@ -323,6 +324,14 @@ class Run:
             rule=self.rule,
             max_treedepth=spec.max_treedepth,
         )
+
+    def plot(self, name: str, **options: Any) -> Any:
+        """The report's plots of one parameter, as a matplotlib figure. It needs the `plot` extra.
+
+        `burn_in` and `until` choose the draws, as for `summary`.
+        """
+        # By name: the views import the client, and a sampler must not load them.
+        return import_module("streamdiag.views.report").parameter_figure(self, name, **options)
 
     def __enter__(self) -> Self:
         return self

@@ -244,6 +244,11 @@ def parse_setting(setting: str, text: str) -> Any:
         return split_names(text)
     if setting not in PER_PATTERN or "=" not in text:
         return text.strip()
+    if digits := re.search(r"=[ \d]*\d,\d[^=,]*(,|$)", text):
+        raise InputError(
+            f"{setting} has {digits[0].strip('=, ')!r:.80}. Write numbers without commas, and put "
+            "a space after a comma that parts two values."
+        )
     parts = [part.rpartition("=") for part in split_names(text)]
     parts.sort(key=lambda part: not part[0])
     return {pattern.strip() or "*": value.strip() for pattern, _, value in parts}

@@ -113,7 +113,9 @@ class DrawSpec(Record):
     @property
     def earliest_stop(self) -> int:
         """The fewest draws a chain at which the rule can pass, given a long enough warm-up."""
-        fewest = max(_FEWEST_AFTER_WARMUP, math.ceil(_FEWEST_IN_ALL / self.independent))
+        fewest = _FEWEST_AFTER_WARMUP
+        if self.statistic("divergent__") is not None:
+            fewest = max(fewest, math.ceil(_FEWEST_IN_ALL / self.chains))
         return min(fewest, self.rule.min_draws) if self.rule.count_warmup else self.rule.min_draws
 
     @cached_property
@@ -177,8 +179,10 @@ class DrawSpec(Record):
         for pattern, places in reversed(named.items()):
             targets[self.parameters[places]] = values[pattern]
         if setting == "within" and values and (density := log_density(self.names)):
-            # It is not in the parameters' units, so no wildcard means it.
-            targets[density[0]] = values.get(self.names[density[0]], math.inf)
+            # It is not in the parameters' units, so a value for all does not mean it.
+            place = np.searchsorted(self.parameters, column := density[0])
+            own = (x for key, x in values.items() if key != "*" and place in named[key])
+            targets[column] = next(own, math.inf)
         return targets
 
     def _matches(self, setting: str) -> dict[str, list[int]]:

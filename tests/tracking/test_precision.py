@@ -171,3 +171,9 @@ def test_a_live_run_and_the_flags_give_the_verdict_of_replay():
     cli("pipe", "--name", "flags", "--chains", 1, *flags, input=text)
     assert sd.open("flags").rule.model_dump_json() == rule.model_dump_json()
     assert json.loads(rule.model_dump_json())["ess"] == {"mu": 2000, "*": 500}
+
+
+@pytest.mark.parametrize("flag", ["tau=1,500", "mu=0,5", "1,500", "mu,tau=900"])
+def test_a_comma_in_a_value_is_never_taken_for_a_list(flag):
+    done = cli("pipe", "--ess", flag, input="mu,tau\n1,2\n")
+    assert (done.returncode, "Traceback" in done.stderr, "ess" in done.stderr) == (1, False, True)
