@@ -22,7 +22,7 @@ with needing("plot"):
     from matplotlib.figure import Figure
     from PIL import Image
 
-DPI = 130
+DPI = 120
 _NEARLY_WHITE = 248
 
 _templates = jinja2.Environment(
@@ -59,7 +59,7 @@ def image_address(figure: Figure) -> str:
     palette = np.reshape(image.getpalette() or [], (-1, 3))
     palette[palette.min(axis=1) >= _NEARLY_WHITE] = 255
     image.putpalette(palette.ravel().tolist())
-    image.save(png := io.BytesIO(), "PNG", compress_level=4)
+    image.save(png := io.BytesIO(), "PNG", compress_level=3)
     return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
 

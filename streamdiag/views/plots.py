@@ -386,7 +386,7 @@ def _gelman(axes: Axes, series: Series) -> None:
 
 def _geweke(axes: Axes, series: Series) -> None:
     kept = diagnosable(series)
-    dropped, scores = geweke_by_start(kept, points=20 if kept.size <= _CHEAP_DRAWS else 6)
+    dropped, scores = geweke_by_start(kept, points=11 if kept.size <= _CHEAP_DRAWS else 6)
     if not np.isfinite(scores).any():
         raise UndefinedError("Undefined: no chain moves.")
     axes.axhspan(-CRITICAL, CRITICAL, color=FAINT, alpha=0.25, lw=0)
