@@ -36,14 +36,17 @@ from streamdiag.views.status import (
 )
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = (256, 2048), 1 << 22
+_VALUES_A_REQUEST = 1 << 18
 _ROWS, _PLOTTED, _MOST_SELECTED, _MOST_CHAINS = 40, 4, 24, 16
 _KINDS = ("trace", "density", "rank")  # the others need every draw
 _POLL_SECONDS = 1.0
 _SHORTEST_PAUSE, _LONGEST_IDLE_PAUSE = 2.0, 600.0  # seconds
 _PAUSE_PER_COST, _PAUSE_PER_COST_OF_NEWS = 10, 5
 _PAUSE_PER_AGE = 0.02
+_FIRST_COST = 1.0  # the most seconds that the first page counts for
 _GRACE_SECONDS = 60  # for a slow shared folder, and a reader's clock
 _FINAL_SECONDS = 3600
+_NO_FINDINGS = "No fault found in the draws so far"
 _STATES = {
     "waiting": "Waiting for draws",
     "warmup": "Warming up",
@@ -121,6 +124,8 @@ class Follower:
                     began = time.monotonic()
                     page = self._live_page(status)
                     cost, written_at = time.monotonic() - began, time.monotonic()
+                    if not self._page:  # the first pays once for imports and the whole sample
+                        cost = min(cost, _FIRST_COST)
                     self._page, known = page, news
                     page.write(self._path, _reload(pause(cost, status.seconds), cost))
                     has_written, self._trouble = True, ""
@@ -184,13 +189,12 @@ class Follower:
 
     def _without_findings(self, status: RunStatus, shown: Shown, page: Page) -> Card:
         blockers = [b for b in status.blockers if b.condition not in OUTSIDE_THE_DRAWS]
+        reason = "" if status.reason in page.details else status.reason
         if not shown.end:
             first, page.warmup = page.warmup[:2], page.warmup[2:]
-            return Card("No trouble found so far", first, status.reason)
-        card = self._painter.shortfall("No trouble found so far", blockers, shown)
-        return card._replace(
-            message="The run has still to meet these:" if blockers else status.reason
-        )
+            return Card(_NO_FINDINGS, first, reason)
+        card = self._painter.shortfall(_NO_FINDINGS, blockers, shown)
+        return card._replace(message="The run has still to meet these:" if blockers else reason)
 
     def _shown(self, status: RunStatus, worst_first: list[str]) -> Shown:
         spec, length = self._spec, min(chain.draws for chain in status.chains)
@@ -231,11 +235,11 @@ class _Sample:
         if not np.isin(needed, self.columns).all():
             self.columns, self.kept = np.array(needed), ThinnedRows(self._most)
         missing = self.kept.missing(length)
-        at_once = _SAMPLE_VALUES if missing.step == 1 else 1  # a request is for consecutive draws
-        for chunk in column_chunks(len(missing), self._width, at_once):
+        # A request is for consecutive draws, and skipping a few costs less than asking again.
+        for chunk in column_chunks(len(missing), self._width * missing.step, _VALUES_A_REQUEST):
             span = range(missing[chunk][0], missing[chunk][-1] + 1)
             values = self._observer.read(self._run, range(spec.chains), span, len(spec.names))
-            self.kept.rows += [row[:, self.columns] for row in values.swapaxes(0, 1)]
+            self.kept.rows += [*values[:, :: missing.step, self.columns].swapaxes(0, 1)]
 
 
 def _reload(seconds: float, cost: float) -> Reload:

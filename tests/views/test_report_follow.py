@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -92,6 +93,23 @@ def test_many_chains_with_few_draws_are_reported_at_the_verdict(following):
         process, page = following(run)
     assert process.wait(PATIENCE) == 7, process.stderr.read()
     assert "Classical tests" in page.read_text()
+
+
+def test_it_outlasts_a_lost_folder_and_ends_when_the_run_is_abandoned(following, tmp_path):
+    code = """import numpy, streamdiag as sd
+run = sd.start("left", ["a"], rejoin_within="2h")
+run.extend(numpy.random.rand(4, 50, 1)); run.flush(); print(flush=True); input()"""
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as sampler:
+        sampler.stdout.readline()
+        process, page = following(sd.open("left"))
+        away = tmp_path.rename(tmp_path.with_name("away"))
+        assert "Cannot write" in process.stderr.readline()
+        away.rename(tmp_path)
+        sampler.kill()
+    assert process.wait(PATIENCE) == 8
+    assert "<h1>Abandoned" in page.read_text()
+    assert not reloads(page)
 
 
 def test_a_deleted_run_leaves_a_page_at_rest(following):
