@@ -5,7 +5,7 @@ import copy
 import logging
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from importlib.metadata import version
 from pathlib import Path
@@ -14,15 +14,22 @@ from typing import Any
 import numpy as np
 import psutil
 
+from streamdiag.adapters import stan_resuming
 from streamdiag.adapters.internals import Internals, check_internals
-from streamdiag.adapters.session import BATCH_SECONDS, Duration, Session, refuse
+from streamdiag.adapters.session import (
+    BATCH_SECONDS,
+    Duration,
+    Session,
+    refuse,
+    with_shared_options,
+)
 from streamdiag.client.locator import MonitorArgument
+from streamdiag.client.run import Run
 from streamdiag.formats.follower import Follower
 from streamdiag.formats.stan import mend_in_place
 from streamdiag.model.draws import Array
 from streamdiag.model.errors import InputError, needing, whole_number
 from streamdiag.model.rule import Rule
-from streamdiag.model.spec import REJOIN_SECONDS
 from streamdiag.model.verdict import Verdict
 
 with needing("cmdstan"):
@@ -52,61 +59,71 @@ _MOST_ITERATIONS = 2**30  # CmdStan counts them, warm-up included, in an int
 _ENDED_BY_SIGNAL = re.compile(" error: (code '-|terminated by signal)")
 
 
+@with_shared_options
 def sample(
     model: Any,
     data: Any = None,
     *,
-    chains: int = 4,
+    chains: int | None = None,
     rule: Rule | None = None,
     name: str | None = None,
     monitor: MonitorArgument = None,
     progress: bool = True,
     keep: bool = True,
     store_ignored: bool = True,
-    rejoin_within: Duration = REJOIN_SECONDS,
+    rejoin_within: Duration = 0,
+    continue_from: str | Run | None = None,
     **options: Any,
 ) -> tuple[Any, Verdict]:
     """`CmdStanModel.sample` until the rule passes. Returns the verdict's fit, and the verdict.
 
     `data` and `options` go to `model.sample`; `iter_sampling` there is the cap.
-    `rule`, `name`, `monitor` and `rejoin_within` are as for `streamdiag.start`. `progress` shows
-    the run as it goes, `store_ignored=False` leaves what the rule does not judge out of the stored
-    run, and `keep=False` deletes that run once the result is built.
+    There are 4 `chains` by default. A continued run has its tuning, and no warm-up.
     """
     if not isinstance(model, cmdstanpy.CmdStanModel):
         raise InputError(f"model is {model!r:.80}. Give a cmdstanpy.CmdStanModel.")
     check_internals(INTERNALS)
     check_internals(FIT_INTERNALS)
     refuse(options, "timeout", "Use Rule(max_time=...), which keeps the draws.")
-    chains, thin = whole_number("chains", chains), whole_number("thin", options.get("thin") or 1)
-    iterations = options.pop("iter_sampling", None)
-    draws = None if iterations is None else -(-whole_number("iter_sampling", iterations) // thin)
     progress = options.pop("show_progress", True) and progress
+    name = name or model.name
+    session = Session(
+        name, rule, monitor, progress, keep, store_ignored, rejoin_within, continue_from
+    )
+    chains, iterations = session.chains_for(chains), options.pop("iter_sampling", None)
     keeps_warmup = options.get("save_warmup", False)
+    options |= {
+        "chains": chains,
+        "parallel_chains": chains,  # or some chains would not start until others end
+        "force_one_process_per_chain": True,
+        "save_warmup": not options.get("fixed_param"),  # the rule counts it
+        "show_progress": False,
+    }
+    if earlier := session.earlier:
+        options = stan_resuming.options_after(earlier, options)
+    thin = whole_number("thin", options.get("thin") or 1)
+    if iterations is not None:
+        session.take_length(-(-whole_number("iter_sampling", iterations) // thin))
+    session.max_treedepth, session.most_draws = options.get("max_treedepth"), session.length
 
-    with Session(
-        name or model.name,
-        rule,
-        monitor,
-        progress,
-        draws,
-        keep=keep,
-        store_ignored=store_ignored,
-        rejoin_within=rejoin_within,
-    ) as session:
-        session.max_treedepth = options.get("max_treedepth")
-        options |= {
-            "chains": chains,
-            "parallel_chains": chains,  # or some chains would not start until others end
-            "force_one_process_per_chain": True,
-            "iter_sampling": min(thin * session.cap_for(chains, 1), _MOST_ITERATIONS),
-            "save_warmup": not options.get("fixed_param"),  # the monitor shows its progress
-            "show_progress": False,
-        }
-        with contextlib.closing(_Processes(model, data, options)) as stan, session.sampling():
-            _follow(session, stan)
-        kept = session.finish(lambda chain: _draws_in(Path(stan.runset.csv_files[chain])))
-        return _mended_fit(stan.runset, kept, keeps_warmup), session.verdict
+    with session:
+        if earlier:
+            trial = stan_resuming.trial(earlier, model, data, options)
+            session.check_columns(trial.column_names, chains)
+            stan_resuming.check_model(earlier, trial)
+            session.open(trial.column_names, chains)
+        most = thin * (session.length - session.held) if session.length else _MOST_ITERATIONS
+        options["iter_sampling"] = min(most, _MOST_ITERATIONS)
+        if not session.over:
+            with contextlib.closing(_Processes(model, data, options)) as stan, session.sampling():
+                _follow(session, stan, options)
+        session.finish(lambda chain: _draws_in(Path(stan.runset.csv_files[chain])))
+        if not min(session.sent):  # files with no draws yet, to put the held ones in
+            options = stan_resuming.without_warmup(options) | {"iter_sampling": 0}
+            with contextlib.closing(_Processes(model, data, options)) as stan:
+                wait([stan.job])
+        keeps_warmup = keeps_warmup and options["save_warmup"]
+        return _mended_fit(session, stan.runset, keeps_warmup), session.verdict
 
 
 class _Processes:
@@ -116,6 +133,7 @@ class _Processes:
         self.runset: Any = None
         self.failed = threading.Event()
         self._model = model
+        self._ended: set[int] = set()  # on purpose
         twin = copy.copy(model)
         twin._run_cmdstan = self._run_chain
         cmdstanpy.utils.get_logger().addFilter(self._is_worth_logging)
@@ -124,29 +142,31 @@ class _Processes:
 
     def close(self) -> None:
         while not self.job.done():
-            for process in self._running():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.terminate()
+            self._terminate(range(self.runset.chains if self.runset else 0))
             wait([self.job], timeout=0.05)
         self._thread.shutdown()
         cmdstanpy.utils.get_logger().removeFilter(self._is_worth_logging)
+
+    def end(self, chains: set[int]) -> None:
+        if new := chains - self._ended:
+            self._ended |= new
+            self._terminate(new)
 
     def _run_chain(self, runset: Any, idx: int, **options: Any) -> None:
         self.runset = runset
         try:
             self._model._run_cmdstan(runset, idx, **options)
         finally:
-            if runset._retcodes[idx]:
+            if runset._retcodes[idx] and idx not in self._ended:
                 self.failed.set()
 
-    def _running(self) -> Iterator[psutil.Process]:
+    def _terminate(self, chains: Iterable[int]) -> None:
         """Only children of this process that run one of this fit's own commands."""
-        if self.runset:
-            commands = [self.runset.cmd(chain) for chain in range(self.runset.chains)]
-            for child in psutil.Process().children():
-                with contextlib.suppress(psutil.Error):
-                    if child.cmdline() in commands:
-                        yield child
+        commands = [self.runset.cmd(chain) for chain in chains]
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if child.cmdline() in commands:
+                    child.terminate()
 
     def _is_worth_logging(self, record: logging.LogRecord) -> bool:
         """Being ended is no error, and the progress display says when chains start and end."""
@@ -154,8 +174,9 @@ class _Processes:
         return not (message.endswith(" processing") or _ENDED_BY_SIGNAL.search(message))
 
 
-def _follow(session: Session, stan: _Processes) -> None:
+def _follow(session: Session, stan: _Processes, options: dict[str, Any]) -> None:
     followers: list[Follower] = []
+    is_saved = False
     while not session.over:
         has_ended = bool(wait([stan.job], timeout=BATCH_SECONDS / 2).done)
         if stan.runset:
@@ -163,6 +184,12 @@ def _follow(session: Session, stan: _Processes) -> None:
         for chain, follower in enumerate(followers):
             _send_new(session, chain, follower, len(followers))
         session.listen()
+        if min(session.sent, default=0) and not is_saved:
+            paths, is_saved = [follower.path for follower in followers], True
+            session.saver.save("cmdstan", stan_resuming.tuning_in(paths, options))
+        if session.sent and session.cap != session.length:  # else they end there by themselves
+            room = session.cap - session.held
+            stan.end({chain for chain, sent in enumerate(session.sent) if sent >= room})
         if (has_ended or stan.failed.is_set()) and not session.over:
             stan.close()
             stan.job.result()  # raises cmdstanpy's account of what went wrong
@@ -183,8 +210,13 @@ def _draws_in(path: Path) -> Array:
     return np.concatenate([each.values for blocks in polls for each in blocks if not each.warmup])
 
 
-def _mended_fit(runset: Any, kept: slice, keeps_warmup: bool) -> Any:
-    mend_in_place(list(map(Path, runset.csv_files)), kept.start, kept.stop, warmup=keeps_warmup)
+def _mended_fit(session: Session, runset: Any, keeps_warmup: bool) -> Any:
+    paths, kept = list(map(Path, runset.csv_files)), session.kept
+    if session.earlier:
+        held = session.held_rows()
+        stan_resuming.insert_draws(paths, held)
+        kept = slice(kept.start, kept.stop + held.shape[1])
+    mend_in_place(paths, kept.start, kept.stop, warmup=keeps_warmup)
     if errors := runset.get_err_msgs():
         cmdstanpy.utils.get_logger().warning("Non-fatal error during sampling:\n%s", errors)
     if _IS_VERSION_1:  # its `from_csv` would forget the chains' ids and the depth limit

@@ -7,7 +7,7 @@ import time
 import warnings
 import zipfile
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -82,7 +82,7 @@ class EarlierRun:
             cause = f"it has {plural(self.chains, 'chain')}, and this call {chains:,}"
             raise self.refusal(cause, "Give the same number.")
 
-    def columns_among(self, names: Sequence[str], needed: Indices) -> Indices:
+    def columns_among(self, names: Sequence[str], needed: Iterable[int] = ()) -> Indices:
         """Where its columns are among a sampler's `names`, of which it must have the `needed`."""
         places = {name: place for place, name in enumerate(names)}
         extra = [name for name in self.names if name not in places]
@@ -100,14 +100,13 @@ class EarlierRun:
             "Give the same model. If the run left these out of its store, ignore them again.",
         )
 
-    def check_density(
-        self, now: Any, then: Any = None, *, rounding: float = 1e-9, slack: float = 1e-6
-    ) -> None:
+    def check_density(self, now: Any, then: Any = None, slack: float = 0) -> None:
         """Each chain's log density `now` must be as it was `then`, by default at the last draw.
 
-        Draws of two posteriors could pass for one. `rounding` is relative, and `slack` absolute.
+        Draws of two posteriors could pass for one. `slack` allows for more than a sum's rounding.
         """
         now, then = np.asarray(now), np.asarray(self.last(["lp__"])[:, 0] if then is None else then)
+        rounding, slack = (1e-9, slack + 1e-3) if now.dtype == np.float64 else (1e-5, slack + 1e-2)
         for chain in np.flatnonzero(~np.isclose(now, then, rounding, slack, equal_nan=True)):
             raise self.another_model(
                 f"the log density of a draw of chain {chain} was {then[chain]:.8g}, and is now "
@@ -223,10 +222,10 @@ def as_variables(rows: Array, like: Mapping[str, Any], axes: int) -> dict[str, A
     """The inverse of `as_rows`, for variables that are `like` these after their first `axes`."""
     variables, first = {}, 0
     for name, values in like.items():
-        shape, parts = values.shape[axes:], []
+        shape, parts = tuple(values.shape[axes:]), []
         for _ in range(2 if np.iscomplexobj(values) else 1):
             stop = first + math.prod(shape)
-            parts.append(rows[..., first:stop].reshape(*rows.shape[:-1], *shape))
+            parts.append(rows[..., first:stop].reshape(rows.shape[:-1] + shape))
             first = stop
         variables[name] = parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1]
     return variables

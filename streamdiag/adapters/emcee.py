@@ -7,14 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from streamdiag.adapters.earlier_run import EarlierRun
 from streamdiag.adapters.internals import Internals, check_internals
-from streamdiag.adapters.session import BATCH_SECONDS, Duration, Session, refuse
+from streamdiag.adapters.session import (
+    BATCH_SECONDS,
+    Duration,
+    Session,
+    refuse,
+    with_shared_options,
+)
 from streamdiag.client.locator import MonitorArgument
+from streamdiag.client.run import Run
 from streamdiag.model.draws import Array, as_rows
 from streamdiag.model.errors import InputError, needing, whole_number
 from streamdiag.model.names import checked_names, element_names
 from streamdiag.model.rule import Rule
-from streamdiag.model.spec import REJOIN_SECONDS
 from streamdiag.model.verdict import Verdict
 
 with needing("emcee"):
@@ -36,9 +43,10 @@ INTERNALS: Internals = {
 _FIRST_STORAGE = 1024  # steps
 
 
+@with_shared_options
 def sample(
     samplers: Any,
-    initial_states: Any,
+    initial_states: Any = None,
     *,
     rule: Rule | None = None,
     name: str = "emcee",
@@ -46,7 +54,8 @@ def sample(
     progress: bool = True,
     keep: bool = True,
     store_ignored: bool = True,
-    rejoin_within: Duration = REJOIN_SECONDS,
+    rejoin_within: Duration = 0,
+    continue_from: str | Run | None = None,
     names: Sequence[str] | None = None,
     warmup: int = 0,
     seed: int | None = None,
@@ -57,45 +66,57 @@ def sample(
     Returns samplers of the same form that hold just the verdict's steps. Those given keep every
     step, so a backend's earlier contents are safe. `options` go to `EnsembleSampler.sample`.
     `names` labels the dimensions, the first `warmup` steps are not judged, and `seed` gives each
-    ensemble its own repeatable random stream.
-    `rule`, `name`, `monitor` and `rejoin_within` are as for `streamdiag.start`. `progress` shows
-    the run as it goes, `store_ignored=False` leaves what the rule does not judge out of the stored
-    run, and `keep=False` deletes that run once the result is built.
+    ensemble its own repeatable random stream. A continued run takes no `initial_states`, and has
+    no warm-up.
     """
     check_internals(INTERNALS)
     refuse(options, "store", "The result needs the stored steps.", allowed=True)
     refuse(options, "thin", "Use thin_by.")
     is_lone = isinstance(samplers, emcee.EnsembleSampler)
     given, starts = ([samplers], [initial_states]) if is_lone else (samplers, initial_states)
-    _check_alike(given, starts)
+    _check_alike(given)
     warmup = whole_number("warmup", warmup, 0)
     steps = options.pop("iterations", options.pop("nsteps", None))
+    walkers = given[0].nwalkers
+    session = Session(
+        name, rule, monitor, progress, keep, store_ignored, rejoin_within, continue_from
+    )
+    session.take_length(steps)
+    parameters = _parameter_names(given[0], names, earlier := session.earlier)
+    if earlier:
+        starts, warmup = _last_states(earlier, given, parameters), 0
+        options["skip_initial_state_check"] = True
+        seed = earlier.seed(given[0].random_state[1] if seed is None else seed)
+    elif not hasattr(starts, "__len__") or len(starts) != len(given):
+        raise InputError(f"There are {len(given)} ensembles. Give an initial state for each.")
     ensembles = [_Ensemble(*pair, options) for pair in zip(given, starts, strict=True)]
     _separate_random_streams(ensembles, seed)
-    walkers = given[0].nwalkers
-    columns = [*_parameter_names(given[0], names), *ensembles[0].statistics]
 
-    with Session(
-        name,
-        rule,
-        monitor,
-        progress,
-        steps,
-        keep=keep,
-        store_ignored=store_ignored,
-        rejoin_within=rejoin_within,
-    ) as session:
+    with session:
         groups = np.repeat(range(len(given)), walkers).tolist()
-        session.open(columns, len(groups), groups)
+        session.open([*parameters, *ensembles[0].statistics], len(groups), groups)
         with session.sampling():
-            _feed(session, ensembles, 0, warmup, warmup=True)
-            _feed(session, ensembles, warmup, warmup + session.cap, warmup=False)
+            _feed(session, ensembles, 0, warmup)
+            _feed(session, ensembles, warmup)
         end = warmup + min(session.sent)
         kept = session.finish(
             lambda chain: ensembles[chain // walkers].rows(warmup, end)[chain % walkers]
         )
-        results = [each.holding(warmup + kept.start, warmup + kept.stop) for each in ensembles]
+        held = np.split(session.held_rows(), len(given)) if earlier else [None] * len(given)
+        results = [
+            each.holding(warmup + kept.start, warmup + kept.stop, rows)
+            for each, rows in zip(ensembles, held, strict=True)
+        ]
     return results[0] if is_lone else results, session.verdict
+
+
+def _last_states(earlier: EarlierRun, samplers: Sequence[Any], names: Sequence[str]) -> list[Any]:
+    earlier.check_chains(len(samplers) * samplers[0].nwalkers)
+    states = []
+    for sampler, coords in zip(samplers, np.split(earlier.last(names), len(samplers)), strict=True):
+        states.append(emcee.State(coords, *sampler.compute_log_prob(coords)))
+    earlier.check_density(np.concatenate([state.log_prob for state in states]))
+    return states
 
 
 class _Ensemble:
@@ -123,24 +144,34 @@ class _Ensemble:
             variables["accept_stat__"] = (coords[1:] != coords[:-1]).any(axis=2)
         return as_rows(variables, 2).swapaxes(0, 1)
 
-    def holding(self, first: int, stop: int) -> Any:
-        """A sampler like this one, whose backend has these steps alone."""
+    def holding(self, first: int, stop: int, held: Array | None) -> Any:
+        """A sampler like this one, whose backend has these steps alone, after the `held` rows."""
         sampler = self.sampler
         backend = emcee.backends.Backend(sampler.backend.dtype)
         backend.reset(sampler.nwalkers, sampler.ndim)
         for name in ("chain", "log_prob", "blobs"):
             setattr(backend, name, self._stored(name, first, stop))
-        backend.iteration = stop - first
-        backend.accepted = sampler.acceptance_fraction * backend.iteration
+        if held is not None:
+            _add_held(backend, held.swapaxes(0, 1))
+        backend.iteration = len(backend.chain)
+        if sampler.iteration:
+            backend.accepted = sampler.acceptance_fraction * backend.iteration
+        elif held is not None:  # its last column is the acceptance, unless the steps were thinned
+            is_known = "accept_stat__" in self.statistics
+            backend.accepted = held[..., -1].sum(1) if is_known else np.full(len(held), np.nan)
         backend.random_state = sampler.random_state
         twin = object.__new__(type(sampler))  # `copy` would take the pool from the original
         vars(twin).update(vars(sampler), backend=backend, _random=copy.deepcopy(sampler._random))
         twin._previous_state = backend.get_last_sample()
-        sampler._previous_state = sampler.get_last_sample()
+        if sampler.iteration:
+            sampler._previous_state = sampler.get_last_sample()
         _drop_spare_storage(sampler.backend)
         return twin
 
     def _stored(self, name: str, first: int, stop: int) -> Any:
+        if not self.sampler.iteration:  # emcee raises, where an empty array will do
+            start = getattr(self.state, "coords" if name == "chain" else name)
+            return None if start is None else start[None][:0]
         values = self.sampler.get_value(name, discard=self._earlier + first)
         return None if values is None else values[: stop - first]
 
@@ -155,23 +186,36 @@ class _Ensemble:
             options["skip_initial_state_check"] = True
 
 
+def _add_held(backend: Any, rows: Array) -> None:
+    """`rows` are (steps, walkers, columns). A run stores no blobs, so theirs are masked."""
+    for name, held in (("chain", rows[..., : backend.ndim]), ("log_prob", rows[..., backend.ndim])):
+        new = getattr(backend, name)
+        setattr(backend, name, np.concatenate([held, new], dtype=new.dtype))
+    if (new := backend.blobs) is not None:
+        blobs = np.ma.concatenate([np.ma.masked_all((len(rows), *new.shape[1:]), new.dtype), new])
+        backend.blobs = blobs.filled(np.nan) if new.dtype.kind == "f" else blobs
+
+
 def _feed(
-    session: Session, ensembles: list[_Ensemble], done: int, stop: int, *, warmup: bool
+    session: Session, ensembles: list[_Ensemble], done: int, warmup: int | None = None
 ) -> None:
+    """Make the steps of warm-up if their number is given, and else those up to the cap."""
+
     def send(first: int) -> None:
         rows = np.concatenate([each.rows(first, done) for each in ensembles])
-        session.send_all(rows, warmup=warmup)
+        session.send_all(rows, warmup=warmup is not None)
 
-    sent, due = done, 0.0
+    sent, due, stop = done, 0.0, done + session.left if warmup is None else warmup
     try:
         while done < stop and not session.over:
             for ensemble in ensembles:
                 next(ensemble.steps)
             done += 1
-            if time.monotonic() > due:
+            if done == stop or time.monotonic() > due:
                 first, sent = sent, done
                 send(first)
                 due = time.monotonic() + BATCH_SECONDS
+                stop = done + session.left if warmup is None else warmup
     finally:
         if sent < done:
             send(sent)
@@ -195,15 +239,13 @@ def _separate_random_streams(ensembles: list[_Ensemble], seed: int | None) -> No
         ensemble.state.random_state = np.random.RandomState(np.random.MT19937(stream)).get_state()
 
 
-def _check_alike(samplers: Any, starts: Any) -> None:
+def _check_alike(samplers: Any) -> None:
     if not (
         isinstance(samplers, Sequence)
         and samplers
         and all(isinstance(each, emcee.EnsembleSampler) for each in samplers)
     ):
         raise InputError(f"samplers is {samplers!r:.80}. Give an EnsembleSampler, or a list.")
-    if not hasattr(starts, "__len__") or len(starts) != len(samplers):
-        raise InputError(f"There are {len(samplers)} ensembles. Give an initial state for each.")
     if len(shapes := {(each.nwalkers, each.ndim) for each in samplers}) > 1:
         raise InputError(f"The ensembles have (walkers, ndim) of {sorted(shapes)}. Use one size.")
     backends = [each.backend for each in samplers]
@@ -212,7 +254,12 @@ def _check_alike(samplers: Any, starts: Any) -> None:
         raise InputError("Two ensembles share a backend. Give each its own sampler and backend.")
 
 
-def _parameter_names(sampler: Any, given: Sequence[str] | None) -> Sequence[str]:
+def _parameter_names(
+    sampler: Any, given: Sequence[str] | None, earlier: EarlierRun | None
+) -> Sequence[str]:
+    if given is None and earlier and not getattr(sampler, "parameter_names", None):
+        stored = [name for name in earlier.names if not name.endswith("__")]
+        given = stored if len(stored) == sampler.ndim else None
     if given is not None:
         if len(names := checked_names(given)) != sampler.ndim:
             raise InputError(f"There are {len(names)} names. Give {sampler.ndim}, one a dimension.")

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from streamdiag.adapters.earlier_run import EarlierRun, as_variables, joined
+from streamdiag.adapters.jax_states import Checkpoint, Resumption, with_fresh_keys
 from streamdiag.adapters.session import BATCH_SECONDS, DEFAULT_CAP, Session
 from streamdiag.adapters.statistics import expect_divergences
-from streamdiag.model.draws import Variables, as_rows
+from streamdiag.model.draws import Array, Variables, as_rows
 from streamdiag.model.names import column_names
 
 Tree = Any
@@ -43,10 +45,15 @@ def run_chunks(
     thin: int,
     groups: Iterable[Hashable] | None = None,
     default_cap: int = DEFAULT_CAP,
+    resumption: Resumption | None = None,
     dims: Mapping[str, Any] | None = None,
     coords: Mapping[str, Any] | None = None,
 ) -> tuple[Outputs, Tree]:
-    """Sample to the verdict. Returns its draws, as (chains, draws, ...), and the last state."""
+    """Sample to the verdict. Returns its draws, as (chains, draws, ...), and the last state.
+
+    With `resumption`, the state is saved, a continued run starts from that of the earlier one, and
+    all but `extra` begin with the held draws. Without it, those are left to the caller.
+    """
     # Tracing a model takes long; under `jit` it is done once, though the loop's body is retraced.
     kernel = kernel._replace(step=jax.jit(kernel.step), record=jax.jit(kernel.record))
     one = jax.tree.map(lambda leaf: leaf[0], state) if kernel.across else state
@@ -55,16 +62,28 @@ def run_chunks(
     names = column_names(_variables(shapes), 0 if kernel.across else 1, dims, coords)
     if kernel.has_gradients:
         expect_divergences(names)
-    session.open(names, chains, groups, default_cap)
+    session.check_columns(names, chains)
     room = int(np.clip(_BUFFER_VALUES // (chains * len(names)), 1, _LONGEST_CHUNK))
     advance = _compiled(kernel, shapes, room)
+    steps, length = 0, 1
+    if resumption and session.earlier:
+        search = _LastState(session.earlier, resumption, kernel, shapes, names)
+        tuned = search.from_saved(state, advance, room)
+        state, steps, warmup = (*tuned, 0) if tuned else (search.from_draws(), 0, warmup)
+        state = with_fresh_keys(state, session.earlier, resumption.rng_key)
+    session.open(names, chains, groups, default_cap)
+
+    def save(checkpoint: Checkpoint) -> None:
+        if resumption:
+            arrays = checkpoint.arrays() | resumption.tuning
+            session.saver.save(resumption.sampler, arrays, session.count)
 
     chunks: list[Outputs] = []
-    steps, length = 0, 1
+    last = None
     with session.sampling():
         while not session.over:
-            is_warmup = steps < warmup
-            count = min(length, warmup - steps if is_warmup else session.left or 0)
+            is_warmup, before = steps < warmup, Checkpoint(state, session.count, steps, thin)
+            count = int(min(length, warmup - steps if is_warmup else session.left))
             stride, began = 1 if is_warmup else thin, time.monotonic()
             state, buffers = advance(state, steps, count, stride)
             chunk = jax.tree.map(lambda x, n=count: np.asarray(x)[:, :n].copy(), buffers)
@@ -74,11 +93,97 @@ def run_chunks(
             if not is_warmup:
                 chunks.append(chunk)
             session.send_all(as_rows(_variables(chunk), 2), warmup=is_warmup)
+            if resumption and not is_warmup:
+                # With no density to compare, only making some draws again can show another model.
+                after = Checkpoint(state, session.count, steps, thin)
+                last = after if resumption.density else before
+                if session.saver.is_due:
+                    save(last)
+    if last:
+        save(last)
 
-    whole = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *chunks) if chunks else None
+    def empty(leaf: Any) -> Any:
+        return np.empty((chains, 0, *leaf.shape[0 if kernel.across else 1 :]), leaf.dtype)
+
+    chunks = chunks or [jax.tree.map(empty, shapes)]
+    whole = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *chunks)
     chunks.clear()
     kept = session.finish(lambda c: as_rows(_variables(jax.tree.map(lambda x: x[c], whole)), 1))
-    return jax.tree.map(lambda leaf: jax.device_put(leaf[:, kept]), whole), state
+    whole = jax.tree.map(lambda leaf: leaf[:, kept], whole)
+    if resumption and session.earlier:
+        held = _as_outputs(session.held_rows(), whole, 2)
+        watched, statistics = jax.tree.map(joined, held[:2], whole[:2])
+        whole = Outputs(watched, statistics, whole.extra)
+    return jax.tree.map(jax.device_put, whole), state
+
+
+class _LastState:
+    """Finds the state at the last draw of an earlier run, and checks that the model is the same."""
+
+    def __init__(
+        self,
+        earlier: EarlierRun,
+        resumption: Resumption,
+        kernel: Kernel,
+        shapes: Outputs,
+        names: list[str],
+    ) -> None:
+        self._earlier, self._resumption, self._names = earlier, resumption, names
+        self._shapes, self._axes = shapes, 0 if kernel.across else 1
+        self._record = jax.vmap(kernel.record) if kernel.across else kernel.record
+        self._trouble = "it has no saved state of this kind of sampler"
+
+    def from_saved(
+        self, like: Tree, advance: Callable[..., tuple[Tree, Outputs]], room: int
+    ) -> tuple[Tree, int] | None:
+        """The tuned state and the number of its next step, unless no saved state leads there."""
+        earlier, resumption = self._earlier, self._resumption
+        if not (saved := Checkpoint.saved(earlier, resumption.sampler, like)):
+            return None
+        state, steps = resumption.past_warmup(saved.state), saved.steps
+        if resumption.density:
+            earlier.check_density(resumption.density(state), self._record(state).statistics["lp__"])
+        for made in range(saved.draws, earlier.held, room):
+            count = min(room, earlier.held - made)
+            state, _ = advance(state, steps, count, saved.thin)
+            steps += count * saved.thin
+        if difference := self._difference(state, statistics=not resumption.density):
+            self._trouble = f"its saved state no longer leads to its last draws ({difference})"
+            return None
+        return state, steps
+
+    def from_draws(self) -> Tree:
+        """An untuned state."""
+        earlier, trouble = self._earlier, self._trouble
+        if restart := self._resumption.restart:
+            last = np.full((earlier.chains, len(self._names)), np.nan)
+            last[:, earlier.columns_among(self._names)] = earlier.draws[:, -1]
+            values = _as_outputs(last, self._shapes, self._axes).watched
+            state = restart(jax.tree.map(_cast, values, self._shapes.watched))
+            if state is not None:
+                if not (difference := self._difference(state, statistics=False)):
+                    return state
+                trouble += f", and they do not fit the model ({difference})"
+        remedy = "Give the model, the data and the sampler's settings that it was made with."
+        raise earlier.refusal(trouble, remedy)
+
+    def _difference(self, state: Tree, *, statistics: bool) -> str | None:
+        rows = as_rows(_variables(Outputs(*self._record(state)[:2])), 1)
+        return self._earlier.difference(self._names, rows, statistics=statistics)
+
+
+def _cast(values: Array, like: Any) -> Any:
+    with np.errstate(invalid="ignore"):  # what was not stored is NaN
+        return values.astype(like.dtype)
+
+
+def _as_outputs(rows: Array, like: Outputs, axes: int) -> Outputs:
+    """The inverse of `as_rows` of `_variables`."""
+    values = list(as_variables(rows, _variables(like), axes).values())
+    structure: Any = jax.tree.structure(like.watched)
+    watched, statistics = values[: structure.num_leaves], values[structure.num_leaves :]
+    named = dict(zip(like.statistics, statistics, strict=True))
+    return Outputs(jax.tree.unflatten(structure, watched), named)
 
 
 def statistics_in(source: object, names: Iterable[str], shape: tuple[int, ...]) -> dict[str, Any]:

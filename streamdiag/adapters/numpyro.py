@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from streamdiag.adapters.earlier_run import joined, unknown
 from streamdiag.adapters.internals import Internals, check_internals
-from streamdiag.adapters.session import DEFAULT_CAP, Duration, Session
+from streamdiag.adapters.session import DEFAULT_CAP, Duration, Session, with_shared_options
 from streamdiag.adapters.statistics import combined
 from streamdiag.client.locator import MonitorArgument
+from streamdiag.client.run import Run
 from streamdiag.model.errors import InputError, needing
 from streamdiag.model.names import renamed_statistics
 from streamdiag.model.rule import Rule
-from streamdiag.model.spec import REJOIN_SECONDS
 from streamdiag.model.verdict import Verdict
 
 with needing("numpyro"):
@@ -31,6 +32,7 @@ with needing("numpyro"):
         run_chunks,
         statistics_in,
     )
+    from streamdiag.adapters.jax_states import Resumption, has_same_shapes, with_changed
 
 # `MCMC` has no public way to take draws that were made outside its `run`.
 INTERNALS: Internals = {
@@ -55,6 +57,7 @@ _MAPPERS: dict[str, Mapper] = {
 }
 
 
+@with_shared_options
 def sample(
     mcmc: Any,
     rng_key: Any,
@@ -65,7 +68,8 @@ def sample(
     progress: bool = True,
     keep: bool = True,
     store_ignored: bool = True,
-    rejoin_within: Duration = REJOIN_SECONDS,
+    rejoin_within: Duration = 0,
+    continue_from: str | Run | None = None,
     extra_fields: Sequence[str] = (),
     init_params: Tree = None,
     **model_kwargs: Any,
@@ -73,23 +77,15 @@ def sample(
     """`mcmc.run` until the rule passes, whatever its `num_samples`.
 
     Returns `mcmc` itself, holding the verdict's draws, and the verdict.
-    `rule`, `name`, `monitor` and `rejoin_within` are as for `streamdiag.start`. `progress` shows
-    the run as it goes, `store_ignored=False` leaves what the rule does not judge out of the stored
-    run, and `keep=False` deletes that run once the result is built.
-    All other arguments are as for `mcmc.run`.
+    All other arguments are as for `mcmc.run`. A continued run has its tuning, and no warm-up.
     """
     if not isinstance(mcmc, MCMC):
         raise InputError(f"mcmc is {mcmc!r:.80}. Give a numpyro.infer.MCMC.")
     progress = progress and mcmc.progress_bar
-    with Session(
-        name,
-        rule,
-        monitor,
-        progress,
-        keep=keep,
-        store_ignored=store_ignored,
-        rejoin_within=rejoin_within,
-    ) as session:
+    session = Session(
+        name, rule, monitor, progress, keep, store_ignored, rejoin_within, continue_from
+    )
+    with session:
         sample_in(session, mcmc, rng_key, extra_fields, init_params, model_args, model_kwargs)
     return mcmc, session.verdict
 
@@ -105,7 +101,10 @@ def sample_in(
     constrain: Callable[[Tree], Tree] | None = None,
     **labels: Any,
 ) -> None:
-    """`constrain` gives what the monitor is to watch, where that is not the samples themselves."""
+    """`constrain` gives what the monitor is to watch, where that is not the samples themselves.
+
+    With it, going on from an earlier run is left to the caller.
+    """
     check_internals(INTERNALS)
     # A vectorised kernel cannot be initialised twice; its copy forgets the first time.
     sampler = mcmc.sampler = copy.copy(mcmc.sampler)
@@ -113,7 +112,9 @@ def sample_in(
     chains, mcmc._args, mcmc._kwargs = mcmc.num_chains, args, kwargs
     method = "sequential" if chains == 1 else mcmc.chain_method
     across = method if callable(method) else _MAPPERS.get(method)
-    state = _first_state(mcmc, rng_key, init_params, is_vectorised=across is None)
+    is_warm = mcmc.post_warmup_state is not None and not session.earlier
+    first_state = partial(_first_state, mcmc, rng_key, is_vectorised=across is None)
+    state = first_state(sampler, init_params, mcmc.post_warmup_state)
 
     hamiltonian = list(_hamiltonian_kernels(sampler))
     has_trees = bool(hamiltonian) and all(isinstance(kernel, NUTS) for kernel in hamiltonian)
@@ -142,22 +143,68 @@ def sample_in(
         session,
         Kernel(lambda state, _: sampler.sample(state, args, kwargs), record, across, has_gradients),
         state,
-        warmup=mcmc.num_warmup if mcmc.post_warmup_state is None else 0,
+        warmup=0 if is_warm else mcmc.num_warmup,
         thin=mcmc.thinning,
         groups=[0] * chains if sampler.is_ensemble_kernel else None,
         default_cap=max(DEFAULT_CAP, mcmc.num_samples // mcmc.thinning),
+        resumption=None if constrain else _resumption(mcmc, rng_key, state, first_state),
         **labels,
     )
     samples, extra = draws.extra
+    if session.earlier and not constrain:
+        extra = _with_held(extra, draws, is_lone=hasattr(state, "diverging") or not hamiltonian)
     mcmc._states, mcmc._states_flat = {own: samples if constrain else draws.watched, **extra}, None
     mcmc._last_state = jax.tree.map(lambda leaf: leaf[0], state) if chains == 1 else state
     mcmc.num_samples = (session.verdict.draws - session.verdict.burn_in) * mcmc.thinning
     mcmc._set_collection_params()
 
 
-def _first_state(mcmc: Any, rng_key: Any, init_params: Tree, *, is_vectorised: bool) -> Tree:
+def _resumption(
+    mcmc: Any, rng_key: Any, first: Tree, first_state: Callable[..., Tree]
+) -> Resumption:
+    def state_at(position: Tree) -> Tree:
+        given = jax.tree.map(lambda leaf: leaf[0], position) if mcmc.num_chains == 1 else position
+        return first_state(copy.copy(mcmc.sampler), given, None)
+
+    def restart(values: Tree) -> Tree:
+        if (model := mcmc.sampler.model) is None:
+            return state_at(values) if has_same_shapes(values, first.z) else None
+        if not first.z.keys() <= values.keys():
+            return None
+        unconstrain = partial(numpyro.infer.util.unconstrain_fn, model, mcmc._args, mcmc._kwargs)
+        return state_at(jax.vmap(unconstrain)({site: values[site] for site in first.z}))
+
+    def density(state: Tree) -> Any:
+        return -state_at(state.z).potential_energy
+
+    def past_warmup(state: Tree) -> Tree:
+        """A kernel tunes until its counter reaches `num_warmup`, which may now be larger."""
+        return with_changed("i", lambda steps: jnp.maximum(steps, mcmc.num_warmup), state)
+
+    if isinstance(mcmc.sampler, HMC):
+        return Resumption("numpyro", rng_key, density, restart, past_warmup)
+    return Resumption("numpyro", rng_key, None, None, past_warmup)
+
+
+def _with_held(extra: dict[str, Any], draws: Outputs, *, is_lone: bool) -> dict[str, Any]:
+    """Extra fields over the whole range. Those that the run does not store begin with NaN."""
+    length = jax.tree.leaves(draws.watched)[0].shape[1]
+    columns = _STATISTICS | {"adapt_state.step_size": "stepsize__", "potential_energy": "lp__"}
+
+    def whole(field: str, new: Any) -> Any:
+        held = length - new.shape[1]
+        if not (is_lone and (column := columns.get(field, "")) in draws.statistics):
+            return jnp.asarray(joined(unknown(held, new), new))
+        return -draws.statistics[column] if column == "lp__" else draws.statistics[column]
+
+    return {field: jax.tree.map(partial(whole, field), new) for field, new in extra.items()}
+
+
+def _first_state(
+    mcmc: Any, rng_key: Any, sampler: Any, init_params: Tree, warmed: Tree, *, is_vectorised: bool
+) -> Tree:
     """Every chain's state, from the same keys that `MCMC.run` would use."""
-    sampler, chains, warmed = mcmc.sampler, mcmc.num_chains, mcmc.post_warmup_state
+    chains = mcmc.num_chains
     init_params = jax.tree.map(jnp.asarray, init_params)
     if chains > 1 and any(leaf.shape[:1] != (chains,) for leaf in jax.tree.leaves(init_params)):
         raise InputError(f"There are {chains} chains. Give init_params a first axis of {chains}.")

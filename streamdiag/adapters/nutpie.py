@@ -1,6 +1,7 @@
 """nutpie: sample in the background, read the growing trace, and pause if the monitor lags."""
 
 import contextlib
+import dataclasses
 import math
 import threading
 import time
@@ -10,15 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from streamdiag.adapters import arviz_results
+from streamdiag.adapters.earlier_run import EarlierRun
 from streamdiag.adapters.internals import Internals, check_internals
-from streamdiag.adapters.session import Duration, Session, refuse
+from streamdiag.adapters.session import Duration, Session, refuse, with_shared_options
 from streamdiag.adapters.statistics import expect_divergences
 from streamdiag.client.locator import MonitorArgument
+from streamdiag.client.run import Run
 from streamdiag.model.draws import Array, Variables, as_rows
-from streamdiag.model.errors import InputError, StreamdiagError, needing, whole_number
+from streamdiag.model.errors import InputError, StreamdiagError, needing
 from streamdiag.model.names import column_names, renamed_statistics
 from streamdiag.model.rule import Rule
-from streamdiag.model.spec import REJOIN_SECONDS
 from streamdiag.model.verdict import Verdict
 from streamdiag.stats.checkpoints import next_checkpoint
 
@@ -29,18 +32,13 @@ with needing("nutpie"):
 # The public `inspect` would rebuild a whole result at each read, at ten times the cost.
 INTERNALS: Internals = {
     "nutpie.sample:_BackgroundSampler": ["_sampler"],
-    "nutpie._lib:PySampler": ["inspect"],
+    "nutpie._lib:PySampler": ["inspect", "wait"],
     "nutpie._lib:PyTrace": ["get_arrow_trace"],
 }
-_STATISTICS = {
-    "logp": "lp__",
-    "diverging": "divergent__",
-    "energy": "energy__",
-    "mean_tree_accept": "accept_stat__",
-    "step_size": "stepsize__",
-    "depth": "treedepth__",
-    "n_steps": "n_leapfrog__",
-}
+# Where each kind of model keeps the function that gives a chain's start. Stan's has none.
+_START_FIELDS = ("initial_point_func", "_make_initial_points")
+_POSITION = "unconstrained_draw"
+_ONE_DRAW = {"tune": 1, "draws": 1}
 _OWN_STATISTICS = 32  # about how many values nutpie stores beside each draw
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.0005, 0.05  # seconds
 # Each read copies the whole trace. To show progress, reads take this share of the time, unless
@@ -54,6 +52,7 @@ _SLOW_READ = 0.05  # seconds that a read may take there
 _LONGEST_PAUSE = 10  # seconds, after which the monitor counts as away
 
 
+@with_shared_options
 def sample(
     compiled_model: Any,
     *,
@@ -63,15 +62,13 @@ def sample(
     progress: bool = True,
     keep: bool = True,
     store_ignored: bool = True,
-    rejoin_within: Duration = REJOIN_SECONDS,
+    rejoin_within: Duration = 0,
+    continue_from: str | Run | None = None,
     **options: Any,
 ) -> tuple[Any, Verdict]:
     """`nutpie.sample` until the rule passes. Returns the verdict's draws, and the verdict.
 
     `options` go to `nutpie.sample`; `draws` there is the cap.
-    `rule`, `name`, `monitor` and `rejoin_within` are as for `streamdiag.start`. `progress` shows
-    the run as it goes, `store_ignored=False` leaves what the rule does not judge out of the stored
-    run, and `keep=False` deletes that run once the result is built.
     """
     if not hasattr(type(compiled_model), "n_dim"):
         raise InputError(
@@ -80,104 +77,155 @@ def sample(
         )
     progress = options.pop("progress_bar", True) and progress
     draws = options.pop("draws", None)
-    with Session(
-        name,
-        rule,
-        monitor,
-        progress,
-        draws,
-        keep=keep,
-        store_ignored=store_ignored,
-        rejoin_within=rejoin_within,
-    ) as session:
+    session = Session(
+        name, rule, monitor, progress, keep, store_ignored, rejoin_within, continue_from
+    )
+    session.take_length(draws)
+    with session:
         result = sample_in(session, compiled_model, **options)
-        return session.with_attributes(result), session.verdict
+        return arviz_results.finished(session, result), session.verdict
 
 
-def sample_in(session: Session, model: Any, *, chains: int | None = None, **options: Any) -> Any:
+def sample_in(
+    session: Session,
+    model: Any,
+    positions: Array | None = None,
+    *,
+    chains: int | None = None,
+    **options: Any,
+) -> Any:
+    """The new draws alone. `positions` are those of a continued run's last draws, if known."""
     check_internals(INTERNALS)
     refuse(options, "blocking", "It returns at the verdict.", allowed=True)
     refuse(options, "return_raw_trace", "It returns ArviZ's format.", allowed=False)
     refuse(options, "zarr_store", "The monitor stores the draws; or save the result with to_zarr.")
-    chains = whole_number("chains", 4 if chains is None else chains)
-    session.max_treedepth = options.get("maxdepth")
-    options |= {
-        "draws": session.reserve(chains, _width(model, options) + _OWN_STATISTICS),
-        "cores": chains,  # or some chains would not start until others end
-        "blocking": False,
-        "progress_bar": False,
-    }
-    statistics = dict(_STATISTICS)
+    chains, session.max_treedepth = session.chains_for(chains), options.get("maxdepth")
+    statistics = dict(arviz_results.NUTPIE_STATISTICS)
     if options.get("sampler") == "mclmc":  # E-BFMI supposes that momentum is drawn afresh
         del statistics["energy"]
     reader = _ArrowReader(session, model, chains, statistics)
-    tree: Any = None
-    sampler = nutpie_sample(model, chains=chains, **options)
+    if earlier := session.earlier:
+        arviz_results.allow_one_draw(session)
+        options["seed"] = earlier.seed(options.get("seed"))
+        model, (draws, found) = _at_last_draws(earlier, reader, model, positions, options["seed"])
+    else:
+        [(draws, found)] = _trial(model, 1, options)
+    width = _flat(draws, 0).size + _OWN_STATISTICS + (model.n_dim if reader.needs_position else 0)
+    hides_position = reader.needs_position and not options.get("store_unconstrained")
+    options |= {"store_unconstrained": True} if hides_position else {}
+    options |= {
+        "draws": session.reserve(chains, width),
+        "chains": chains,
+        "cores": chains,  # or some chains would not start until others end
+        "progress_bar": False,
+    }
+    if earlier:
+        reader.open(draws, found)
+    tree: Any = None if session.over else _sampled(session, reader, model, options)
+    kept = session.finish(lambda chain: as_rows(reader.chain_of(tree, chain), 1))
+    if kept.start == kept.stop:  # only held draws are kept, and one draw gives the shapes
+        still = {} if options.get("sampler") == "mclmc" else {"maxdepth": 0}
+        tree = tree if min(session.sent) else nutpie_sample(model, **options | still | _ONE_DRAW)
+        kept = slice(1)
+    # This also cuts the padding that brings the shorter chains up to the longest.
+    for name, group in arviz_results.groups_of_draws(tree).items():
+        cut = group.isel(draw=kept).copy(deep=True)
+        tree[name] = cut.assign_coords(draw=np.arange(cut.sizes["draw"]))
+    for name, group in arviz_results.groups(tree).items() if hides_position else ():
+        if _POSITION in group:
+            tree[name] = group.drop_vars([_POSITION, *group[_POSITION].dims[2:]], errors="ignore")
+    return tree
+
+
+def _sampled(session: Session, reader: "_ArrowReader", model: Any, options: dict[str, Any]) -> Any:
+    """None if some chain has no draw after warm-up."""
+    sampler = nutpie_sample(model, **options | {"blocking": False})
     try:
         with session.sampling():
-            tree = _follow(session, sampler, reader)
+            _follow(session, sampler, reader)
     except BaseException:
         with contextlib.suppress(Exception):  # a sampler that failed has ended already
             sampler.cancel()
         raise
-    if tree is not None:
-        reader.take_rest(tree)
-    elif min(session.sent, default=0):
-        tree = sampler.abort()
-    else:
-        sampler.cancel()  # there is no result, as `finish` will say
-    kept = session.finish(lambda chain: as_rows(reader.chain_of(tree, chain), 1))
-    # This also cuts the padding that brings the shorter chains up to the longest.
-    for name, group in _groups(tree).items():
-        if "draw" in group.dims and not name.startswith("warmup_"):
-            cut = group.isel(draw=kept).copy(deep=True)
-            tree[name] = cut.assign_coords(draw=np.arange(cut.sizes["draw"]))
-    return tree
+    if min(session.sent, default=0):
+        return sampler.abort()
+    sampler.cancel()
+    return None
 
 
-def _groups(tree: Any) -> dict[str, Any]:
-    """The datasets of a DataTree, or of the InferenceData that ArviZ 0.x has in its place."""
-    if hasattr(tree, "children"):
-        return {name: node.to_dataset() for name, node in tree.children.items()}
-    return dict(tree.items())
+def _trial(model: Any, chains: int, options: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """Each chain's draws and statistics, at its starting point. The chains start in their order.
 
-
-def _width(model: Any, options: dict[str, Any]) -> int:
-    """The values in a draw, from a trial of one step: not every kind of model states its shapes."""
+    Not every kind of model states its shapes, or can be called from Python.
+    """
     start = {name: options[name] for name in ("seed", "init_mean") if name in options}
-    trial = nutpie_sample(
-        model,
-        chains=1,
-        tune=1,
-        draws=1,
-        maxdepth=1,
-        progress_bar=False,
-        return_raw_trace=True,
-        **start,
-    )
-    draws = pyarrow.record_batch(trial.get_arrow_trace()[0][0])
-    return sum(values[0].size for values in _arrays(draws, set(draws.schema.names)).values())
+    still = {"cores": 1, "maxdepth": 0, "progress_bar": False, "return_raw_trace": True}
+    trace = nutpie_sample(model, chains=chains, **start | still | _ONE_DRAW)
+    return _batches(trace)
 
 
-def _follow(session: Session, sampler: Any, reader: "_ArrowReader") -> Any:
-    """Returns the result if the sampler reaches the cap, and None if it is to be stopped."""
+def _at_last_draws(
+    earlier: EarlierRun, reader: "_ArrowReader", model: Any, positions: Array | None, seed: int
+) -> tuple[Any, tuple[Any, Any]]:
+    """The model with each chain starting at its last draw, and a `_trial` of its first chain."""
+    if not (field := _start_field(model)):
+        cause = "nutpie cannot choose where the chains of a Stan model start"
+        raise earlier.refusal(cause, "Sample it with the cmdstan adapter, which can go on.")
+    count = earlier.held
+    if positions is None:
+        if not (saved := earlier.state("nutpie")) or saved["count"] > count:
+            cause = "it has no positions saved by nutpie, which starts on the unconstrained scale"
+            raise earlier.refusal(cause, "For a PyMC model, go on with the pymc adapter.")
+        positions, count = saved["positions"], int(saved["count"])
+    if positions.shape[1] != model.n_dim:
+        raise earlier.another_model(f"it had {positions.shape[1]:,} dimensions")
+    # The function is told only a seed, which is the same for a chain in each call with our seed.
+    chain_of: dict[int, int] = {}
+
+    def start(own: int) -> Array:
+        return np.array(positions[chain_of.setdefault(own, len(chain_of))])
+
+    model = dataclasses.replace(model, **{field: start})
+    try:
+        trial = _trial(model, len(positions), {"seed": seed})
+    except RuntimeError as error:
+        raise earlier.another_model("the model has no density at its last draws") from error
+    reader.check_columns(*trial[0])
+    densities = [statistics["logp"][0].as_py() for _, statistics in trial]
+    earlier.check_density(densities, earlier.draws[:, count - 1, earlier.names.index("lp__")])
+    return model, trial[0]
+
+
+def _start_field(model: Any) -> str | None:
+    return next((field for field in _START_FIELDS if hasattr(model, field)), None)
+
+
+def _follow(session: Session, sampler: Any, reader: "_ArrowReader") -> None:
+    """Returns when the sampler has reached its own end, or is to be stopped."""
     pace = _Pace(session)
     while True:
+        has_ended = False
         with contextlib.suppress(TimeoutError):
-            return sampler.wait(timeout=pace.seconds_to_wait())
+            sampler._sampler.wait(pace.seconds_to_wait())
+            has_ended = True
         session.listen()
-        must_wait = pace.must_wait()
-        if not (must_wait or session.over or pace.must_read()):
+        must_wait = pace.must_wait() and not has_ended
+        if not (has_ended or must_wait or session.over or pace.must_read()):
             continue
-        if is_paused := must_wait or session.over or pace.is_too_fast_to_read():
+        is_paused = not has_ended and (must_wait or session.over or pace.is_too_fast_to_read())
+        if is_paused:
             sampler.pause()
         now, spent = time.monotonic(), time.thread_time()
-        reader.take(*sampler._sampler.inspect().get_arrow_trace())
+        reader.take(batches := _batches(sampler._sampler.inspect()))
         pace.note_read(now, list(reader.seen), time.thread_time() - spent)
         if must_wait:
             pace.wait_for_monitor()
-        if session.over:
-            return None
+        is_last = has_ended or session.over
+        if min(session.sent, default=0) and (is_last or session.saver.is_due):
+            reader.save_positions(batches)
+        if is_last:
+            return
+        del batches  # a copy of the whole trace
         if is_paused:
             pace.note_resumed()
             sampler.resume()
@@ -194,7 +242,7 @@ class _Pace:
         self._began = self._read_at = self._due = time.monotonic()
         self._rows: list[int] = []  # at the last read, with warm-up; empty until all have some
         self._speeds = deque([0.0], maxlen=4)  # rows a second, between recent reads
-        self._judged = 0  # draws a chain that the monitor has judged without a verdict
+        self._judged = session.held  # draws a chain that the monitor has judged without a verdict
         self._asking: threading.Thread | None = None
         self._monitor_is_away = False
 
@@ -235,10 +283,13 @@ class _Pace:
 
     @property
     def _draws(self) -> int:
-        return min(self._session.sent, default=0)
+        return self._session.count
 
     def _earliest_end(self, judged: int) -> int:
-        return max(self._session.run.rule.min_draws, next_checkpoint(judged))
+        session = self._session
+        warmup = min(rows - sent for rows, sent in zip(self._rows, session.sent, strict=True))
+        least = max(session.earliest_stop, session.run.rule.min_draws - warmup)
+        return max(least, next_checkpoint(judged))
 
     def _time_of(self, draws: float) -> float:
         """When the shortest chain will have this many draws, if its warm-up is over."""
@@ -260,7 +311,7 @@ class _Pace:
 
     def _ask_if_needed(self) -> None:
         is_free = not (self._asking and self._asking.is_alive())
-        if is_free and self._draws and self._draws >= self._earliest_end(self._judged):
+        if is_free and self._rows and self._draws >= self._earliest_end(self._judged):
             self._asking = threading.Thread(target=self._ask, args=[self._draws], daemon=True)
             self._asking.start()
 
@@ -279,50 +330,73 @@ class _ArrowReader:
     ) -> None:
         self._session, self._model, self._statistics = session, model, statistics
         self.seen = [0] * chains  # rows of the raw trace, which starts with warm-up
+        # The draws of a model from PyMC begin with the position. Those of others need not show it.
+        self.needs_position = _start_field(model) == _START_FIELDS[1] and (
+            getattr(model, "reparameterized_names", None) is None
+        )
 
-    def take(self, draw_batches: list[Any], statistic_batches: list[Any]) -> None:
-        for draws, statistics in zip(draw_batches, statistic_batches, strict=True):
-            draws, statistics = pyarrow.record_batch(draws), pyarrow.record_batch(statistics)
-            if not len(statistics):
-                continue
+    def check_columns(self, draws: Any, statistics: Any) -> None:
+        self._session.check_columns(self._names(draws, statistics), len(self.seen))
+
+    def open(self, draws: Any, statistics: Any) -> None:
+        expect_divergences(names := self._names(draws, statistics))
+        self._session.open(names, len(self.seen))
+
+    def take(self, batches: list[tuple[Any, Any]]) -> None:
+        for draws, statistics in batches:
+            if not self._session.sent:
+                self.open(draws, statistics)
             chain = statistics["chain"][0].as_py()
             first, self.seen[chain] = self.seen[chain], len(statistics)
-            shown = set(filter(self._is_shown, draws.schema.names))
-            variables = _arrays(draws[first:], shown)
-            found = _arrays(statistics[first:], {*self._statistics, "tuning"})
-            dims = {field.name: _listed(field, b"dims") for field in draws.schema}
-            variables |= renamed_statistics(found, self._statistics)
-            self._send(chain, variables, dims, int(found["tuning"].sum()))
+            rows = as_rows(self._variables(draws[first:], statistics[first:]), 1)
+            warmup = _arrays(statistics[first:], {"tuning"})["tuning"].sum()
+            self._session.send_split(chain, rows, int(warmup))
 
-    def take_rest(self, tree: Any) -> None:
-        """Send what came between the last read and the sampler's own end."""
-        dims = {name: values.dims[2:] for name, values in tree["posterior"].data_vars.items()}
-        for chain in range(len(self.seen)):
-            first = self._session.sent[chain] if self._session.sent else 0
-            if not first and "warmup_posterior" in _groups(tree):
-                warmup = self.chain_of(tree, chain, self.seen[chain], "warmup_")
-                self._send(chain, warmup, dims, tree["warmup_posterior"].sizes["draw"])
-            self._send(chain, self.chain_of(tree, chain, first), dims, 0)
+    def save_positions(self, batches: list[tuple[Any, Any]]) -> None:
+        """Those of the last draw that all chains have, for a run that goes on from this one."""
+        session, positions = self._session, []
+        if not _start_field(self._model):
+            return
+        for (draws, statistics), seen, sent in zip(batches, self.seen, session.sent, strict=True):
+            row = seen - sent + min(session.sent) - 1
+            source = statistics.select([_POSITION]) if self.needs_position else draws
+            positions.append(_flat(source, row)[: self._model.n_dim])
+        state = {"positions": np.array(positions), "count": session.count}
+        session.saver.save("nutpie", state, session.count)
 
-    def chain_of(self, tree: Any, chain: int, first: int = 0, prefix: str = "") -> Variables:
+    def chain_of(self, tree: Any, chain: int) -> Variables:
         posterior, statistics = (
-            {name: x.values[chain, first:] for name, x in tree[prefix + group].data_vars.items()}
+            {name: x.values[chain] for name, x in tree[group].data_vars.items()}
             for group in ("posterior", "sample_stats")
         )
         shown = {name: values for name, values in posterior.items() if self._is_shown(name)}
         return shown | renamed_statistics(statistics, self._statistics)
+
+    def _variables(self, draws: Any, statistics: Any) -> Variables:
+        variables = _arrays(draws, set(filter(self._is_shown, draws.schema.names)))
+        return variables | renamed_statistics(
+            _arrays(statistics, self._statistics), self._statistics
+        )
+
+    def _names(self, draws: Any, statistics: Any) -> list[str]:
+        dims = {field.name: _listed(field, b"dims") for field in draws.schema}
+        return column_names(self._variables(draws[:1], statistics[:1]), 1, dims, self._model.coords)
 
     def _is_shown(self, name: str) -> bool:
         """Not a transformed copy, such as `tau_log__`, which older releases keep in the result."""
         hidden = getattr(self._model, "reparameterized_names", None) or ()
         return not name.endswith("__") and name not in hidden
 
-    def _send(self, chain: int, variables: Variables, dims: Any, warmup: int) -> None:
-        session = self._session
-        if not session.sent:
-            expect_divergences(variables)
-            session.open(column_names(variables, 1, dims, self._model.coords), len(self.seen))
-        session.send_split(chain, as_rows(variables, 1), warmup)
+
+def _batches(trace: Any) -> list[tuple[Any, Any]]:
+    """The draws and the statistics of each chain that has any, in the order of the chains."""
+    pairs = zip(*(map(pyarrow.record_batch, part) for part in trace.get_arrow_trace()), strict=True)
+    begun = [(draws, statistics) for draws, statistics in pairs if len(statistics)]
+    return sorted(begun, key=lambda pair: pair[1]["chain"][0].as_py())
+
+
+def _flat(batch: Any, row: int) -> Array:
+    return as_rows(_arrays(batch[row : row + 1], set(batch.schema.names)), 1)[0]  # type: ignore[no-any-return]
 
 
 def _arrays(batch: Any, names: Container[str]) -> dict[str, Array]:

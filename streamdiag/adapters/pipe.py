@@ -111,8 +111,9 @@ def _check_same(found: RunSpec, wanted: RunSpec, options: PipeOptions) -> None:
             {"chains": spec.chains, "sequential": spec.sequential, **spec.rule.model_dump()}
             for spec in (found, wanted)
         )
-        if found.continued_from:  # the monitor turns it off
-            del has["count_warmup"]
+        # The monitor turns `count_warmup` off in a continued run, and `set` may change any setting.
+        passed_over = Rule.model_fields if found.changes else ["count_warmup"] if found.held else []
+        has = {key: value for key, value in has.items() if key not in passed_over}
         difference = listing([f"{k}={has[k]}, not {wants[k]}" for k in has if has[k] != wants[k]])
     if difference:
         raise InputError(

@@ -17,15 +17,23 @@ from unittest.mock import patch
 
 import numpy as np
 
+from streamdiag.adapters import arviz_results
+from streamdiag.adapters.earlier_run import EarlierRun, as_variables
 from streamdiag.adapters.internals import Internals, check_internals, unsupported
-from streamdiag.adapters.session import BATCH_SECONDS, Duration, Session, refuse
+from streamdiag.adapters.session import (
+    BATCH_SECONDS,
+    Duration,
+    Session,
+    refuse,
+    with_shared_options,
+)
 from streamdiag.adapters.statistics import combined, expect_divergences
 from streamdiag.client.locator import MonitorArgument
+from streamdiag.client.run import Run
 from streamdiag.model.draws import Variables, as_rows
-from streamdiag.model.errors import InputError, needing, whole_number
+from streamdiag.model.errors import InputError, needing
 from streamdiag.model.names import column_names, renamed_statistics
 from streamdiag.model.rule import Rule
-from streamdiag.model.spec import REJOIN_SECONDS
 from streamdiag.model.verdict import Verdict
 
 with needing("pymc"):
@@ -38,13 +46,16 @@ INTERNALS: Internals = {
         *("_stats", "draw_idx", "draws", "record", "sampler_vars", "samples", "setup"),
         *("var_shapes", "varnames"),
     ],
+    "pymc.initial_point": ["make_initial_point_fn"],
     "pymc.sampling.mcmc": _LOOPS,
     "pymc.sampling.parallel:ProcessAdapter": ["recv_draw"],
     "pymc.step_methods.arraystep": ["GradientSharedStep", "PopulationArrayStepShared"],
     "pymc.step_methods.compound": ["flatten_steps"],
-    "pymc.util": ["get_default_varnames"],
+    "pymc.util": ["get_default_varnames", "get_random_generator"],
 }
 _LOOP_SETTINGS = {"draws", "model", "step", "traces", "tune"}
+
+Point = dict[str, Any]  # the value variables, which are on the unconstrained scale
 
 _hooked = threading.RLock()
 # These describe the whole transition only where one step method makes it.
@@ -64,80 +75,128 @@ _GRADIENT_STATISTICS = {
 _FREE_LEAD = 200  # draws
 
 
+@with_shared_options
 def sample(
     model: Any = None,
     *,
-    chains: int = 4,
+    chains: int | None = None,
     rule: Rule | None = None,
     name: str = "pymc",
     monitor: MonitorArgument = None,
     progress: bool = True,
     keep: bool = True,
     store_ignored: bool = True,
-    rejoin_within: Duration = REJOIN_SECONDS,
+    rejoin_within: Duration = 0,
+    continue_from: str | Run | None = None,
     **options: Any,
 ) -> tuple[Any, Verdict]:
     """`pm.sample` until the rule passes. Returns its result, cut to the verdict, and the verdict.
 
     `model` defaults to the enclosing one. `options` go to `pm.sample`; `draws` there is the cap.
-    `rule`, `name`, `monitor` and `rejoin_within` are as for `streamdiag.start`. `progress` shows
-    the run as it goes, `store_ignored=False` leaves what the rule does not judge out of the stored
-    run, and `keep=False` deletes that run once the result is built.
+    There are 4 `chains` by default. A continued run tunes again, from its last draws.
     """
     check_internals(INTERNALS)
     refuse(options, "trace", "The monitor stores the draws; or save the result with to_zarr.")
     model = pm.Model.get_context(error_if_none=False) if model is None else model
     if not hasattr(model, "free_RVs"):
         raise InputError(f"model is {model!r:.80}. Give a PyMC model, or call this inside one.")
-    chains = whole_number("chains", chains)
     progress = options.pop("progressbar", True) and progress and not options.get("quiet")
+    session = Session(
+        name, rule, monitor, progress, keep, store_ignored, rejoin_within, continue_from
+    )
+    session.take_length(options.pop("draws", None))
+    chains = session.chains_for(chains)
     # With fewer cores, some chains would not start until others end.
     options |= {"chains": chains, "cores": chains, "progressbar": False}
-    draws = options.pop("draws", None)
-    session = Session(
-        name,
-        rule,
-        monitor,
-        progress,
-        draws,
-        keep=keep,
-        store_ignored=store_ignored,
-        rejoin_within=rejoin_within,
-    )
+    points, likelihood = [], None
+    if earlier := session.earlier:
+        refuse(options, "return_inferencedata", "A continued run needs it.", allowed=True)
+        points = _last_points(earlier, model)
+        given = pm.util.get_random_generator(options.get("random_seed")).integers(1 << 62)
+        options["random_seed"] = earlier.seed(given)
+        # PyMC would apply these two to the new draws alone.
+        options["compute_convergence_checks"] = False
+        if options.get("idata_kwargs"):
+            options["idata_kwargs"] = dict(options["idata_kwargs"])
+            likelihood = options["idata_kwargs"].pop("log_likelihood", None)
     with _hooked, session:
-        _replace_loops(session, options)
+        _replace_loops(session, options, points)
+        if earlier:
+            arviz_results.allow_one_draw(session)
         with model:
             result = pm.sample(model=model, **options)
         if not session.sent:
             raise unsupported("pymc", "sampled by a route that the adapter does not know")
-        return session.with_attributes(result), session.verdict
+        # PyMC gives NumPyro's potential energy as `lp`.
+        negated = ["lp"] if options.get("nuts_sampler") == "numpyro" else []
+        result = arviz_results.finished(session, result, negated)
+        if likelihood:
+            chosen = None if likelihood is True else likelihood
+            pm.compute_log_likelihood(result, var_names=chosen, model=model, progressbar=False)
+        return result, session.verdict
 
 
-def _replace_loops(session: Session, options: dict[str, Any]) -> None:
+def _last_points(earlier: EarlierRun, model: Any) -> list[Point]:
+    """Each chain's last draw, once it is seen to be of this model."""
+    coords, dims = pm.backends.arviz.coords_and_dims_for_inferencedata(model)
+    shapes = model.eval_rv_shapes()
+    free = {rv.name: np.empty(tuple(shapes[rv.name]), rv.dtype) for rv in model.free_RVs}
+    points = []
+    for row in earlier.last(column_names(free, 0, dims, coords)):
+        start = pm.initial_point.make_initial_point_fn(model=model, overrides=_typed(row, free))
+        points.append(start(0))
+    if "lp__" in earlier.names:
+        earlier.check_density(_densities(model, points))
+    elif saved := earlier.state("pymc"):
+        like = {value.name: points[0][value.name] for value in model.value_vars}
+        if saved["point"].size != as_rows(like, 0).size:
+            raise earlier.another_model(f"it had {saved['point'].size:,} dimensions")
+        point = _typed(saved["point"], like)
+        earlier.check_density(_densities(model, [point]), saved["density"])
+    return points
+
+
+def _typed(row: Any, like: Point) -> Point:
+    return {name: x.astype(like[name].dtype) for name, x in as_variables(row, like, 0).items()}
+
+
+def _densities(model: Any, points: list[Point]) -> Any:
+    density = model.compile_logp(mode="FAST_COMPILE")
+    return np.array([density(point) for point in points])
+
+
+def _replace_loops(session: Session, options: dict[str, Any], points: list[Point]) -> None:
+    """The chains start from `points`, if there are any."""
     for loop in _LOOPS:
-        _replace(session, pm.sampling.mcmc, loop, partial(_sample_steps, session))
-    receive = partial(_receive_fairly, Counter())
-    _replace(session, pm.sampling.parallel.ProcessAdapter, "recv_draw", receive)
+        _replace(session, pm.sampling.mcmc, loop, partial(_sample_steps, session, points))
     asked = options.get("nuts_sampler")
     if asked in (None, "nutpie") and find_spec("nutpie"):
         import nutpie
 
-        _replace(session, nutpie, "sample", partial(_sample_nutpie, session))
+        _replace(session, nutpie, "sample", partial(_sample_nutpie, session, points))
     if asked in ("numpyro", "blackjax"):
         with needing(asked):
             import_module(asked)
             from streamdiag.adapters import pymc_jax
 
+        def loop_in(_: object, **settings: Any) -> Any:
+            if points:  # a lone chain has no axis of chains
+                each = [np.stack([point[name] for point in points]) for name in points[0]]
+                settings["initial_points"] = each if points[1:] else list(points[0].values())
+            return pymc_jax.SAMPLERS[asked](session, options.get("var_names"), **settings)
+
         check_internals(pymc_jax.INTERNALS[asked])
-        loop_in = partial(pymc_jax.SAMPLERS[asked], session, options.get("var_names"))
-        _replace(session, pm.sampling.jax, f"_sample_{asked}_nuts", lambda _, **kw: loop_in(**kw))
+        _replace(session, pm.sampling.jax, f"_sample_{asked}_nuts", loop_in)
 
 
-def _sample_nutpie(session: Session, _: object, model: Any, **options: Any) -> Any:
+def _sample_nutpie(
+    session: Session, points: list[Point], _: object, model: Any, **options: Any
+) -> Any:
     """Imported late, so that a nutpie that PyMC does not choose may be of any release."""
     from streamdiag.adapters.nutpie import sample_in
 
-    return sample_in(session, model, **options)
+    positions = np.array([as_rows(point, 0) for point in points]) if points else None
+    return sample_in(session, model, positions, **options)
 
 
 def _replace(session: Session, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -156,42 +215,66 @@ class _Enough(BaseException):
     """Leaves PyMC's loop, which ends its workers on the way out."""
 
 
-def _sample_steps(session: Session, loop: Callable[..., None], **settings: Any) -> None:
+def _sample_steps(
+    session: Session, points: list[Point], loop: Callable[..., None], **settings: Any
+) -> None:
     """Run a loop of PyMC's own step methods, and cut its traces to the verdict."""
     if missing := _LOOP_SETTINGS - settings.keys():
         raise unsupported("pymc", f"gives its sampling loop no {min(missing)}")
     traces, tune = settings["traces"], settings["tune"]
     shapes = traces[0].var_shapes.values()
     statistics = sum(map(len, traces[0].sampler_vars or ()))
-    length = tune + session.reserve(len(traces), sum(map(math.prod, shapes)) + statistics)
+    columns = sum(map(math.prod, shapes)) + statistics
+    length = tune + session.reserve(len(traces), columns, to_spare=True)
     for trace in traces:
-        trace.samples, trace._stats = {}, None
-        trace.setup(length, trace.chain, trace.sampler_vars)
+        _allocate(trace, length)
+    if points:
+        settings |= {name: points for name in ("start", "initial_points") if name in settings}
 
     methods = pm.step_methods.compound.flatten_steps(settings["step"])
     limits = [method.max_treedepth for method in methods if isinstance(method, pm.NUTS)]
     session.max_treedepth = max(limits, default=None)
     reader = _TraceReader(session, traces, tune, settings["model"], methods)
+    if session.earlier:
+        reader.open()
+    receive = partial(_receive_fairly, reader, Counter())
+    _replace(session, pm.sampling.parallel.ProcessAdapter, "recv_draw", receive)
     with contextlib.ExitStack() as stack, session.sampling(), contextlib.suppress(_Enough):
         for trace in traces:
             stack.enter_context(patch.object(trace, "record", partial(reader.record, trace.record)))
-        loop(**settings | {"draws": length})
+        if not session.over:
+            loop(**settings | {"draws": length})
     if any(map(len, traces)):
         reader.send()
     kept = session.finish(lambda c: as_rows(_variables(traces[c], tune, len(traces[c])), 1))
+    if kept.start == kept.stop:  # only held draws are kept, and one draw gives the shapes
+        kept = slice(0, 1)
+        for trace in () if min(session.sent) else traces:
+            _allocate(trace, tune + 1)
     for trace in traces:
         _keep(trace, np.r_[:tune, tune + kept.start : tune + kept.stop])
 
 
+def _allocate(trace: Any, length: int) -> None:
+    trace.samples, trace._stats = {}, None
+    trace.setup(length, trace.chain, trace.sampler_vars)
+
+
 def _receive_fairly(
-    counts: Counter[Any], receive: Callable[..., Any], workers: list[Any], *args: Any
+    reader: "_TraceReader",
+    counts: Counter[Any],
+    receive: Callable[..., Any],
+    workers: list[Any],
+    *args: Any,
 ) -> Any:
     """PyMC serves the first worker that is ready, which starves the last chains of a fast model.
 
-    Serve the shortest chain first, and let one that is far ahead wait: its lead would be cut.
+    Serve the shortest chain first, and let one wait that is far ahead or at the cap: its lead would
+    be cut.
     """
     ordered = sorted(workers, key=counts.__getitem__)
-    furthest = 1.125 * counts[ordered[0]] + _FREE_LEAD
+    shortest = counts[ordered[0]]
+    furthest = max(shortest, min(1.125 * shortest + _FREE_LEAD, reader.last_row))
     draw = receive([worker for worker in ordered if counts[worker] <= furthest], *args)
     counts[draw[0]] += 1
     return draw
@@ -207,29 +290,46 @@ class _TraceReader:
         self._has_gradients = any(isinstance(m, kinds.GradientSharedStep) for m in methods)
         self._seen = [0] * len(traces)
         self._due = 0.0
+        self._point: Point = {}  # the latest
+        self._has_density = False  # whether the run has one, by which to know its model again
+        self.last_row = math.inf  # of a chain that is at the cap
 
-    def record(self, record: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        record(*args, **kwargs)
-        if time.monotonic() > self._due:
+    def record(self, record: Callable[..., None], point: Point, *args: Any, **kwargs: Any) -> None:
+        record(point, *args, **kwargs)
+        self._point = point
+        if time.monotonic() > self._due or self._are_at_cap():
             self.send()
             self._due = time.monotonic() + BATCH_SECONDS
         if self._session.over:
             raise _Enough
 
+    def _are_at_cap(self) -> bool:
+        return all(trace.draw_idx > self.last_row for trace in self._traces)
+
+    def open(self) -> None:
+        coords, dims = pm.backends.arviz.coords_and_dims_for_inferencedata(self._model)
+        names = column_names(_variables(self._traces[0], 0, 0), 1, dims, coords)
+        if self._has_gradients:
+            expect_divergences(names)
+        chains, self._has_density = len(self._traces), "lp__" in names
+        self._session.open(names, chains, [0] * chains if self._is_population else None)
+
     def send(self) -> None:
         session = self._session
         if not session.sent:  # opened late, so that no thread of ours runs when PyMC forks
-            coords, dims = pm.backends.arviz.coords_and_dims_for_inferencedata(self._model)
-            names = column_names(_variables(self._traces[0], 0, 0), 1, dims, coords)
-            if self._has_gradients:
-                expect_divergences(names)
-            chains = len(self._traces)
-            session.open(names, chains, [0] * chains if self._is_population else None)
+            self.open()
         for chain, trace in enumerate(self._traces):
             first, stop = self._seen[chain], len(trace)
             self._seen[chain] = stop
             rows = as_rows(_variables(trace, first, stop), 1)
             session.send_split(chain, rows, max(0, self._tune - first))
+        self.last_row = self._tune + session.cap - session.held - 1
+        if any(session.sent) and not self._has_density:
+            self._has_density = True
+            point = {value.name: self._point[value.name] for value in self._model.value_vars}
+            with contextlib.suppress(NotImplementedError):  # an operation with no Python version
+                density = _densities(self._model, [point])
+                session.saver.save("pymc", {"point": as_rows(point, 0), "density": density})
 
 
 def _variables(trace: Any, first: int, stop: int) -> Variables:

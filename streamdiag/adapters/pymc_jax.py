@@ -58,7 +58,7 @@ def _numpyro(session: Session, var_names: Sequence[str] | None, **settings: Any)
     key, points = jax.random.PRNGKey(settings["random_seed"]), settings["initial_points"]
     sample_in(session, mcmc, key, _NUMPYRO_FIELDS, points, (), {}, constrain, **labels)
     statistics = pm.sampling.jax._numpyro_stats_to_dict(mcmc)
-    return mcmc.get_samples(group_by_chain=True), statistics, numpyro
+    return *_not_empty((mcmc.get_samples(group_by_chain=True), statistics)), numpyro
 
 
 def _blackjax(session: Session, var_names: Sequence[str] | None, **settings: Any) -> Any:
@@ -90,7 +90,14 @@ def _blackjax(session: Session, var_names: Sequence[str] | None, **settings: Any
     session.max_treedepth = options.get("max_num_doublings")
     draws, _ = run_chunks(session, kernel, start, warmup=tune, thin=1, **labels)
     statistics = renamed_statistics(draws.statistics, {v: k for k, v in ARVIZ_STATISTICS.items()})
-    return draws.extra, statistics, blackjax
+    return *_not_empty((draws.extra, statistics)), blackjax
+
+
+def _not_empty(draws: Tree) -> Tree:
+    """A continued run may have no new draws, and PyMC needs one to build its result from."""
+    return jax.tree.map(
+        lambda x: x if x.shape[1] else jnp.zeros((len(x), 1, *x.shape[2:]), x.dtype), draws
+    )
 
 
 class _Tuning(NamedTuple):

@@ -1,40 +1,62 @@
-"""What every adapter shares: the cap, the run, progress, Ctrl-C and the verdict."""
+"""What every adapter shares: its options, the cap, the run, progress, Ctrl-C and the verdict."""
 
 import contextlib
+import copy
+import inspect
 import math
 import os
 import signal
 import threading
 import time
 import warnings
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from importlib.metadata import version
+from functools import cached_property
+from statistics import NormalDist
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
 from rich.text import Text
 
+from streamdiag.adapters.earlier_run import EarlierRun, StateSaver
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.observer import Observer
 from streamdiag.client.run import Run, start
 from streamdiag.model.draws import Array, Indices
 from streamdiag.model.errors import InputError, StreamdiagError, whole_number
-from streamdiag.model.names import log_density, matcher
+from streamdiag.model.names import folded, is_parameter, log_density, matcher
 from streamdiag.model.rule import Rule, checked_rule
-from streamdiag.model.spec import REJOIN_SECONDS, DrawSpec
+from streamdiag.model.spec import DrawSpec
 from streamdiag.model.text import size
 from streamdiag.model.verdict import Verdict
 from streamdiag.views.status import console, showing_progress, worst_of_each_kind
 
 BATCH_SECONDS = 0.2  # of sampling between sends
 _POLL_SECONDS = 0.005
+_FAILING_SECONDS = 5.0  # that an error waits for its run's verdict
 DEFAULT_CAP = 100_000  # draws a chain
+_CAP_FOR_WITHIN = 1_000_000  # what it needs depends on the sd, which is not known at the start
 _DEFAULT_VALUES = 1 << 28  # 2 GiB; fixed, so that a verdict does not depend on the machine
+_WARMUP_VALUES = 1 << 24  # 128 MiB
+_SHARED_OPTIONS = """
+`rule`, `name` and `monitor` are as for `streamdiag.start`. So is `rejoin_within`, but by default a
+sampler that dies ends its run at once. `progress` shows the run as it goes, `store_ignored=False`
+leaves what the rule does not judge out of the stored run, and `keep=False` deletes that run once
+the result is built. `continue_from` is an earlier run of the same model and data, or its name or
+id: the chains go on from its last draws, and the result has the old draws and the new as one.
+"""
 
 Duration = float | str | timedelta
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def with_shared_options(sample: F) -> F:
+    """Describe the options that go to `Session`, in an adapter's docstring."""
+    sample.__doc__ = f"{inspect.cleandoc(sample.__doc__ or '')}\n{_SHARED_OPTIONS}"
+    return sample
 
 
 class Session(contextlib.ExitStack):
@@ -45,8 +67,10 @@ class Session(contextlib.ExitStack):
     """
 
     run: Run
-    cap: int
+    names: list[str]  # the sampler's columns, stored or not
+    cap: float  # the most draws a chain, held ones included, as last heard from the monitor
     verdict: Verdict
+    kept: slice  # those of the new draws that are in the verdict's range
 
     def __init__(
         self,
@@ -54,46 +78,74 @@ class Session(contextlib.ExitStack):
         rule: Rule | None,
         monitor: MonitorArgument,
         progress: bool,
-        draws: int | None = None,
-        *,
         keep: bool = True,
         store_ignored: bool = True,
-        rejoin_within: Duration = REJOIN_SECONDS,
+        rejoin_within: Duration = 0,
+        continue_from: str | Run | None = None,
     ) -> None:
-        """`draws` is the sampler's own setting for its length, which serves as a cap."""
         super().__init__()
-        self._name, self._monitor, self._progress = name, monitor, progress
+        self._name, self._progress = name, progress
         self._keep, self._store_ignored, self._rejoin_within = keep, store_ignored, rejoin_within
-        self._rule = checked_rule(rule)
-        if draws is not None:
-            draws = whole_number("The number of draws", draws)
-            self._rule = self._rule.changed(max_draws=min(draws, self._rule.max_draws or draws))
+        self.rule = checked_rule(rule)  # after `finish`, as it was at the verdict
+        self.earlier = None if continue_from is None else EarlierRun(continue_from, monitor)
+        self.held = self.earlier.held if self.earlier else 0
+        self._monitor = monitor or (self.earlier.connection_file if self.earlier else None)
         self._interrupts = Interrupts()
         self._display = contextlib.ExitStack()
-        self._told_to_stop = self._has_sampled = False
+        self._told_to_stop = self._has_pushed = self._has_sampled = False
         self._stored: Indices | slice = slice(None)  # the columns that are sent
+        self._reached_cap = math.inf  # which can no longer be raised
         self._undelivered = ""  # why the monitor may lack draws
-        self.max_treedepth: int | None = None  # the sampler's limit, to be set before `open`
-        self.sent: list[int] = []  # each chain's draws after warm-up; empty until `open`
+        self.length: int | None = None  # the sampler's own setting for it
+        # The sampler's limits, to be set before `open`:
+        self.max_treedepth: int | None = None
+        self.most_draws: int | None = None
+        self.sent: list[int] = []  # each chain's new draws after warm-up; empty until `open`
+
+    def take_length(self, draws: int | None) -> None:
+        """The sampler's own setting for its length, if it is given, serves as a cap."""
+        if draws is not None:
+            self.length = draws = whole_number("The number of draws", draws)
+            self.rule = self.rule.changed(max_draws=min(draws, self.rule.max_draws or draws))
+
+    def chains_for(self, given: int | None) -> int:
+        """By default 4, or as many as the earlier run has."""
+        usual = self.earlier.chains if self.earlier else 4
+        chains = usual if given is None else whole_number("chains", given)
+        if self.earlier:
+            self.earlier.check_chains(chains)
+        return chains
 
     def cap_for(self, chains: int, columns: int, default: int = DEFAULT_CAP) -> int:
         """The most draws a chain. Unless it is given, a wide model gets fewer, to fit in memory."""
-        rule = self._rule
-        ess = max(rule.by_pattern("ess").values())
-        least = max(2 * rule.min_draws, math.ceil(10 * ess / chains))
-        return rule.max_draws or max(least, min(default, _DEFAULT_VALUES // (chains * columns)))
+        return self.rule.max_draws or self._default_cap(chains, columns, default)
 
-    def reserve(self, chains: int, columns: int) -> int:
-        """Settle the cap for a sampler that allocates all its draws at the start."""
-        cap = self.cap_for(chains, columns)
+    def reserve(self, chains: int, columns: int, *, to_spare: bool = False) -> int:
+        """For a sampler that allocates all its draws at the start: how many new ones to allow.
+
+        With `to_spare`, the rule's `max_draws` can later be raised as far as the default cap.
+        """
+        most = cap = self.cap_for(chains, columns)
         needed, memory = 8 * cap * chains * columns, psutil.virtual_memory().total
         if needed > memory:
             raise InputError(
                 f"This sampler would reserve {size(needed)} for {cap:,} draws a chain, and the "
                 f"machine has {size(memory)}. Give a lower max_draws, or record fewer variables."
             )
-        self._rule = self._rule.changed(max_draws=cap)
-        return cap
+        if to_spare:
+            spare = min(DEFAULT_CAP, _DEFAULT_VALUES // (chains * columns))
+            most = self.length or max(cap, spare)
+        self.rule, self.most_draws = self.rule.changed(max_draws=cap), most
+        return most - self.held
+
+    def check_columns(self, names: Sequence[str], chains: int) -> None:
+        """Settle which columns are stored. A continued run has those of the earlier one."""
+        self.names = list(names)
+        if self.earlier:
+            self.earlier.check_chains(chains)
+            self._stored = self.earlier.columns_among(names, _needed(names, chains, self.rule))
+        elif not self._store_ignored:
+            self._stored = _needed(names, chains, self.rule)
 
     def open(
         self,
@@ -102,14 +154,15 @@ class Session(contextlib.ExitStack):
         groups: Iterable[Hashable] | None = None,
         default_cap: int = DEFAULT_CAP,
     ) -> None:
-        self.cap = self.cap_for(chains, max(1, len(names)), default_cap)
-        rule = self._rule = self._rule.changed(max_draws=self.cap)
-        self._deadline = time.monotonic() + (rule.max_time or math.inf)
-        self._width = len(names)
-        if not self._store_ignored:
-            self._stored, names, rule = _without_ignored(names, chains, rule)
-        # With `keep=False`, the run would be deleted even if building the result then failed.
-        self.run = start(
+        """Start the run. If the draws that it holds bring a verdict, it is `over` at once."""
+        self.check_columns(names, chains)
+        self.cap = cap = self.cap_for(chains, max(1, len(names)), default_cap)
+        rule = self.rule = self.rule.changed(max_draws=cap)
+        self._began = time.monotonic()
+        if not isinstance(self._stored, slice):
+            names = [names[column] for column in self._stored]
+            rule = _without_idle_patterns(rule, names)
+        self._owner = start(
             self._name,
             names,
             chains,
@@ -117,13 +170,22 @@ class Session(contextlib.ExitStack):
             groups=groups,
             max_treedepth=self.max_treedepth,
             rejoin_within=self._rejoin_within,
+            keep=self._keep,
+            continue_from=self.earlier.run if self.earlier else None,
+            most_draws=self.most_draws,
             monitor=self._monitor,
         )
+        # A copy never deletes the run, as the owner would once it has seen the verdict.
+        self.run = copy.copy(self._owner)
+        self._first_rule = self.run.rule
+        self.saver = StateSaver(self.run, self._monitor)
         self.sent = [0] * chains
+        self._warmup = _WarmupEnd(self.run)
         self.push(self._leave)
         self.push(self._display)
-        if self._progress:
-            self._display.enter_context(showing_progress(self.run.id, self._monitor))
+        if self.earlier and self.run.held != self.held:
+            raise self.earlier.refusal("it is still growing", "Stop it, and try again.")
+        self._told_to_stop = bool(self.held and self.run.verdict)
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:
@@ -137,17 +199,28 @@ class Session(contextlib.ExitStack):
         return self._interrupts.seen or self._told_to_stop or self.left == 0
 
     @property
-    def left(self) -> int | None:
+    def count(self) -> int:
+        """The draws that all chains have, held ones included."""
+        return self.held + min(self.sent, default=0)
+
+    @property
+    def left(self) -> float:
         """How many draws the shortest chain may still make."""
-        return max(0, self.cap - min(self.sent)) if self.sent else None
+        return max(0, self.cap - self.count) if self.sent else math.inf
+
+    @cached_property
+    def earliest_stop(self) -> int:
+        """The fewest draws a chain at which the rule can pass, given a long enough warm-up."""
+        run = self.run
+        spec = DrawSpec(names=run.names, chains=run.chains, rule=run.rule, groups=run.groups)
+        return spec.earliest_stop
 
     def send(self, chain: int, rows: Array, *, warmup: bool = False) -> None:
         """One chain's (draws, columns)."""
         self.sent[chain] += 0 if warmup else len(rows)
-        # A chain at the cap is told to stop, and the others are not.
-        self._told_to_stop |= self._push(self.run.chain(chain).extend, rows, warmup) and (
-            self.sent[chain] < self.cap
-        )
+        if warmup:
+            self._warmup.add(chain, rows[None, :, self._stored])
+        self._push(self.run.chain(chain).extend, rows, warmup, self.sent[chain])
 
     def send_split(self, chain: int, rows: Array, warmup: int) -> None:
         """Rows of which the first `warmup` are warm-up."""
@@ -158,13 +231,15 @@ class Session(contextlib.ExitStack):
     def send_all(self, rows: Array, *, warmup: bool = False) -> None:
         """(chains, draws, columns) of chains that move in step."""
         self.sent = [self.sent[0] + (0 if warmup else rows.shape[1])] * len(self.sent)
-        self._told_to_stop |= self._push(self.run.extend, rows, warmup)
+        if warmup:
+            self._warmup.add(0, rows[..., self._stored])
+        self._push(self.run.extend, rows, warmup, self.sent[0])
 
     def listen(self) -> None:
-        """Hear a stop while there is nothing to `send`."""
+        """Hear a stop or a new cap while there is nothing to `send`."""
         if self.sent:
             shortest = int(np.argmin(self.sent))
-            self.send(shortest, np.empty((0, self._width)), warmup=not self.sent[shortest])
+            self.send(shortest, np.empty((0, len(self.names))), warmup=not self.sent[shortest])
 
     def wait_until_judged(self, count: int) -> None:
         """Block until the monitor has applied the rule to `count` draws a chain, or is found away.
@@ -180,9 +255,9 @@ class Session(contextlib.ExitStack):
             self._told_to_stop = True
 
     def finish(self, rows_of: Callable[[int], Array]) -> slice:
-        """Get the verdict, and return its range of draws.
+        """Get the verdict, and return the range of the new draws that are in it.
 
-        `rows_of` gives a chain's draws after warm-up again, should the monitor be away.
+        `rows_of` gives a chain's new draws after warm-up again, should the monitor be away.
         """
         if not self.sent:
             raise KeyboardInterrupt
@@ -192,6 +267,7 @@ class Session(contextlib.ExitStack):
             try:
                 verdict = self.run.stop() if was_interrupted else self._last_word()
                 self.run.close()
+                self.saver.close(is_delivered=True)
             except StreamdiagError as error:
                 trouble = str(error)
         self._display.close()
@@ -200,6 +276,7 @@ class Session(contextlib.ExitStack):
             warnings.warn(f"The draws are judged in this process. {trouble}", RuntimeWarning, 2)
             verdict = self._judge_here(rows_of)
         self.verdict = verdict
+        self._note_rule(self.run.rule)
         if not verdict.draws:
             if was_interrupted:
                 raise KeyboardInterrupt
@@ -211,30 +288,55 @@ class Session(contextlib.ExitStack):
             console(stderr=True).print(Text(_in_brief(verdict)), soft_wrap=True)
         elif verdict.status == "failed":  # or a result shorter than was asked for has no reason
             warnings.warn(_in_brief(verdict), RuntimeWarning, 2)
-        return slice(verdict.burn_in, verdict.draws)
+        self.kept = slice(max(0, verdict.burn_in - self.held), max(0, verdict.draws - self.held))
+        return self.kept
 
-    def with_attributes(self, result: Any) -> Any:
-        """Record the verdict, the rule and our version in an ArviZ result, as text."""
-        if hasattr(result, "posterior"):
-            for holder in (result, result.posterior):
-                holder.attrs |= {
-                    "streamdiag_status": self.verdict.status,
-                    "streamdiag_verdict": self.verdict.model_dump_json(),
-                    "streamdiag_rule": self._rule.model_dump_json(),
-                    "streamdiag_version": version("streamdiag"),
-                }
-        return result
+    def held_rows(self) -> Array:
+        """The held draws in the verdict's range, as (chains, draws, `names`).
+
+        A column that the earlier run did not store is NaN.
+        """
+        assert self.earlier
+        held = self.earlier.draws[:, self.verdict.burn_in : self.verdict.draws]
+        rows = np.full((*held.shape[:2], len(self.names)), np.nan)
+        rows[..., self._stored] = held
+        stored = set(self.earlier.names)
+        if held.size and (lacking := [name for name in self.names if name not in stored]):
+            warnings.warn(
+                f"Run {self.earlier.run.name!r} did not store {folded(lacking)}, so the first "
+                f"{held.shape[1]:,} draws of the result have NaN for them.",
+                RuntimeWarning,
+                2,
+            )
+        return rows
+
+    def _default_cap(self, chains: int, columns: int, default: int) -> int:
+        rule = self.rule
+        least = max(2 * rule.min_draws, 2 * self.held, math.ceil(10 * _ess_asked(rule) / chains))
+        usual = max(default, _CAP_FOR_WITHIN) if rule.within else default
+        return max(least, min(usual, _DEFAULT_VALUES // (chains * columns)))
+
+    def _note_rule(self, rule: Rule) -> None:
+        """Take in what was changed while the run went on."""
+        changed = {name: value for name, value in rule if value != getattr(self._first_rule, name)}
+        if "ignore" in changed:  # what is not stored is still not judged
+            unstored = [each for each in self.rule.ignore if each not in self._first_rule.ignore]
+            changed["ignore"] = (*unstored, *rule.ignore)
+        self.rule = self.rule.changed(**changed | {"count_warmup": rule.count_warmup})
 
     def _leave(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None:
-            if not self._keep:
-                self._delete()
+            self.saver.close(is_delivered=False)
+            self._owner.delete_unless_kept()
             return
         if not hasattr(self, "verdict"):
             if isinstance(error, Exception) and not self._has_sampled:
-                self.run.fail(error)
-            self.run.__exit__(type(error))
-        if not min(self.sent):
+                self._fail(error)
+            else:
+                self.run.__exit__(type(error))
+                self._owner.__exit__(type(error))
+        self.saver.close(is_delivered=False)
+        if not self.count:
             return
         if self._has_sampled and isinstance(error, Exception):
             raise StreamdiagError(
@@ -251,18 +353,33 @@ class Session(contextlib.ExitStack):
             f"`streamdiag export {run} --out draws.nc` saves them. {self._undelivered}"
         ).strip()
 
-    def _delete(self) -> None:
-        try:
-            Observer(self._monitor).remove(self.run.id, force=True)
-        except (StreamdiagError, OSError) as error:
-            warnings.warn(f"Run {self.run.id} is not deleted. {error}", RuntimeWarning, 2)
+    def _fail(self, error: Exception) -> None:
+        """The monitor ends the run as `failed`, at once unless it is given time to rejoin."""
+        self.run.__exit__(type(error))  # delivers the draws of every chain first
+        (self.run if self._has_pushed else self.run.chain(0)).fail(error)
+        if not self._rejoin_within:
+            with contextlib.suppress(StreamdiagError, TimeoutError):
+                self.run.wait(timeout=_FAILING_SECONDS)
 
-    def _push(self, extend: Callable[[Array, bool], bool], rows: Array, warmup: bool) -> bool:
+    def _push(
+        self, extend: Callable[[Array, bool], bool], rows: Array, warmup: bool, sent: int
+    ) -> None:
+        if self._progress and not self._has_pushed:  # no sooner, as PyMC may have yet to fork
+            self._display.enter_context(showing_progress(self.run.id, self._monitor))
+        self._has_pushed = True
         try:
-            return extend(rows[..., self._stored], warmup)
+            stop = extend(rows[..., self._stored], warmup)
         except StreamdiagError as refusal:
             warnings.warn(f"{refusal} Sampling goes on to the cap.", RuntimeWarning, 2)
-            return time.monotonic() > self._deadline
+            stop = self._is_out_of_time()
+        self.cap = min(self.run.limit or math.inf, self._reached_cap)
+        if stop and self.held + sent >= self.cap:  # this chain is told to stop, and not the others
+            self._reached_cap = self.cap
+        elif stop:
+            self._told_to_stop = True
+
+    def _is_out_of_time(self) -> bool:
+        return time.monotonic() > self._began + (self.run.rule.max_time or math.inf)
 
     def _last_word(self) -> Verdict:
         self.run.close()
@@ -278,35 +395,80 @@ class Session(contextlib.ExitStack):
         from streamdiag.tracking.tracker import replay  # loads numba
 
         run, common = self.run, min(self.sent)
-        if not common:
+        if not self.count:
             return Verdict(status="stopped", burn_in=0, draws=0)
-        draws = np.stack([rows_of(chain)[:common, self._stored] for chain in range(run.chains)])
+        draws = np.empty((run.chains, self.count, len(run.names)))
+        for chain in range(run.chains if common else 0):
+            draws[chain, self.held :] = rows_of(chain)[:common, self._stored]
+        rule = run.rule.changed(max_draws=run.limit)
+        if self.earlier:
+            draws[:, : self.held] = self.earlier.draws
+            rule = rule.changed(min_draws=max(rule.min_draws, self.held))
         verdict = replay(
-            draws, run.rule, names=run.names, groups=run.groups, max_treedepth=self.max_treedepth
+            draws,
+            rule,
+            names=run.names,
+            warmup=self._warmup.draws(),
+            groups=run.groups,
+            max_treedepth=self.max_treedepth,
         )
         if verdict.status != "ended":
             return verdict
-        status = "out_of_budget" if time.monotonic() > self._deadline else "stopped"
+        status = "out_of_budget" if self._is_out_of_time() else "stopped"
         return verdict.model_copy(update={"status": status})
 
 
-def _without_ignored(
-    names: Sequence[str], chains: int, rule: Rule
-) -> tuple[Indices, list[str], Rule]:
-    """The columns that bear on the verdict, their names, and the rule without idle patterns."""
+class _WarmupEnd:
+    """The last of the warm-up, for judging without the monitor. A very wide run does without."""
+
+    def __init__(self, run: Run) -> None:
+        is_small = run.rule.min_draws * run.chains * len(run.names) <= _WARMUP_VALUES
+        self._most = run.rule.min_draws if run.rule.count_warmup and is_small else 0
+        self._blocks: dict[int, deque[Array]] = {}  # by the first of their chains
+        self._lengths: Counter[int] = Counter()
+        self._chains = run.chains
+
+    def add(self, chain: int, rows: Array) -> None:
+        """(chains, draws, columns), of the chains from this one on."""
+        if self._most and rows.size:
+            blocks = self._blocks.setdefault(chain, deque())
+            blocks.append(rows[:, -self._most :].copy())
+            self._lengths[chain] += blocks[-1].shape[1]
+            while self._lengths[chain] - blocks[0].shape[1] >= self._most:
+                self._lengths[chain] -= blocks.popleft().shape[1]
+
+    def draws(self) -> list[Array] | None:
+        parts = (np.concatenate(blocks, axis=1) for _, blocks in sorted(self._blocks.items()))
+        each = [chain for part in parts for chain in part]
+        return each if len(each) == self._chains else None
+
+
+def _ess_asked(rule: Rule) -> float:
+    """The largest ESS that the rule's `ess` and `mcse` imply, for a normal parameter."""
+    normal = NormalDist()
+    spreads = [p * (1 - p) / normal.pdf(normal.inv_cdf(p)) ** 2 for p in rule.quantiles]
+    precise = [max([1, *spreads]) / mcse**2 for mcse in rule.by_pattern("mcse").values()]
+    return max([*rule.by_pattern("ess").values(), *precise])
+
+
+def _needed(names: Sequence[str], chains: int, rule: Rule) -> Indices:
+    """The columns that bear on the verdict."""
     spec = DrawSpec.checked(names, rule, None, chains=chains)
     is_needed = np.ones(len(names), bool)
     is_needed[spec.parameters] = False
     is_needed[spec.watched] = True
     if density := log_density(names):  # findings use it, even if the rule does not
         is_needed[density[0]] = True
-    columns = np.flatnonzero(is_needed)
-    left = spec.named(np.intersect1d(columns, spec.parameters))
+    return np.flatnonzero(is_needed)
+
+
+def _without_idle_patterns(rule: Rule, stored: Sequence[str]) -> Rule:
+    parameters = list(filter(is_parameter, stored))
     only, ignore = (
-        [pattern for pattern in patterns if any(map(matcher([pattern]).match, left))]
+        [pattern for pattern in patterns if any(map(matcher([pattern]).match, parameters))]
         for patterns in (rule.only, rule.ignore)
     )
-    return columns, spec.named(columns), rule.changed(only=only, ignore=ignore)
+    return rule.changed(only=only, ignore=ignore)
 
 
 def _in_brief(verdict: Verdict) -> str:

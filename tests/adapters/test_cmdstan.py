@@ -136,7 +136,8 @@ def test_a_chain_that_dies_ends_the_others(model):
     ):
         sample(model, DATA, name="dying", rule=ENDLESS)
     assert not running(model)
-    assert sd.open("dying").verdict.draws >= 50
+    verdict = sd.open("dying").wait(30)
+    assert (verdict.status, verdict.draws >= 50) == ("failed", True)
 
 
 def test_ignored_columns_can_stay_out_of_the_store(model):

@@ -181,7 +181,7 @@ def test_the_models_own_error_is_raised_and_the_run_keeps_its_draws():
     calls = iter(range(10**9))
     with pytest.raises(ValueError, match="NaN"):
         sample(*ensembles(1, lambda x: normal(x) * [1, np.nan][next(calls) > 200]), name="broken")
-    assert sd.open("broken").verdict.status == "stopped"
+    assert sd.open("broken").wait(60).status == "failed"
     assert sd.open("broken").verdict.draws >= 99
 
 

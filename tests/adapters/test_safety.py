@@ -203,8 +203,9 @@ def test_a_model_that_raises_tells_the_monitor_and_keeps_its_draws():
         return density(x)
 
     with pytest.raises(OverflowError) as caught:
-        with_emcee(failing, name="raises", keep=False)
+        with_emcee(failing, name="raises", keep=False, rejoin_within=1)
     run = sd.open("raises")
     assert f"streamdiag.open({run.id!r})" in caught.value.__notes__[0]
     assert run.draws(all=True).shape[:2] == (6, 1000 // 6 - 1)
     assert any("the solver blew up" in str(event) for event in run.events())
+    assert run.wait(30).status == "failed"

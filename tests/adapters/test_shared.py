@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 
@@ -64,10 +65,15 @@ def test_a_complex_variable_is_two_real_ones():
         (None, None, 4096, 16_384),
         (None, None, 1_000_000, 2 * sd.Rule().min_draws),
         (sd.Rule(ess=400_000), None, 10, 1_000_000),
+        (sd.Rule(mcse={"a": 0.5, "b": 1 / 512}), None, 10, 10 * 512**2 // 4),
+        (sd.Rule(mcse=1 / 512, quantiles=0.5), None, 10, math.ceil(10 * 512**2 / 4 * np.pi / 2)),
+        (sd.Rule(within=0.01), None, 10, 1_000_000),
+        (sd.Rule(within=0.01), None, 4096, 16_384),
         (sd.Rule(max_draws=10**7), None, 4096, 10**7),
         (sd.Rule(max_draws=500), 900, 10, 500),
         (sd.Rule(max_draws=900), 500, 10, 500),
     ],
 )
 def test_the_cap(rule, draws, columns, cap):
-    assert Session("cap", rule, None, False, draws).cap_for(4, columns) == cap
+    (session := Session("cap", rule, None, False)).take_length(draws)
+    assert session.cap_for(4, columns) == cap
