@@ -1,4 +1,4 @@
-"""What a row costs through `streamdiag pipe`, and what a push costs in R."""
+"""What a row costs through `streamdiag pipe`, and what a push and each driver cost in R."""
 
 import os
 import shutil
@@ -28,12 +28,58 @@ logging <- system.time(for (i in 1:{PUSHES}) cat(draws[, i], "\\n", file = log))
 cat(pushing[["elapsed"]], logging[["elapsed"]])
 """
 
+# Where .ci/run installs an R with Stan and NIMBLE.
+CI_R = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "streamdiag-ci/r")
+MOST_DRIVER_RATIO = 1.25
+# A logistic regression, in one chain so that neither side gains by using more cores.
+R_DRIVER_TIMES = """
+set.seed(1)
+x <- matrix(rnorm(10000), 1000)
+data <- list(x = x, y = rbinom(1000, 1, plogis(rowSums(x) / 3)))
+bugs <- quote({
+  for (i in 1:1000) { y[i] ~ dbern(ilogit(inprod(x[i, 1:10], b[1:10]))) }
+  for (j in 1:10) { b[j] ~ dnorm(0, 1) }
+})
+rule <- function(draws) streamdiag::sd_rule(auto_stop = FALSE, max_draws = draws)
+compare <- function(ours, bare, draws) {
+  seconds <- function(sample, draws) system.time(capture.output(sample(draws)))[["elapsed"]]
+  for (sample in c(ours, bare)) seconds(sample, 100)  # loads what each needs
+  times <- replicate(3, c(seconds(ours, draws), seconds(bare, draws)))
+  cat("\\n", draws, apply(times, 1, min))
+}
+"""
+R_DRIVERS = {
+    ("sd_jags", "coda.samples", "rjags"): """
+model <- jags.model(textConnection(c("model", deparse(bugs))), data, n.adapt = 200, quiet = TRUE)
+compare(function(n) sd_jags(model, "b", rule(n)), function(n) coda.samples(model, "b", n), 1000)
+""",
+    ("sd_nimble", "runMCMC", "nimble"): """
+model <- nimbleModel(bugs, data["x"], data["y"])
+mcmc <- compileNimble(model, plain = buildMCMC(model))$plain
+compare(function(n) sd_nimble(mcmc, nchains = 1, rule = rule(n)),
+        function(n) runMCMC(mcmc, n), 5000)
+""",
+    ("sd_cmdstanr", "$sample", "cmdstanr"): """
+model <- cmdstan_model(write_stan_file("
+  data { matrix[1000, 10] x; array[1000] int y; } parameters { vector[10] b; }
+  model { b ~ std_normal(); y ~ bernoulli_logit(x * b); }"))
+compare(function(n) sd_cmdstanr(model, data, chains = 1, seed = 1, rule = rule(n)),
+        function(n) model$sample(data, chains = 1, seed = 1, iter_sampling = n), 20000)
+""",
+    ("sd_brm", "brm", "brms"): """
+fit <- brm(y ~ ., data.frame(data), bernoulli(), backend = "cmdstanr", chains = 1, iter = 200)
+compare(function(n) sd_brm(fit = fit, chains = 1, seed = 1, rule = rule(n)),
+        function(n) brm(fit = fit, chains = 1, seed = 1, warmup = 1000, iter = 1000 + n), 20000)
+""",
+}
+
 
 def rows() -> Iterator[Row]:
     with temporary_home() as home:
         yield _pipe(home)
         if shutil.which("Rscript"):
             yield _r_push(home)
+            yield from _r_drivers(home)
 
 
 def _pipe(home: Path) -> Row:
@@ -54,15 +100,45 @@ def _pipe(home: Path) -> Row:
     return _row("a row through `pipe`, stored and judged", ours, "np.loadtxt", bare)
 
 
-def _r_push(home: Path) -> Row:
-    (library := home / "library").mkdir()
-    package = Path(__file__).parents[1] / "clients/r"
-    subprocess.run(["R", "CMD", "INSTALL", "-l", library, package], check=True, capture_output=True)
+def _run_r(code: str, home: Path, launcher: tuple[str, ...] = ()) -> str:
+    """What the code prints, with the package installed for the R that `launcher` leads to."""
+    library = home / ("ci-library" if launcher else "library")
+    if not library.exists():
+        library.mkdir()
+        package = Path(__file__).parents[1] / "clients/r"
+        install = [*launcher, "R", "CMD", "INSTALL", "-l", str(library), str(package)]
+        subprocess.run(install, check=True, capture_output=True)
+    others = [] if launcher else [os.environ.get("R_LIBS", "")]
     environment = os.environ | {
-        "R_LIBS": os.pathsep.join([str(library), os.environ.get("R_LIBS", "")]),
+        "R_LIBS": os.pathsep.join([str(library), *others]),
         "STREAMDIAG_COMMAND": str(Path(sys.executable).with_name("streamdiag")),
     }
-    printed = subprocess.check_output(["Rscript", "-"], input=R_LOOPS, text=True, env=environment)
+    command = [*launcher, "Rscript", "-"]
+    return subprocess.check_output(
+        command, input=code, text=True, env=environment, stderr=subprocess.DEVNULL
+    )
+
+
+def _r_drivers(home: Path) -> Iterator[Row]:
+    """Each in the first R that has its sampler."""
+    launchers = [(), *([("micromamba", "run", "-p", str(CI_R))] if CI_R.exists() else [])]
+    for (driver, peer, package), code in R_DRIVERS.items():
+        attach = f"library(streamdiag); if (!require({package})) quit()"
+        outputs = (_run_r(attach + R_DRIVER_TIMES + code, home, each) for each in launchers)
+        if printed := next(filter(None, outputs), None):
+            draws, ours, bare = map(float, printed.split()[-3:])
+            yield Row(
+                f"`{driver}`, {draws:,.0f} draws of a logistic regression",
+                f"{ours:.2f} s",
+                f"`{peer}`: {bare:.2f} s",
+                f"{ours / bare:.2f}x the peer's time",
+                f"<= {MOST_DRIVER_RATIO}x",
+                ours / bare <= MOST_DRIVER_RATIO,
+            )
+
+
+def _r_push(home: Path) -> Row:
+    printed = _run_r(R_LOOPS, home)
     ours, bare = (float(total) / PUSHES for total in printed.split())
     return _row("a push from R, stored", ours, "`cat` to a file", bare)
 

@@ -23,6 +23,12 @@ import streamdiag as sd
 SAMPLERS = {"brms", "cmdstanr", "nimble", "rjags"}
 ENDLESS = "sd_rule(auto_stop = FALSE, max_draws = 1e6, max_time = 60)"
 ONE_POINT = "All 4 chains start at one point"
+IS_STORED = """
+is_stored <- function(draws, fit, name) {
+  stored <- sd_draws(sd_open(attr(fit, "run")))[, , name]
+  length(draws) == length(stored) && max(abs(c(draws) - c(stored))) < 1e-12
+}
+"""
 pytestmark = pytest.mark.usefixtures("home")
 
 
@@ -104,12 +110,17 @@ def session(package, setup):
     with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
         try:
             r = Session(process)
-            r(f"library(streamdiag); library(posterior); library({package})\n{CONFIRM}{setup}")
+            r(f"library(streamdiag); library(posterior); library({package})")
+            r(CONFIRM + IS_STORED + setup)
             yield r
             process.stdin.close()
             process.wait(30)
         finally:
             process.kill()
+
+
+def replayed(run):
+    return sd.replay(run.draws(all=True), run.rule, names=run.names, warmup=run.draws(warmup=True))
 
 
 def has_draws(status):
@@ -175,10 +186,67 @@ def test_cmdstanr_stops_with_the_right_posterior_and_the_draws_of_a_plain_run(st
     assert not stan.warnings and "converged: " in stan.messages
     run = sd.open("stan")
     assert run.rule == sd.Rule(ess=3000, max_draws=100_000)
-    expected = sd.replay(run.draws(all=True), run.rule, names=run.names)
+    expected = replayed(run)
     assert printed == f"converged {expected.burn_in} {expected.draws} {run.id}"
     assert stan.has_ended(stan("cat(basename(model$exe_file()))"))
     assert stan.samplers_loaded() == {"cmdstanr"}
+
+
+def test_cmdstanr_goes_on_from_ess_400_to_4000_with_its_tuning(stan):
+    stan("""
+    first <- sd_cmdstanr(model, data, seed = 1, metric = "dense_e", max_treedepth = 9, chains = 3,
+                         name = "first")
+    more <- sd_cmdstanr(model, c(rev(data), unused = 1), seed = 1, rule = sd_rule(ess = 9000),
+                        name = "more", continue_from = first)
+    confirm(more$draws(c("mu", "p")), c(4, 8 / 12))
+    again <- sd_cmdstanr(model, data, name = "again", continue_from = "more")
+    stopifnot(is_stored(more$draws("both[1,2]"), more, "both[1,2]"),
+              is_stored(more$sampler_diagnostics()[, , "energy__"], more, "energy__"),
+              more$summary("mu")$ess_bulk >= 9000, more$metadata()$max_treedepth == 9,
+              more$metadata()$iter_warmup == 1000, identical(more$inv_metric(), first$inv_metric()),
+              is_stored(again$draws("mu"), again, "mu"),
+              identical(as_cmdstan_fit(more$output_files())$draws(), more$draws()))
+    """)
+    assert not stan.warnings and not stan.messages
+    first, more, again = (sd.open(name) for name in ("first", "more", "again"))
+    assert more.verdict.draws > more.held >= first.verdict.draws
+    assert again.verdict.draws == again.held
+    assert not any(chain.warmup for chain in more.status().chains)
+    draws = more.draws(all=True)
+    assert not np.ptp(draws[..., more.names.index("stepsize__")], axis=1).any()
+    accepted = draws[..., more.names.index("accept_stat__")]
+    assert abs(accepted[:, more.held :].mean() - accepted[:, : more.held].mean()) < 0.03
+    for change, cause in [("replace(data, 'gap', 1)", "differ in gap"), ("data, thin = 2", "thin")]:
+        assert cause in stan.fails(f"sd_cmdstanr(model, {change}, continue_from = first)")
+
+
+def test_stan_gets_inits_of_any_shape_that_keep_to_their_constraints(stan):
+    stan("""
+    value <- function(values, ...) streamdiag:::stan_value(values, c(...))
+    json <- function(...) c(jsonlite::toJSON(value(...), auto_unbox = TRUE))
+    shares <- signif(prop.table(matrix(1:6, 2), 1), 6)
+    places <- sprintf("[%d,%d]", row(shares), col(shares))
+    turned <- sprintf("[%d,%d]", col(shares), row(shares))
+    near <- c(1, 0.001, 0.001, 1)
+    stopifnot(json(5, "") == "5", json(5, "[1]") == "[5]", json(3:4, "[real]", "[imag]") == "[3,4]",
+              json(2:7, places) == "[[2,4,6],[3,5,7]]",
+              json(2:5, "[1].1", "[1].2[1]", "[2].1", "[2].2[1]") ==
+                '[{"1":2,"2":[3]},{"1":4,"2":[5]}]',
+              abs(rowSums(value(c(shares), places)) - 1) < 1e-15,
+              abs(colSums(value(c(shares), turned)) - 1) < 1e-15,
+              abs(sum(value(c(0.333333, 0.333333, -0.666667), "[1]", "[2]", "[3]"))) < 1e-15,
+              abs(sum(value(c(0.707107, 0.707107), "[1]", "[2]")^2) - 1) < 1e-15,
+              value(near, places[1:4]) == near)
+    """)
+
+
+def test_cmdstanr_follows_a_raised_budget(stan):
+    stan.when("raised", lambda status: True, lambda: cli("set", "raised", "--max-draws", 900))
+    stan("""
+    fit <- sd_cmdstanr(model, data, thin = 1000, chains = 1, name = "raised",
+                       rule = sd_rule(max_draws = 800))
+    stopifnot(attr(fit, "verdict")$draws == 900)
+    """)
 
 
 def test_cmdstanr_keeps_to_its_own_length_and_files_and_warns_of_one_start(stan, tmp_path):
@@ -299,6 +367,24 @@ def test_brms_stops_with_the_right_posterior_and_its_methods_work(brms, tmp_path
     assert brms.samplers_loaded() == {"brms", "cmdstanr"}
 
 
+def test_brms_goes_on_and_its_methods_work(brms, tmp_path):
+    file = f'file = "{tmp_path}/fit"'
+    brms(f"""
+    first <- sd_brm(formula, rows, seed = 1, chains = 2, control = list(adapt_delta = 0.9), {file})
+    fit <- sd_brm(continue_from = first, rule = sd_rule(ess = 8000), name = "more", {file})
+    confirm(as_draws_array(fit, variable = c("b_Intercept", "b_x")), coef(lm(y ~ x, rows)))
+    stopifnot(is_stored(as.array(fit, variable = "b_x"), fit, "b[2]"),
+              summary(fit)$fixed$Bulk_ESS >= 8000, inherits(pp_check(fit, ndraws = 5), "ggplot"),
+              abs(loo(fit)$estimates["p_loo", 1] - 2) < 1.5, control_params(fit)$adapt_delta == 0.9,
+              ndraws(readRDS("{tmp_path}/fit.rds")) == ndraws(fit))
+    """)
+    assert not brms.warnings
+    run = sd.open("more")
+    assert run.held and not any(chain.warmup for chain in run.status().chains)
+    brms("stopifnot(update(fit, chains = 1, refresh = 0)$fit@stan_args[[1]]$warmup == 1000)")
+    assert "data differ in" in brms.fails("sd_brm(formula, rows[-1, ], continue_from = fit)")
+
+
 def test_brms_keeps_to_iter_and_a_saved_fit_warns_again(brms, tmp_path):
     call = f'sd_brm(formula, rows, iter = 300, init = 0, seed = 2, file = "{tmp_path}/short")'
     brms(f"stopifnot(niterations({call}) == 150)")
@@ -334,6 +420,14 @@ def test_brms_needs_no_cmdstanr_with_rstan_and_has_the_draws_of_a_plain_run():
                   isTRUE(control_params(fit)$max_treedepth == 11),
                   sd_summary(fit)$judgement$status == "converged")
         """)
+        r("""
+        more <- sd_brm(continue_from = fit, rule = sd_rule(ess = 2500), warmup = 300)
+        confirm(as_draws_array(more, variable = "^[br]_", regex = TRUE), c(truth))
+        stopifnot(is_stored(as.array(more, variable = "b_x"), more, "b[2]"),
+                  summary(more)$fixed$Bulk_ESS >= 2500, is.finite(loo(more)$estimates),
+                  ndraws(sd_brm(continue_from = more, warmup = 300)) >= ndraws(more))
+        """)
+        assert "warm up again for 300" in r.messages
         r("stopifnot(ndraws(sd_brm(fit = fit, iter = 100, init = 0, chains = 2)) == 100)")
         assert r.warnings[0].startswith("All 2 chains start at one point")
         assert r.warnings[1].startswith("out_of_budget: 50 draws")
@@ -384,9 +478,39 @@ def test_nimble_stops_with_the_right_posterior_and_the_draws_of_run_mcmc(nimble)
     cat(verdict$status, verdict$burn_in, verdict$draws)
     """)
     assert not nimble.warnings and " draws of each chain" in nimble.messages
-    expected = sd.replay(sd.open("nimble").draws(all=True), names=["mu[1]", "mu[3]"])
+    run = sd.open("nimble")
+    assert [chain.warmup for chain in run.status().chains] == [50] * 4
+    expected = replayed(run)
     assert printed == f"converged {expected.burn_in} {expected.draws}"
     assert nimble.has_ended("R") and nimble.samplers_loaded() == {"nimble"}
+
+
+def test_nimble_goes_on_with_its_tuning_as_one_long_call(nimble):
+    nimble("""
+    first <- sd_nimble(mcmc, nburnin = 150, nchains = 2, inits = inits, setSeed = TRUE)
+    draws <- sd_nimble(mcmc, rule = sd_rule(ess = 9000), continue_from = first)
+    verdict <- attr(draws, "verdict")
+    confirm(draws, c(4, 8 / 12))
+    whole <- runMCMC(mcmc, 150 + verdict$draws, 150, nchains = 2, inits = inits, setSeed = TRUE,
+                     progressBar = FALSE)
+    kept <- (verdict$burn_in + 1):verdict$draws
+    stopifnot(time(draws[[1]]) == 150 + kept,
+              identical(as.matrix(draws), do.call(rbind, lapply(whole, `[`, kept, c(1, 3)))))
+    """)
+    run = sd.open("nimble")
+    assert not nimble.warnings and run.verdict.draws > run.held > 0
+    assert not any(chain.warmup for chain in run.status().chains)
+    nimble("""
+    held <- nrow(sd_draws(sd_open("nimble"), all = TRUE))
+    rule <- sd_rule(max_draws = held + 5, ess = 1e6, give_up = FALSE)
+    other <- sd_nimble(plain, nburnin = 7, rule = rule, continue_from = draws)
+    """)
+    assert "warm up again for 7" in nimble.messages
+    assert [chain.warmup for chain in sd.open("nimble").status().chains] == [7] * 2
+    nimble("model$CobjectInterface$k <- 6")
+    refusal = nimble.fails("sd_nimble(mcmc, continue_from = first)")
+    nimble("model$CobjectInterface$k <- 7")
+    assert "data differ in k" in refusal
 
 
 def test_nimble_follows_set_seed_and_niter_and_warns_of_one_start(nimble):
@@ -406,12 +530,18 @@ def test_nimble_follows_set_seed_and_niter_and_warns_of_one_start(nimble):
 def test_ctrl_c_returns_the_nimble_draws_so_far(nimble):
     nimble.when("nimble", has_draws, nimble.ctrl_c)
     printed = nimble(f"""
-    draws <- sd_nimble(mcmc, thin = 100, inits = inits, rule = {ENDLESS})
+    draws <- sd_nimble(mcmc, thin = 100, inits = inits, setSeed = TRUE, rule = {ENDLESS})
     cat(attr(draws, "verdict")$status, coda::niter(draws))
     """)
     verdict = sd.open("nimble").verdict
     assert printed == f"stopped {verdict.draws - verdict.burn_in}"
     assert nimble.has_ended("R")
+    nimble("""
+    rule <- sd_rule(max_draws = attr(draws, "verdict")$draws + 3000, auto_stop = FALSE)
+    draws <- sd_nimble(mcmc, rule = rule, continue_from = draws)
+    whole <- runMCMC(mcmc, 100 * rule$max_draws, thin = 100, inits = inits, setSeed = 1)
+    stopifnot(tail(whole, 1)[, 1] == draws[[1]][coda::niter(draws), 1])
+    """)
 
 
 def test_a_nimble_chain_that_dies_fails_the_run_and_keeps_the_draws(nimble):

@@ -59,4 +59,6 @@ check_class <- function(value, class, what, maker) {
   }
 }
 
+variable_of <- function(names) sub("[[].*", "", names)
+
 shown <- function(value) strtrim(deparse(value, nlines = 1L), 60L)

@@ -1,12 +1,25 @@
 # Fits a brms model to the verdict, with either of its backends.
 
-sd_brm <- function(formula, data, ..., chains = 4, iter = NULL, warmup = NULL, cores = NULL,
+sd_brm <- function(formula, data, ..., chains = NULL, iter = NULL, warmup = NULL, cores = NULL,
                    fit = NA, file = NULL, backend = NULL, rule = sd_rule(), name = NULL,
-                   monitor = NULL, progress = interactive()) {
+                   monitor = NULL, progress = interactive(), continue_from = NULL) {
   need_package("brms", "sd_brm")
+  monitor <- monitor_of(continue_from, monitor)
+  earlier <- earlier_run(continue_from, monitor)
+  earlier_fit <- if (inherits(continue_from, "brmsfit")) continue_from
   options <- list(...)
+  options$thin <- options[["thin"]] %||% earlier$setup$thin
+  chains <- chains %||% earlier$run$chains %||% 4
+  if (missing(formula) && !inherits(fit, "brmsfit")) {
+    if (is.null(earlier_fit) || !missing(data)) {
+      fail("input", "There is no model. Give formula and data, or only a brmsfit as fit or as ",
+           "continue_from.")
+    }
+    fit <- earlier_fit
+  }
   is_new <- !inherits(fit, "brmsfit")
-  backend <- brm_backend(if (is_new) backend else fit$backend)
+  backend <- backend %||% unname(c(CmdStan = "cmdstanr", RStan = "rstan")[earlier$setup$program])
+  backend <- brm_backend(if (!is_new) fit$backend else if (!anyNA(backend[1L])) backend)
   if (length(refused <- intersect(names(options), c("algorithm", "future", "empty")))) {
     fail("input", "sd_brm runs all the chains at once, by MCMC. Leave out ", refused[1L], ".")
   }
@@ -16,7 +29,7 @@ sd_brm <- function(formula, data, ..., chains = 4, iter = NULL, warmup = NULL, c
   check_whole(warmup, "warmup", 0, (iter %||% Inf) - 1)
   thin <- options[["thin"]] %||% 1
   check_whole(thin, "thin", 1)
-  rule <- capped_rule(rule, if (!is.null(iter)) ceiling((iter - warmup) / thin))
+  rule <- capped_rule(rule, if (!is.null(iter)) ceiling((iter - warmup) / thin), earlier$held)
   check_flag(progress, "progress")
   name <- name %||% unique_name("brms")
   check_text(name, "name")
@@ -24,15 +37,19 @@ sd_brm <- function(formula, data, ..., chains = 4, iter = NULL, warmup = NULL, c
   if (is_new) {
     fit <- brms::brm(formula, data, ..., backend = backend, algorithm = "sampling", empty = TRUE)
     attr(fit$data, "data_name") <- strtrim(deparse(substitute(data), nlines = 1L), 50L)
+    if (identical(earlier_fit[c("model", "backend")], fit[c("model", "backend")])) {
+      fit$fit <- earlier_fit$fit # which has the compiled program
+    }
   }
   if (!is.null(file)) {
     file <- brm_file(file)
-    if (!is.null(saved <- saved_fit(file, fit, options$file_refit, progress))) return(saved)
+    saved <- saved_fit(file, fit, options$file_refit, earlier, progress)
+    if (!is.null(saved)) return(saved)
   }
   new_locator(monitor) # with no monitor to be had, the compiling would be wasted
   options <- c(options[nzchar(names(options))], chains = chains, warmup = warmup)
   sample <- if (backend == "rstan") brm_by_rstan else brm_by_cmdstanr
-  fit <- sample(fit, options, rule, name, monitor, progress)
+  fit <- sample(fit, options, earlier, rule, name, monitor, progress)
   fit$file <- file
   if (!is.null(file)) saveRDS(fit, file, compress = options$file_compress %||% TRUE)
   fit
@@ -61,15 +78,15 @@ brm_file <- function(file) {
 }
 
 # The fit in `file` if brm() would return it, or NULL. One that was saved after Ctrl-C, say, must
-# not pass for a good one.
-saved_fit <- function(file, wanted, refit, progress) {
+# not pass for a good one. The fit that is to be continued is replaced.
+saved_fit <- function(file, wanted, refit, earlier, progress) {
   refit <- refit %||% getOption("brms.file_refit", "never")
   if (refit == "always" || !file.exists(file)) return(NULL)
   saved <- brms::brm(file = file, file_refit = "never")
   is_outdated <- refit == "on_change" && brms::brmsfit_needs_refit(
     saved, brms::standata(wanted), brms::stancode(wanted), wanted$data, silent = TRUE
   )
-  if (is_outdated) return(NULL)
+  if (is_outdated || isTRUE(attr(saved, "run") == earlier$run$id)) return(NULL)
   if (is.null(attr(saved, "verdict"))) {
     warning("The fit in ", file, ' has no verdict. Give file_refit = "always" to sample again.',
             call. = FALSE)
@@ -86,12 +103,16 @@ brm_again <- function(fit, options, ...) {
 }
 
 # brms does all its own work, but is given a model whose `$sample()` is sd_cmdstanr.
-brm_by_cmdstanr <- function(fit, options, rule, name, monitor, progress) {
-  model <- attr(fit$fit, "CmdStanModel") %||% compile_by_cmdstanr(fit)
+brm_by_cmdstanr <- function(fit, options, earlier, rule, name, monitor, progress) {
+  model <- attr(fit$fit, "CmdStanModel")
+  # A fit that was saved in another session may have outlived its program.
+  if (is.null(model) || !all(file.exists(model$exe_file(), model$stan_file()))) {
+    model <- compile_by_cmdstanr(fit)
+  }
   sampled <- NULL
   sample <- function(..., iter_sampling) {
     sampled <<- sd_cmdstanr(model, ..., rule = rule, name = name, monitor = monitor,
-                            progress = progress)
+                            progress = progress, continue_from = earlier$run)
   }
   fit$fit <- structure(list(), CmdStanModel = list(sample = sample))
   fit <- withCallingHandlers(

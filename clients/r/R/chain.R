@@ -10,7 +10,8 @@ sd_chain <- function(run, index, start = NULL, warmup_start = 0) {
   if (!is.null(start)) {
     status <- sd_status(run)
     stored <- status$chains[[index]]
-    check_whole(start, "start, the count of draws to keep from those stored,", 0, stored$draws)
+    check_whole(start, "start, the count of draws to keep from those stored,", state$held,
+                stored$draws)
     check_whole(warmup_start, "warmup_start", 0, stored$warmup)
     state$writers[[key]] <- new_writer(state, index, start, warmup_start)
     if (stored$phase == "failed" || status$state == "abandoned") {
@@ -43,7 +44,7 @@ push_and_listen <- function(writer, draws, warmup) {
   check_flag(warmup, "warmup")
   if (!is.null(writer$refusal)) stop(writer$refusal)
   if (writer$closed) fail("input", label(writer), " is closed, and takes no more draws.")
-  if (warmup && draw_count(writer)) {
+  if (warmup && draw_count(writer) > writer$run$held) {
     fail("input", label(writer), " is past its warm-up. Send warm-up draws first.")
   }
   suspendInterrupts({
@@ -55,6 +56,9 @@ push_and_listen <- function(writer, draws, warmup) {
     if (!writer$stop && (run$stop || left <= 0 || now() > run$deadline)) {
       writer$stop <- TRUE
       drain(link, writer) # there may be no further call, and the verdict may need these draws
+      if (left <= 0) { # or a limit that has just been raised would have the run wait for this chain
+        enqueue(link, writer, new_batch(writer, "draws", 0, raw(), stopped_at = run$limit))
+      }
       pump(link)
     }
     before_limit <- if (warmup || writer$stop) Inf else left - 1

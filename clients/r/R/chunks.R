@@ -1,76 +1,133 @@
 # The loop for samplers that can go on from where they stopped: sample a chunk, push it, repeat.
 #
-# A sampler is a list. `more(count)` returns a chunk, which has a matrix of that many draws for each
-# chain, and `first` is a chunk of one draw. `program` names the sampler in messages, `thin` and
-# `first_iteration` number its draws, and the columns in `hidden` are sent but not returned.
+# A chunk has a matrix of draws for each chain. A sampler is a list of:
+#   chains, setup     its count of chains, and its description from new_setup()
+#   begin()           readies the chains, and returns `first`, a chunk of one draw, and `warmup`,
+#                     how many draws from that one on are warm-up
+#   more(count)       the next chunk
+#   unfinished()      the chunk that an interrupt cut short, or NULL
+#   state()           what `begin` would need in order to go on from here
+#   hidden            the columns that are sent but not returned
 
-CHUNK_SECONDS <- 0.25
+# A verdict is heard a chunk or two late, so a chunk is a small share of the draws so far. Each call
+# of a sampler has a cost of its own, which grows with the number of columns.
+CHUNK_SHARE <- 1 / 16
+SHORTEST_CHUNK_SECONDS <- 0.02
+SHORTEST_CHUNK_SECONDS_A_SERIES <- 5e-5
+LONGEST_CHUNK_SECONDS <- 0.25
 CHUNK_VALUES <- 2^20
-# Each call of a sampler has a cost of its own, which grows with the number of columns.
-CHUNK_SECONDS_A_SERIES <- 2e-4
+RESTART_BURN_IN <- 1000 # iterations, for chains that go on without their whole state
 
 # Returns an mcmc.list. Every chunk is kept here, so that the result does not depend on the monitor.
-sample_in_chunks <- function(sampler, rule, name, monitor, progress) {
-  sampler <- recording(sampler)
-  run <- sd_start(name, sampler$names, length(sampler$first), rule, monitor = monitor,
-                  rejoin_within = 0)
-  verdict <- verdict_if_any(sample_to_verdict(run, sampler, progress))
+sample_in_chunks <- function(sampler, earlier, rule, name, monitor, progress) {
+  record <- list2env(parent = emptyenv(), list(
+    names = earlier$run$names, draws = earlier$held %||% 0,
+    chunks = if (!is.null(earlier)) list(held_draws(earlier))
+  ))
+  if (is.null(earlier)) begin_sampler(sampler, record)
+  run <- sd_start(name, record$names, sampler$chains, rule, monitor = monitor, rejoin_within = 0,
+                  continue_from = earlier$run)
+  check_held(run, earlier)
+  save_with_run(run, "setup", sampler$setup)
+  verdict <- if (run$state$stop) sd_wait(run) # the held draws are enough
+  if (is.null(verdict)) {
+    if (!is.null(earlier)) {
+      end <- function(cause) sd_stop(run)
+      withCallingHandlers(begin_sampler(sampler, record), error = end, interrupt = end)
+    }
+    verdict <- verdict_if_any(sample_to_verdict(run, sampler, record, progress))
+  }
+  check_has_draws(verdict$draws %||% record$draws, verdict)
   report_verdict(verdict, progress)
-  burn_in <- verdict$burn_in %||% 0
-  chains <- lapply(seq_len(run$chains), function(chain) {
-    draws <- do.call(rbind, lapply(sampler$chunks, `[[`, chain))
-    kept <- burn_in + seq_len((verdict$draws %||% nrow(draws)) - burn_in)
-    coda::mcmc(draws[kept, !sampler$names %in% sampler$hidden, drop = FALSE],
-               sampler$first_iteration + burn_in * sampler$thin, thin = sampler$thin)
-  })
-  structure(coda::mcmc.list(chains), verdict = verdict, run = run$id)
+  structure(as_mcmc_list(record, sampler, verdict), verdict = verdict, run = run$id)
 }
 
-# The sampler as an environment that keeps its chunks, without the unused elements of its arrays.
-recording <- function(sampler) {
-  values <- do.call(rbind, sampler$first)
-  defined <- colSums(is.na(values) & !is.nan(values)) == 0
-  cut <- function(chunk) lapply(chunk, function(draws) draws[, defined, drop = FALSE])
-  recorder <- list2env(sampler, parent = emptyenv())
-  recorder$names <- colnames(values)[defined]
-  recorder$chunks <- list(cut(sampler$first))
-  recorder$more <- function(count) {
-    chunk <- cut(sampler$more(count))
-    recorder$chunks[[length(recorder$chunks) + 1L]] <- chunk
+as_mcmc_list <- function(record, sampler, verdict) {
+  burn_in <- verdict$burn_in %||% 0
+  kept <- burn_in + seq_len((verdict$draws %||% record$draws) - burn_in)
+  setup <- sampler$setup
+  coda::mcmc.list(lapply(seq_len(sampler$chains), function(chain) {
+    draws <- do.call(rbind, lapply(record$chunks, `[[`, chain))
+    coda::mcmc(draws[kept, !record$names %in% sampler$hidden, drop = FALSE],
+               setup$first_iteration + burn_in * setup$thin, thin = setup$thin)
+  }))
+}
+
+# The first draw shows the columns, less the unused elements of arrays.
+begin_sampler <- function(sampler, record) {
+  start <- sampler$begin()
+  values <- do.call(rbind, start$first)
+  defined <- colnames(values)[colSums(is.na(values) & !is.nan(values)) == 0]
+  record$names <- record$names %||% defined
+  odd <- c(setdiff(variable_of(defined), variable_of(record$names)), setdiff(record$names, defined))
+  if (length(odd)) {
+    fail("input", "Only one of this sampler and the earlier run has ", toString(odd, width = 80),
+         ". Record the same nodes, or leave out continue_from.")
   }
-  recorder
+  record$columns <- match(record$names, colnames(values))
+  record$first <- start$first
+  record$warmup_left <- start$warmup
 }
 
 # Ctrl-C, or an error in the sampler, ends the run and keeps what there is.
-sample_to_verdict <- function(run, sampler, progress) {
-  cause <- tryCatch(sample_until_stopped(run, sampler, progress), interrupt = identity,
-                    error = identity)
+sample_to_verdict <- function(run, sampler, record, progress) {
+  chains <- lapply(seq_len(run$chains), sd_chain, run = run)
+  cause <- tryCatch(sample_until_stopped(run, chains, sampler, record, progress),
+                    interrupt = identity, error = identity)
   if (inherits(cause, "streamdiag_error")) stop(cause)
-  if (inherits(cause, "interrupt")) sd_stop(run)
+  if (inherits(cause, "interrupt")) {
+    if (!is.null(chunk <- sampler$unfinished())) push_chunk(chains, record, chunk)
+    sd_stop(run)
+  }
   if (inherits(cause, "error")) {
-    text <- paste(sampler$program, "failed.", conditionMessage(cause))
+    text <- paste(sampler$setup$program, "failed.", conditionMessage(cause))
     warning(one_line(text), call. = FALSE)
     sd_fail(run, text)
     sd_wait(run) # closing would take the error back
   }
   sd_close(run)
+  if (!inherits(cause, "error") && !record$warmup_left) {
+    save_with_run(run, "state", c(draws = record$draws, sampler$state()))
+  }
   sd_wait(run)
 }
 
-sample_until_stopped <- function(run, sampler, progress) {
-  chains <- lapply(seq_len(run$chains), sd_chain, run = run)
+sample_until_stopped <- function(run, chains, sampler, record, progress) {
   series <- run$chains * length(run$names)
-  seconds <- max(CHUNK_SECONDS, CHUNK_SECONDS_A_SERIES * series)
-  chunk <- sampler$chunks[[1L]]
+  shortest <- max(SHORTEST_CHUNK_SECONDS, SHORTEST_CHUNK_SECONDS_A_SERIES * series)
+  longest <- max(LONGEST_CHUNK_SECONDS, shortest)
   made <- count <- 1
   display <- new_progress(run)
   on.exit(end_progress(display))
-  while (!all(suspendInterrupts(mapply(sd_push, chains, chunk)))) {
+  is_stopped <- push_chunk(chains, record, record$first)
+  while (!is_stopped) {
     began <- now()
-    count <- min(count, run$state$limit - made)
-    chunk <- sampler$more(count)
+    left <- if (record$warmup_left) record$warmup_left else run$state$limit - record$draws
+    count <- max(1, min(count, left))
+    # A draw that was made but not kept would leave a gap if the run is continued.
+    is_stopped <- suspendInterrupts(push_chunk(chains, record, sampler$more(count)))
     made <- made + count
-    if (progress) show_progress(display, made)
-    count <- ceiling(min(count * min(2, seconds / since(began)), max(100, CHUNK_VALUES / series)))
+    if (progress) show_progress(display, if (record$warmup_left) 0 else record$draws)
+    rate <- count / since(began)
+    wanted <- max(record$warmup_left, CHUNK_SHARE * made, rate * shortest)
+    count <- ceiling(min(wanted, 4 * count, rate * longest, max(100, CHUNK_VALUES / series)))
   }
+}
+
+# Whether to stop. A chunk is all warm-up, or has none.
+push_chunk <- function(chains, record, chunk) {
+  chunk <- lapply(chunk, function(draws) draws[, record$columns, drop = FALSE])
+  is_warmup <- record$warmup_left > 0
+  suspendInterrupts({
+    if (is_warmup) {
+      record$warmup_left <- record$warmup_left - nrow(chunk[[1L]])
+    } else {
+      record$chunks[[length(record$chunks) + 1L]] <- chunk
+      record$draws <- record$draws + nrow(chunk[[1L]])
+    }
+    stops <- mapply(sd_push, chains, chunk, MoreArgs = list(warmup = is_warmup))
+    link <- link_of(chains[[1L]]$writer$run)
+    tend(link, at_once = TRUE) # or the draws would wait here for the next chunk
+    all(stops) || link$run$stop
+  })
 }

@@ -8,7 +8,7 @@
 FORMER_NAMES <- c("cores", "num_cores", "num_chains", "num_samples") # these would override ours
 
 sd_cmdstanr <- function(model, data = NULL, ..., rule = sd_rule(), name = NULL, monitor = NULL,
-                        progress = interactive()) {
+                        progress = interactive(), continue_from = NULL) {
   check_class(model, "CmdStanModel", "model", "cmdstanr::cmdstan_model()")
   need_cmdstanr("sd_cmdstanr")
   if (!isTRUE(file.exists(model$exe_file()))) {
@@ -17,21 +17,33 @@ sd_cmdstanr <- function(model, data = NULL, ..., rule = sd_rule(), name = NULL, 
   check_flag(progress, "progress")
   name <- name %||% unique_name(model$model_name())
   check_text(name, "name")
-  options <- sample_options(model, list(data = data, ...))
+  monitor <- monitor_of(continue_from, monitor)
+  earlier <- earlier_run(continue_from, monitor)
+  options <- sample_options(model, list(data = data, ...), earlier)
   thin <- options$thin %||% 1
   check_whole(thin, "thin", 1)
   cap <- options$iter_sampling
   if (!is.null(cap)) check_whole(cap, "iter_sampling", 1)
-  rule <- capped_rule(rule, if (!is.null(cap)) ceiling(cap / thin))
-  options$iter_sampling <- min(thin * (rule$max_draws %||% Inf), MOST_ITERATIONS)
+  rule <- capped_rule(rule, if (!is.null(cap)) ceiling(cap / thin), earlier$held)
+  most <- if (is.null(cap)) stan_length(rule) else ceiling(cap / thin)
+  options$iter_sampling <- min(thin * max(1, most - sum(earlier$held)), MOST_ITERATIONS)
   locator <- new_locator(monitor)
 
   folder <- private_folder()
   on.exit(unlink(folder, recursive = TRUE, expand = FALSE))
+  given <- options
+  if (!is.null(earlier)) options <- resumed_options(options, earlier)
   plan <- plan_chains(model, options, folder)
-  warn_if_one_start(stan_starts(model, plan$init, options$chains), STAN_INIT_REMEDY)
+  code <- if (model$has_stan_file()) model$code()
+  plan$setup <- stan_setup("CmdStan", code, stan_data(model, plan$data), given, earlier)
+  plan$is_tuned <- !is.null(earlier$state)
+  if (is.null(earlier)) {
+    warn_if_one_start(stan_starts(model, plan$init, options$chains), STAN_INIT_REMEDY)
+  } else if (!plan$is_tuned && !isTRUE(options$fixed_param)) {
+    plan$new_warmup <- options$iter_warmup
+  }
   began <- now()
-  result <- watch_stan(plan$commands, plan$files, folder, rule, name, locator, progress)
+  result <- watch_stan(plan, earlier, folder, rule, name, locator, progress)
   options[c("data", "seed", "init")] <- list(plan$data, plan$seed, plan$init)
   if (!is.null(result$verdict)) {
     options$iter_sampling <- thin * (result$verdict$draws - result$verdict$burn_in)
@@ -42,7 +54,7 @@ sd_cmdstanr <- function(model, data = NULL, ..., rule = sd_rule(), name = NULL, 
 
 need_cmdstanr <- function(driver) need_package("cmdstanr", driver, "https://mc-stan.org/cmdstanr")
 
-sample_options <- function(model, options) {
+sample_options <- function(model, options, earlier) {
   if (!all(nzchar(names(options)))) {
     fail("input", "An argument after data has no name. Name those for $sample(), as in seed = 1.")
   }
@@ -51,7 +63,11 @@ sample_options <- function(model, options) {
     fail("input", "sd_cmdstanr has no argument ", unknown[1L], ". Give those of ",
          "?cmdstanr::`model-method-sample`, by their full and current names.")
   }
-  options$chains <- options$chains %||% 4
+  options$chains <- options$chains %||% earlier$run$chains %||% 4
+  options$thin <- options$thin %||% earlier$setup$thin
+  options$max_treedepth <- options$max_treedepth %||% earlier$run$state$max_treedepth
+  options$adapt_delta <- options$adapt_delta %||% earlier$setup$adapt_delta
+  options$iter_warmup <- options$iter_warmup %||% 1000
   options$parallel_chains <- options$chains # a verdict needs them all
   options$save_warmup <- options$save_warmup %||% TRUE # for the monitor to show and check
   options$output_dir <- normalizePath(
@@ -59,6 +75,40 @@ sample_options <- function(model, options) {
   )
   options$output_basename <- options$output_basename %||% unique_name(model$model_name())
   options
+}
+
+# The options with which each chain goes on from its last draw, with its tuning if that was saved.
+resumed_options <- function(options, earlier) {
+  check_chains(options$chains, earlier)
+  as_file <- function(values) {
+    file <- tempfile("streamdiag-", fileext = ".json") # the fit may read it later
+    jsonlite::write_json(values, file, auto_unbox = TRUE, digits = NA)
+    file
+  }
+  options$seed <- fresh_seeds(earlier, options$seed)[1L]
+  options$init <- vapply(stan_inits(earlier), as_file, "")
+  if (is.null(state <- earlier$state)) return(options)
+  options[c("iter_warmup", "adapt_engaged", "save_warmup")] <- list(0, FALSE, FALSE)
+  options[c("inv_metric", "metric_file")] <- NULL
+  options$metric <- state$metric
+  options$step_size <- vapply(last_draws(earlier), `[[`, 0, "stepsize__")
+  if (state$metric != "unit_e") {
+    options$metric_file <- vapply(unpack(state$inverses), function(inverse) {
+      as_file(list(inv_metric = inverse))
+    }, "")
+  }
+  options
+}
+
+# The data as Stan reads them, less any that it does not declare.
+stan_data <- function(model, file) {
+  if (is.null(file)) return(list())
+  if (!endsWith(file, ".json")) return(list(data = readLines(file, warn = FALSE)))
+  # Stan also reads a bare NaN or Inf, which is not JSON.
+  text <- gsub('(?<![\\w"+-])([+-]?(NaN|Infinity|Inf))(?![\\w"])', '"\\1"',
+               readLines(file, warn = FALSE), perl = TRUE)
+  data <- tryCatch(jsonlite::parse_json(text), error = function(for_stan_to_name) list(data = text))
+  if (model$has_stan_file()) data[names(data) %in% names(model$variables()$data)] else data
 }
 
 # `$sample()` of a copy of the model whose program is the shell script `lines`.
@@ -88,8 +138,12 @@ plan_chains <- function(model, options, folder) {
     if (all(lengths(found))) sub("^[a-z]+=", "", unlist(found))
   }
   init <- if (is.numeric(options[["init"]])) options[["init"]] else setting("init")
+  commands <- lapply(arguments, function(words) c(normalizePath(model$exe_file()), words))
+  brief <- function(words) {
+    sub("^num_samples=.*", "num_samples=1", sub("^num_warmup=[1-9].*", "num_warmup=1", words))
+  }
   list(
-    commands = lapply(arguments, function(words) c(normalizePath(model$exe_file()), words)),
+    commands = commands, brief_commands = function() lapply(commands, brief),
     files = fit$output_files(include_failed = TRUE), data = fit$data_file(),
     seed = as.integer(setting("seed")), init = init
   )

@@ -45,11 +45,18 @@ send_batches <- function(link) {
   while (length(link$flying) < min(WINDOW_BATCHES, box$end - box$first) &&
          link$flying_bytes < WINDOW_BYTES) {
     batch <- batch_at(box, box$first + length(link$flying))
+    # New warm-up is refused after a chain's first draw, so that draw must not overtake a lost batch.
+    first_draw <- sprintf('"start":%.0f,', link$run$held)
+    is_warmup <- header_has(batch, '"warmup":true')
+    if (!is_warmup && link$warmup_id %in% link$flying && header_has(batch, first_draw)) break
     if (!send_numbered(link, batch$header, batch$payload)) break
+    if (is_warmup) link$warmup_id <- link$last_id
     link$flying <- c(link$flying, link$last_id)
     link$flying_bytes <- link$flying_bytes + cost(batch)
   }
 }
+
+header_has <- function(batch, text) length(grepRaw(text, batch$header, fixed = TRUE)) > 0L
 
 # Each sending has a new id, so that a late reply to an earlier one is not mistaken for its own.
 send_numbered <- function(link, header, payload = raw()) {

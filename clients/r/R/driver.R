@@ -8,12 +8,14 @@ need_package <- function(package, driver, source = "CRAN") {
   }
 }
 
-# `draws` is the sampler's own setting for its length, which serves as a cap.
-capped_rule <- function(rule, draws = NULL) {
+# `draws` is the sampler's own setting for its length, which serves as a cap. Like `max_draws`, it
+# counts the draws that are `held` from an earlier run.
+capped_rule <- function(rule, draws = NULL, held = NULL) {
   check_class(rule, "streamdiag_rule", "rule", "sd_rule()")
   if (!is.null(rule$max_draws)) check_whole(rule$max_draws, "max_draws", 1)
   caps <- c(rule$max_draws, draws)
-  rule$max_draws <- if (length(caps)) min(caps) else if (is.null(rule$max_time)) DEFAULT_MAX_DRAWS
+  usual <- if (is.null(rule$max_time)) sum(held, DEFAULT_MAX_DRAWS)
+  rule$max_draws <- if (length(caps)) min(caps) else usual
   rule
 }
 
@@ -36,6 +38,14 @@ verdict_if_any <- function(expression) {
     streamdiag_error = function(error) without(conditionMessage(error)),
     interrupt = function(interrupt) without("The wait for it was interrupted.")
   )
+}
+
+# `failure` is what the sampler said, if it failed.
+check_has_draws <- function(draws, verdict, failure = NULL) {
+  if (isTRUE(draws == 0)) {
+    fail("sampler", failure %||% paste0("The run ended", sprintf(" (%s)", verdict$status), " before ",
+                                        "every chain had a draw after warm-up, so there is no result."))
+  }
 }
 
 report_verdict <- function(verdict, progress) {

@@ -15,23 +15,27 @@ open_link <- function(run) {
     links[[run$id]] <- list2env(parent = emptyenv(), list(
       run = run, writers = list(), outbox = new_outbox(), warnings = character(), notice = NULL,
       ping = encode(list(type = "ping", run = run$id)), socket = NULL, last_id = 0,
-      flying = numeric(), flying_bytes = 0, gap_at = 0, patience = SHORTEST_PATIENCE,
-      asked = NULL, sent = 0, refused = 0, drained = 0, progressed = 0,
+      flying = numeric(), flying_bytes = 0, warmup_id = 0, gap_at = 0,
+      patience = SHORTEST_PATIENCE, asked = NULL, sent = 0, refused = 0, drained = 0, progressed = 0,
       obstacle = NO_ANSWER, gave_up = FALSE, handed_over = FALSE, identity = new_token()
     ))
   }
   links[[run$id]]
 }
 
+# Orders may come late, so only those for a newer rule can raise the budget.
 obey <- function(run, orders) {
   run$stop <- run$stop || isTRUE(orders$stop)
+  revision <- orders$revision %||% 0
+  if (revision < run$revision) return()
+  if (revision > run$revision) list2env(list(revision = revision, limit = Inf, deadline = Inf), run)
   run$limit <- min(run$limit, orders$limit)
   if (!is.null(orders$seconds_left)) run$deadline <- now() + orders$seconds_left
 }
 
 # Send what is due and take what has come, without waiting.
-tend <- function(link) {
-  if (since(link$drained) >= SEND_SECONDS) {
+tend <- function(link, at_once = FALSE) {
+  if (at_once || since(link$drained) >= SEND_SECONDS) {
     link$drained <- now()
     for (writer in link$writers) drain(link, writer)
   }

@@ -2,54 +2,95 @@
 #
 # An MCMC object holds one chain's values and tuning, so each chain gets a forked copy of it.
 
-sd_nimble <- function(mcmc, niter = NULL, nburnin = 0, thin = NULL, nchains = 4, inits = NULL,
+sd_nimble <- function(mcmc, niter = NULL, nburnin = 0, thin = NULL, nchains = NULL, inits = NULL,
                       setSeed = FALSE, rule = sd_rule(), name = "nimble", monitor = NULL,
-                      progress = interactive()) {
+                      progress = interactive(), continue_from = NULL) {
   need_package("nimble", "sd_nimble")
   model <- nimble_model(mcmc)
-  thin <- thin %||% mcmc$thinFromConfVec[1L]
+  monitor <- monitor_of(continue_from, monitor)
+  earlier <- earlier_run(continue_from, monitor)
+  thin <- thin %||% earlier$setup$thin %||% mcmc$thinFromConfVec[1L]
+  nchains <- nchains %||% earlier$run$chains %||% 4
   check_whole(thin, "thin", 1)
   check_whole(nburnin, "nburnin", 0)
   check_whole(nchains, "nchains", 1)
   if (!is.null(niter)) check_whole(niter, "niter", nburnin + thin)
-  rule <- capped_rule(rule, if (!is.null(niter)) (niter - nburnin) %/% thin)
+  rule <- capped_rule(rule, if (!is.null(niter)) (niter - nburnin) %/% thin, earlier$held)
   check_text(name, "name")
   check_flag(progress, "progress")
   inits_of <- nimble_inits(inits, nchains)
   seeds <- nimble_seeds(setSeed, nchains)
   new_locator(monitor) # with no monitor to be had, the burn-in would be wasted
+  setup <- new_setup("NIMBLE", deparse(model$getCode()), nimble_data(model), thin, nchains, earlier,
+                     variables = sort(plain_mcmc(mcmc)$monitors, method = "radix"))
+  setup$first_iteration <- earlier$setup$first_iteration %||% (nburnin + thin)
 
   workers <- start_workers(nchains, function(chain, request) {
-    if (request$step == "start") {
-      set.seed(seeds[chain])
-      if (length(values <- inits_of(chain))) model$setInits(values)
-      return(nimble::values(model, model$getNodeNames(stochOnly = TRUE, includeData = FALSE,
-                                                      includePredictive = FALSE)))
-    }
-    if (request$step == "first") {
-      # In one call, since a sampler such as HMC takes the length of its warm-up from that call.
-      mcmc$run(nburnin + thin, nburnin = nburnin, thin = thin, chain = chain, progressBar = FALSE)
-    } else {
-      mcmc$run(request$count * thin, reset = FALSE, resetMV = TRUE, progressBar = FALSE)
-    }
-    as.matrix(mcmc$mvSamples)
+    switch(request$step,
+      start = start_nimble(model, seeds[chain], inits_of(chain)),
+      resume = resume_nimble(mcmc, model, chain, thin, request),
+      first = run_nimble(mcmc, request$unseen + thin, nburnin = request$unseen, thin = thin,
+                         chain = chain),
+      more = run_nimble(mcmc, request$count * thin, reset = FALSE, resetMV = TRUE),
+      state = nimble_state(mcmc, model)
+    )
   })
   on.exit(stop_workers(workers))
-  starts <- ask_workers(workers, list(step = "start"))
-  # NIMBLE draws a missing value from its prior, afresh for each chain.
-  if (!anyNA(unlist(starts))) warn_if_one_start(starts, "Give inits that differ between chains.")
-  if (progress && nburnin) message("Running a burn-in of ", whole(nburnin), " iterations.")
+  more <- function(count) ask_workers(workers, list(step = "more", count = count))
   sampler <- list(
-    program = "NIMBLE", first = ask_workers(workers, list(step = "first")),
-    more = function(count) ask_workers(workers, list(step = "more", count = count)),
-    first_iteration = nburnin + thin, thin = thin
+    chains = nchains, setup = setup, more = more, unfinished = function() await_workers(workers),
+    begin = function() begin_nimble(workers, mcmc, thin, nburnin, earlier, progress),
+    state = function() {
+      list(samplers = nimble_samplers_mark(mcmc), chains = ask_workers(workers, list(step = "state")))
+    }
   )
-  sample_in_chunks(sampler, rule, name, monitor, progress)
+  sample_in_chunks(sampler, earlier, rule, name, monitor, progress)
 }
 
+begin_nimble <- function(workers, mcmc, thin, burn_in, earlier, progress) {
+  starts <- ask_workers(workers, list(step = "start"))
+  if (is.null(earlier)) {
+    # NIMBLE draws a missing value from its prior, afresh for each chain.
+    if (!anyNA(unlist(starts))) warn_if_one_start(starts, "Give inits that differ between chains.")
+  } else if (identical(earlier$state$samplers, nimble_samplers_mark(mcmc))) {
+    ask_workers(workers, list(step = "resume", states = earlier$state$chains, is_tuned = TRUE))
+    return(list(first = ask_workers(workers, list(step = "more", count = 1)), warmup = 0))
+  } else {
+    burn_in <- if (burn_in) burn_in else RESTART_BURN_IN
+    say_restart("NIMBLE", earlier, burn_in)
+    ask_workers(workers, list(step = "resume", states = earlier$state$chains, is_tuned = FALSE,
+                              draws = last_draws(earlier), seeds = fresh_seeds(earlier)))
+  }
+  # NIMBLE records no burn-in, so it is told of none, unless a sampler such as HMC takes the length
+  # of its warm-up from that.
+  is_told <- any(vapply(nimble_samplers(mcmc), function(sampler) {
+    length(body(sampler$before_chain)) > 1L
+  }, NA))
+  unseen <- if (is_told) burn_in else burn_in %% thin
+  if (progress && is_told && burn_in) {
+    message("Running a burn-in of ", whole(burn_in), " iterations.")
+  }
+  list(first = ask_workers(workers, list(step = "first", unseen = unseen)),
+       warmup = (burn_in - unseen) / thin)
+}
+
+# Returns where the chain starts.
+start_nimble <- function(model, seed, inits) {
+  set.seed(seed)
+  if (length(inits)) model$setInits(inits)
+  nimble::values(model, model$getNodeNames(stochOnly = TRUE, includeData = FALSE,
+                                           includePredictive = FALSE))
+}
+
+run_nimble <- function(mcmc, ...) {
+  mcmc$run(..., progressBar = FALSE)
+  as.matrix(mcmc$mvSamples)
+}
+
+plain_mcmc <- function(mcmc) if (nimble::is.Cnf(mcmc)) mcmc$Robject else mcmc
+
 nimble_model <- function(mcmc) {
-  is_compiled <- nimble::is.Cnf(mcmc)
-  plain <- if (is_compiled) mcmc$Robject else mcmc
+  plain <- plain_mcmc(mcmc)
   if (!inherits(plain, "MCMC")) {
     fail("input", "mcmc is of class ", class(mcmc)[1L], ". Give what nimble::compileNimble() ",
          "returned for the result of buildMCMC().")
@@ -58,7 +99,7 @@ nimble_model <- function(mcmc) {
     warning("The nodes in monitors2 are neither judged nor returned. Put them in monitors.",
             call. = FALSE, immediate. = TRUE)
   }
-  if (is_compiled) plain$model$CobjectInterface else plain$model
+  if (nimble::is.Cnf(mcmc)) plain$model$CobjectInterface else plain$model
 }
 
 # A function from a chain's number to its initial values, from any form that runMCMC takes.
@@ -80,4 +121,92 @@ nimble_seeds <- function(setSeed, chains) {
          " different numbers, one for each of nchains.")
   }
   setSeed
+}
+
+# The state of a chain, which outlives its process.
+
+NUMERIC_MEMBERS <- c("doubleScalar", "integerScalar", "logicalScalar", "numericVector")
+
+# The constants, the observations, and the variables that the model uses but does not declare.
+nimble_data <- function(model) {
+  declared <- model$getVarNames(nodes = model$getNodeNames())
+  data <- sapply(model$getVarNames(), simplify = FALSE, function(name) {
+    if (name %in% declared) replace(model[[name]], !is_observed(model, name), NA) else model[[name]]
+  })
+  c(Filter(function(values) !all(is.na(values)), data), as.list(model$getConstants()))
+}
+
+is_observed <- function(model, name) model$isDataEnv[[name]]
+
+# The variables that have something to sample, with NA for what is observed.
+nimble_values <- function(model) {
+  names <- model$getVarNames(nodes = model$getNodeNames(stochOnly = TRUE))
+  names <- Filter(function(name) !all(is_observed(model, name)), names)
+  sapply(names, simplify = FALSE, function(name) {
+    replace(model[[name]], is_observed(model, name), NA)
+  })
+}
+
+nimble_samplers <- function(mcmc) plain_mcmc(mcmc)$samplerFunctions$contentsList
+
+nimble_samplers_mark <- function(mcmc) {
+  kinds <- vapply(nimble_samplers(mcmc), function(sampler) {
+    toString(c(class(sampler)[1L], if (is.character(sampler[["target"]])) sampler[["target"]]))
+  }, "")
+  fingerprint(c(nimble::is.Cnf(mcmc), format(utils::packageVersion("nimble")), kinds))
+}
+
+# A function that gets or sets each number or array that these nimbleFunctions keep, themselves or
+# in those that they hold. Their tuning is among them, under no fixed names.
+nimble_members <- function(functions, is_compiled) {
+  unlist(lapply(functions, function(own) {
+    compiled <- if (is_compiled) own$.CobjectInterface
+    fields <- sort(names(own$getRefClass()$fields()), method = "radix")
+    fields <- fields[!startsWith(fields, ".")]
+    names <- if (is.list(compiled)) {
+      intersect(fields, names(Filter(function(type) type %in% NUMERIC_MEMBERS,
+                                     compiled[[1L]]$cppCopyTypes)))
+    } else {
+      Filter(function(name) is.numeric(own[[name]]) || is.logical(own[[name]]), fields)
+    }
+    members <- lapply(names, function(name) function(value) {
+      if (is.list(compiled)) return(nimble::valueInCompiledNimbleFunction(compiled, name, value))
+      holder <- compiled %||% own
+      if (missing(value)) holder[[name]] else holder[[name]] <- value
+    })
+    held <- unlist(lapply(fields, function(name) {
+      field <- own[[name]]
+      if (inherits(field, "nimbleFunctionList")) return(field$contentsList)
+      if (inherits(field, "nimbleFunctionBase")) list(field)
+    }))
+    c(members, nimble_members(held, is_compiled))
+  }))
+}
+
+nimble_state <- function(mcmc, model) {
+  members <- nimble_members(nimble_samplers(mcmc), nimble::is.Cnf(mcmc))
+  list(values = pack(nimble_values(model)), tuning = pack(lapply(members, function(get) get())),
+       generator = pack(list(globalenv()$.Random.seed)))
+}
+
+# With no state, the values are those of the last draw. A call of no iterations resets the MCMC, and
+# gives a value to each node that has none.
+resume_nimble <- function(mcmc, model, chain, thin, request) {
+  state <- request$states[[chain]]
+  mcmc$run(0, thin = thin, chain = chain, progressBar = FALSE)
+  values <- if (is.null(state)) {
+    with_draw(nimble_values(model), request$draws[[chain]])
+  } else {
+    unpack(state$values)
+  }
+  for (name in names(values)) {
+    is_given <- !is.na(values[[name]])
+    model[[name]][is_given] <- values[[name]][is_given]
+  }
+  model$calculate()
+  if (!request$is_tuned) return(set.seed(request$seeds[chain]))
+  members <- nimble_members(nimble_samplers(mcmc), nimble::is.Cnf(mcmc))
+  Map(function(set, value) if (length(value)) set(value), members, unpack(state$tuning))
+  list2env(list(.Random.seed = unpack(state$generator)[[1L]]), globalenv())
+  NULL
 }

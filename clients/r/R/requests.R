@@ -4,18 +4,20 @@ CONNECT_SECONDS <- 10
 REPLY_SECONDS <- 60 # a monitor that is there may be at work on the reply
 HANDSHAKE_SECONDS <- 2
 
-# The reply's header, with the draws of a `read` as `payload`.
-ask <- function(locator, type, ...) {
+# The reply's header. A second frame of the request or of the reply is its `payload`.
+ask <- function(locator, type, ..., payload = raw()) {
   check_reachable(locator)
   header <- encode(list(type = type, ...))
   if (length(header) > LARGEST_FRAME) fail("input", "The names take over 64 MiB. Shorten them.")
   began <- now()
   greeted <- FALSE
   while (since(began) < CONNECT_SECONDS) {
-    outcome <- attempt(locator$info, header, with_payload = type == "read")
+    outcome <- attempt(locator$info, header, payload, is_read = type == "read")
     if (is.list(outcome)) {
-      if (outcome$type == "error") stop(refusal(outcome))
-      return(outcome)
+      if (outcome$type != "error") return(outcome)
+      if (outcome$code != "copying") stop(refusal(outcome))
+      began <- now()
+      next
     }
     # pbdZMQ cannot see why a handshake fails, but a monitor that was up throughout refused it.
     was_greeted <- greeted
@@ -31,18 +33,20 @@ ask <- function(locator, type, ...) {
        ". Start it with `streamdiag serve`, and check that ", locator$file, " is its current file.")
 }
 
-attempt <- function(info, header, with_payload) {
+attempt <- function(info, header, payload, is_read) {
   socket <- open_socket(info, immediate = TRUE)
   on.exit(close_socket(socket))
   is_ready(socket, POLLOUT, if (is_local(info)) 0.5 else HANDSHAKE_SECONDS)
-  if (!send_frames(socket, header)) return("no handshake")
+  if (!send_frames(socket, header, payload)) return("no handshake")
   began <- now()
   repeat {
     if (is_ready(socket, POLLIN, 0.05)) break
     if (!is_ready(socket, POLLOUT) || since(began) > REPLY_SECONDS) return("lost")
   }
   reply <- decode(receive_frame(socket))
-  if (with_payload && reply$type == "answer") reply$payload <- receive_frame(socket)
+  if (reply$type == "answer" && (is_read || isTRUE(reply$saved_state))) {
+    reply$payload <- receive_frame(socket)
+  }
   reply
 }
 

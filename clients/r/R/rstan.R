@@ -1,25 +1,36 @@
 # brms with RStan: each chain is an R process that writes a CSV file, as CmdStan's would.
 
-RSTAN_MAX_DRAWS <- 1e6 # for a rule that sets no limit, since RStan reserves memory for them all
+RSTAN_MAX_DRAWS <- 1e6 # unless the rule allows more, since RStan reserves memory for them all
 RSTAN_CHAIN <- paste(
   "job <- readRDS(commandArgs(TRUE)); rstan::rstan_options(threads_per_chain = job$threads);",
   "quit(status = do.call(rstan::sampling, job$arguments)@mode)"
 )
 
-brm_by_rstan <- function(fit, options, rule, name, monitor, progress) {
+brm_by_rstan <- function(fit, options, earlier, rule, name, monitor, progress) {
+  setup <- stan_setup("RStan", brms::stancode(fit), brms::standata(fit), options, earlier)
   if (is.null(fit$fit)) fit$fit <- compile_by_rstan(fit, progress)
-  rule$max_draws <- rule$max_draws %||% RSTAN_MAX_DRAWS
+  rule$max_draws <- rule$max_draws %||% sum(earlier$held, RSTAN_MAX_DRAWS)
   if (is.na(options[["seed"]] %||% NA)) options$seed <- sample.int(.Machine$integer.max, 1L)
+  if (!is.null(earlier)) {
+    options[c("seed", "init")] <- list(fresh_seeds(earlier, options$seed)[1L], stan_inits(earlier))
+    options$control$adapt_delta <- options$control$adapt_delta %||% setup$adapt_delta
+    options$control$max_treedepth <- options$control$max_treedepth %||% earlier$run$state$max_treedepth
+  }
   options$init <- rstan_inits(options[["init"]] %||% "random", options$chains)
   trial <- rstan_trial(fit, options)
-  warn_if_one_start(rstan::get_inits(trial), STAN_INIT_REMEDY)
+  if (is.null(earlier)) warn_if_one_start(rstan::get_inits(trial), STAN_INIT_REMEDY)
 
   folder <- private_folder()
   on.exit(unlink(folder, recursive = TRUE, expand = FALSE))
   chains <- seq_len(options$chains)
   files <- file.path(normalizePath(tempdir()), paste0(unique_name("brms"), "-", chains, ".csv"))
-  commands <- rstan_commands(fit, options, rule$max_draws, files, folder)
-  result <- watch_stan(commands, files, folder, rule, name, new_locator(monitor), progress)
+  plan <- list(
+    commands = rstan_commands(fit, options, max(rule$max_draws, RSTAN_MAX_DRAWS), files, folder),
+    brief_commands = function() rstan_commands(fit, options, 1, files, folder),
+    files = files, setup = setup, is_tuned = FALSE,
+    new_warmup = if (!is.null(earlier)) options$warmup
+  )
+  result <- watch_stan(plan, earlier, folder, rule, name, new_locator(monitor), progress)
   keeping_draws(files, {
     fit$fit <- with_parameters_of(trial, rstan::read_stan_csv(files))
     fit$criteria <- list()

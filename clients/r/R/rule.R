@@ -16,6 +16,26 @@ sd_rule <- function(rhat = NULL, ess = NULL, min_draws = NULL, auto_stop = NULL,
   structure(rule, class = "streamdiag_rule")
 }
 
+sd_set_rule <- function(run, ...) {
+  state <- run_state(run)
+  given <- list(...)
+  is_whole <- length(given) == 1L && inherits(given[[1L]], "streamdiag_rule")
+  is_named <- length(names(given)) && all(names(given) %in% names(formals(sd_rule)))
+  if (!(is_whole || is_named)) {
+    fail("input", "Give settings of sd_rule() by their full names, as in ess = 4000, or one whole ",
+         "rule. The settings are ", toString(names(formals(sd_rule))), ".")
+  }
+  settings <- unclass(if (is_whole) given[[1L]] else sd_rule(...))
+  catch_up(run)
+  reply <- ask_about(run, "set_rule", settings = settings, replace = is_whole, key = new_token(),
+                     clear = I(as.character(names(Filter(is.null, given)))), interface = "r")
+  for (each in c(state, link_of(state)$run)) obey(each, reply$orders)
+  for (writer in c(state$writers, link_of(state)$writers)) writer$room <- 0L
+  for (text in reply$warnings) warning(printable(text), call. = FALSE)
+  message(printable(reply$message))
+  invisible(run)
+}
+
 # One number, or a list of numbers named by pattern. A number with no name is for all the rest.
 by_pattern <- function(given, setting) {
   is_number <- function(value) is.numeric(value) && length(value) == 1L && is.finite(value)

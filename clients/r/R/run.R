@@ -3,8 +3,17 @@
 MOST_READ_VALUES <- 2^21
 
 sd_start <- function(name, names, chains = 4, rule = sd_rule(), sequential = FALSE, groups = NULL,
-                     monitor = NULL, max_treedepth = NULL, rejoin_within = NULL) {
+                     monitor = NULL, max_treedepth = NULL, rejoin_within = NULL,
+                     continue_from = NULL, most_draws = NULL) {
   check_text(name, "name")
+  monitor <- monitor_of(continue_from, monitor)
+  earlier <- if (!is.null(continue_from)) open_earlier(continue_from, monitor)
+  if (!is.null(earlier)) {
+    if (missing(names)) names <- earlier$names
+    if (missing(chains)) chains <- earlier$chains
+    if (missing(groups)) groups <- earlier$state$groups
+    max_treedepth <- max_treedepth %||% earlier$state$max_treedepth
+  }
   if (!is.character(names) || !length(names) || anyNA(names)) {
     fail("input", "names is ", shown(names), ". Give a string for each column.")
   }
@@ -15,14 +24,22 @@ sd_start <- function(name, names, chains = 4, rule = sd_rule(), sequential = FAL
                interface = "r")
   if (!is.null(max_treedepth)) check_whole(max_treedepth, "max_treedepth", 1)
   spec$max_treedepth <- max_treedepth
+  if (!is.null(most_draws)) check_whole(most_draws, "most_draws", 1)
+  spec$most_draws <- most_draws
   spec$rejoin_within <- in_seconds(rejoin_within)
   if (length(rule)) spec$rule <- unclass(rule)
   if (!is.null(groups)) spec$groups <- I(match(groups, unique(groups)) - 1L)
   locator <- new_locator(monitor)
-  opened <- ask(locator, "start", key = new_token(), spec = spec)
+  opened <- ask(locator, "start", key = new_token(), spec = spec, continue_from = earlier$id)
+  run <- new_run(locator, opened, spec)
+  if (!is.null(earlier) && is.null(opened$continued_from)) {
+    sd_stop(run)
+    ask_about(run, "remove")
+    fail("monitor", "The monitor is too old to go on from a run. Upgrade it, and restart it.")
+  }
   for (text in opened$warnings) warning(printable(text), call. = FALSE)
   if (!is.null(opened$notice)) message(printable(opened$notice))
-  new_run(locator, opened, spec)
+  run
 }
 
 sd_open <- function(name, monitor = NULL) {
@@ -37,9 +54,10 @@ open_run <- function(locator, name) {
 
 new_run <- function(locator, opened, spec) {
   facts <- list(id = opened$run, name = spec$name, names = as.character(unlist(spec$names)),
-                chains = spec$chains)
+                chains = spec$chains, held = opened$held %||% 0)
   state <- list2env(parent = emptyenv(), c(facts, list(
-    locator = locator, writers = list(), stop = FALSE, limit = Inf, deadline = Inf
+    locator = locator, groups = unlist(spec$groups), max_treedepth = spec$max_treedepth,
+    writers = list(), stop = FALSE, revision = 0, limit = Inf, deadline = Inf
   )))
   obey(state, opened$orders)
   structure(c(facts, state = state), class = "streamdiag_run")
@@ -118,7 +136,10 @@ sd_draws <- function(run, all = FALSE, warmup = FALSE) {
   if (!(all || warmup || is.null(status$verdict))) {
     span <- c(status$verdict$burn_in, status$verdict$draws)
   }
-  count <- diff(span)
+  read_draws(run, span[1L], diff(span), warmup)
+}
+
+read_draws <- function(run, start, count, warmup = FALSE) {
   columns <- length(run$names)
   values <- array(NA_real_, c(count, run$chains, columns),
                   list(iteration = NULL, chain = NULL, variable = run$names))
@@ -126,7 +147,7 @@ sd_draws <- function(run, all = FALSE, warmup = FALSE) {
   for (chain in seq_len(run$chains)) {
     for (done in seq(0, by = step, length.out = ceiling(count / step))) {
       rows <- min(step, count - done)
-      payload <- ask_about(run, "read", chain = chain - 1L, start = span[1L] + done, rows = rows,
+      payload <- ask_about(run, "read", chain = chain - 1L, start = start + done, rows = rows,
                            warmup = warmup)$payload
       read <- readBin(payload, "double", rows * columns, 8L, endian = "little")
       values[done + seq_len(rows), chain, ] <- matrix(read, rows, byrow = TRUE)

@@ -1,16 +1,24 @@
 # Runs Stan's chains under `streamdiag watch`, and cuts their files with `streamdiag export`.
 
 WATCH_SECONDS <- 0.1 # between looks at it
+TUNING_SECONDS <- 10 # between looks for the end of warm-up
 VERDICT_CODES <- c(0L, 3:7) # its exit codes that stand for a verdict
 MOST_ITERATIONS <- 2^30 # Stan counts them, warm-up included, in an int
 STAN_INIT_REMEDY <- "Give an init that differs between chains."
 
 unique_name <- function(stem) paste0(strtrim(stem, 40L), "-", substr(new_token(), 1L, 8L))
 
-# `commands` has each chain's program and arguments, and `files` the CSV file that each one writes.
-# Their output goes to `folder`. Returns the run's id, its verdict if any, and the cut files.
-watch_stan <- function(commands, files, folder, rule, name, locator, progress) {
-  watch <- start_watch(commands, files, folder, rule, name, locator)
+# The draws that Stan is asked for, which leave room for a budget that is raised. There is a bound,
+# since nothing else ends the chains while the monitor is away.
+stan_length <- function(rule) max(1e6, 10 * (rule$max_draws %||% Inf))
+
+# The `plan` has each chain's program and arguments as `commands`, the CSV `files` that they write,
+# and their `setup`. `is_tuned` says that they take up the `earlier` run's tuning, and
+# `new_warmup` counts their iterations if they must tune again. `brief_commands()` make one draw each.
+# The chains' output goes to `folder`. Returns the run's id and its verdict if any, and leaves the files cut to that.
+watch_stan <- function(plan, earlier, folder, rule, name, locator, progress) {
+  held <- if (!is.null(earlier)) held_draws(earlier)
+  watch <- start_watch(plan, earlier, folder, rule, name, locator)
   on.exit(end_watch(watch))
   tryCatch(follow_watch(watch, progress), interrupt = function(interrupt) watch$interrupted <- TRUE)
   failure <- chain_failure(folder)
@@ -20,28 +28,43 @@ watch_stan <- function(commands, files, folder, rule, name, locator, progress) {
   }
   verdict <- verdict_if_any(watched_verdict(watch, !is.null(failure)))
   end_watch(watch)
-  if (isTRUE(verdict$draws == 0)) {
-    fail("sampler", failure %||% paste0("The run ended (", verdict$status, ") before every chain ",
-                                        "had a draw after warm-up, so there is no result."))
-  }
+  check_has_draws(verdict$draws, verdict, failure)
   if (!is.null(failure)) warning(printable(failure), call. = FALSE)
+  if (!is.null(verdict)) save_tuning(watch)
   report_verdict(verdict, progress)
-  list(run = watch$run$id, verdict = verdict, files = export_stan(files, verdict))
+  if (!is.null(earlier)) keeping_draws(plan$files, {
+    # The held draws may be all that is needed, but they must go in a file with Stan's comments.
+    if (isTRUE(verdict$draws <= earlier$held) && is.null(stan_state(plan$files))) {
+      for (words in plan$brief_commands()) processx::run(words[1L], words[-1L])
+    }
+    insert_held(plan$files, held, if (plan$is_tuned) plan$setup$warmup)
+  })
+  export_stan(plan$files, verdict)
+  list(run = watch$run$id, verdict = verdict)
 }
 
-start_watch <- function(commands, files, folder, rule, name, locator) {
+start_watch <- function(plan, earlier, folder, rule, name, locator) {
   script <- file.path(folder, "chains.sh")
-  writeLines(chains_script(commands, folder), script)
-  unlink(files, expand = FALSE)
+  writeLines(chains_script(plan$commands, folder), script)
+  unlink(plan$files, expand = FALSE)
   watch <- list2env(parent = emptyenv(), list(
-    name = name, locator = locator, folder = folder, log = file.path(folder, "watch.log"),
-    earlier = runs_named(locator, name), interrupted = FALSE
+    plan = plan, earlier = earlier, locator = locator, folder = folder,
+    log = file.path(folder, "watch.log"), interrupted = FALSE, looked = now(),
+    has_saved = plan$is_tuned || plan$setup$program != "CmdStan" # RStan takes no metric
   ))
-  arguments <- c("watch", files, paste0("--name=", name), as_flags(rule), monitor_flag(locator),
-                 "--", "sh", script)
+  flags <- as_flags(c(unclass(rule), name = name, continue_from = earlier$run$id))
+  arguments <- c("watch", plan$files, flags, monitor_flag(locator), "--", "sh", script)
   watch$process <- processx::process$new(find_command(), arguments, stdin = "|", stderr = watch$log,
                                          env = c("current", R_ADVICE))
   watch
+}
+
+# As soon as there is some, since R may not live to see the verdict.
+save_tuning <- function(watch) {
+  watch$looked <- now()
+  if (watch$has_saved || is.null(state <- stan_state(watch$plan$files))) return()
+  watch$has_saved <- TRUE
+  save_with_run(watch$run, "state", state)
 }
 
 # The script's input is a pipe from R, and it ends the chains when that closes, even if R is killed.
@@ -69,19 +92,15 @@ chain_failure <- function(folder) {
   paste("Stan's chain", chain, "failed.", c(said[nzchar(said)], "")[1L])
 }
 
-runs_named <- function(locator, name) {
-  runs <- Filter(function(run) run$name == name, ask(locator, "runs", name = name)$runs)
-  vapply(runs, `[[`, "", "id")
-}
-
 # Returns when `watch` has ended or a chain has failed.
 follow_watch <- function(watch, progress) {
   display <- NULL
   on.exit(if (!is.null(display)) end_progress(display))
   repeat {
     has_ended <- !watch$process$is_alive()
-    watch$run <- watch$run %||% find_run(watch)
+    if (is.null(watch$run)) find_run(watch)
     if (has_ended || !is.null(chain_failure(watch$folder))) return()
+    if (!is.null(watch$run) && since(watch$looked) > TUNING_SECONDS) save_tuning(watch)
     if (progress && !is.null(watch$run)) {
       display <- display %||% new_progress(watch$run)
       show_progress(display)
@@ -90,15 +109,16 @@ follow_watch <- function(watch, progress) {
   }
 }
 
-# `watch` names its run once it has started it. Another run's verdict must never be taken for ours.
+# `watch` gives its run's id once it has started it.
 find_run <- function(watch) {
-  if (!any(startsWith(readLines(watch$log, warn = FALSE), "Watching "))) return(NULL)
-  new <- setdiff(runs_named(watch$locator, watch$name), watch$earlier)
-  if (length(new) != 1L) {
-    fail("input", "Another run named ", watch$name, " started at the same time. Give each its own ",
-         "name, or none.")
+  said <- grep("^Watching .* whose id is .*[.]$", readLines(watch$log, warn = FALSE), value = TRUE)
+  if (!length(said)) return()
+  watch$run <- open_run(watch$locator, sub(".* (.*)[.]$", "\\1", said[1L]))
+  check_held(watch$run, watch$earlier)
+  save_with_run(watch$run, "setup", watch$plan$setup)
+  if (!is.null(watch$plan$new_warmup) && !watch$run$state$stop) {
+    say_restart(watch$plan$setup$program, watch$earlier, watch$plan$new_warmup)
   }
-  open_run(watch$locator, new)
 }
 
 watched_verdict <- function(watch, has_failed) {
@@ -130,7 +150,6 @@ export_stan <- function(files, verdict) {
     file.rename(beside(copies, ending)[wanted], beside(files, ending)[wanted])
   }
   file.rename(copies, files)
-  files
 }
 
 chain_id <- function(files) as.integer(sub(".*[-_]([0-9]+)[.]csv$", "\\1", files))

@@ -9,16 +9,17 @@ POLL_SECONDS <- 0.002
 start_workers <- function(count, answer) {
   workers <- list2env(list(folder = private_folder(), jobs = list()), parent = emptyenv())
   parent <- Sys.getpid()
+  # Ctrl-C reaches the workers too, and must not cost them their state.
   work <- function(k) {
-    repeat {
+    suspendInterrupts(repeat {
       while (!file.exists(message_file(workers, "request", k))) {
         # A forked process would wait for ever to hand its result to a parent that was killed.
         if (!tools::pskill(parent, 0L)) tools::pskill(Sys.getpid(), tools::SIGKILL)
-        Sys.sleep(POLL_SECONDS)
+        tryCatch(Sys.sleep(POLL_SECONDS), interrupt = function(ignored) NULL)
       }
       request <- take(message_file(workers, "request", k))
       post(message_file(workers, "reply", k), answer(k, request))
-    }
+    })
   }
   for (k in seq_len(count)) workers$jobs[[k]] <- parallel::mcparallel(work(k), mc.set.seed = FALSE)
   workers
@@ -26,13 +27,21 @@ start_workers <- function(count, answer) {
 
 # All the workers' answers. An error in one of them is raised here.
 ask_workers <- function(workers, request) {
+  for (k in seq_along(workers$jobs)) post(message_file(workers, "request", k), request)
+  workers$is_asked <- TRUE
+  await_workers(workers)
+}
+
+# The answers to the last request, or NULL if they have been taken.
+await_workers <- function(workers) {
+  if (!isTRUE(workers$is_asked)) return(NULL)
   each <- seq_along(workers$jobs)
-  for (k in each) post(message_file(workers, "request", k), request)
   replies <- message_file(workers, "reply", each)
   while (!all(file.exists(replies))) {
     Sys.sleep(POLL_SECONDS)
     for (k in each) check_worker(workers, k)
   }
+  workers$is_asked <- FALSE
   lapply(replies, take)
 }
 

@@ -8,7 +8,7 @@ new_writer <- function(run, index, start = NULL, warmup_start = 0) {
   columns <- length(run$names)
   writer <- list2env(parent = baseenv(), list(
     run = run, index = index, names = run$names, columns = columns, resume = !is.null(start),
-    batched = c(draws = start %||% 0, warmup = warmup_start), warmup = FALSE,
+    batched = c(draws = start %||% run$held, warmup = warmup_start), warmup = FALSE,
     capacity = max(1, min(BUFFER_VALUES, ALL_BUFFERS_VALUES / run$chains) %/% columns),
     buffer = NULL, filled = 0L, room = 0L, pid = 0L, tended = 0, stop = FALSE, closed = FALSE,
     token = NULL, refusal = NULL, loss = NULL
@@ -80,12 +80,13 @@ end_writer <- function(link, writer) {
 }
 
 # Written by hand, since jsonlite would take ten times as long as the rest of a batch.
-new_batch <- function(writer, kind, rows, payload, close = FALSE, error = NULL) {
+new_batch <- function(writer, kind, rows, payload, close = FALSE, error = NULL, stopped_at = NULL) {
   flags <- tolower(c(kind == "warmup", writer$resume, close))
   header <- sprintf(
     '{"v":%d,"type":"push",%s,"start":%.0f,"rows":%.0f,"warmup":%s,"resume":%s,"close":%s%s}',
     PROTOCOL_VERSION, writer$address, writer$batched[[kind]], rows, flags[1L], flags[2L], flags[3L],
-    if (is.null(error)) "" else paste0(',"error":', jsonlite::toJSON(error, auto_unbox = TRUE))
+    paste0("", if (!is.null(error)) paste0(',"error":', jsonlite::toJSON(error, auto_unbox = TRUE)),
+           if (!is.null(stopped_at)) paste0(',"stopped_at":', whole(stopped_at)))
   )
   list(header = charToRaw(enc2utf8(header)), payload = payload)
 }

@@ -8,20 +8,21 @@ Takes the place of a \pkg{cmdstanr} model's \code{$sample()}. The chains run und
 }
 \usage{
 sd_cmdstanr(model, data = NULL, ..., rule = sd_rule(), name = NULL,
-            monitor = NULL, progress = interactive())
+            monitor = NULL, progress = interactive(), continue_from = NULL)
 }
 \arguments{
 \item{model}{From \code{cmdstanr::cmdstan_model}.}
 \item{data, ...}{As for \code{$sample()}, by name, with three differences. \code{iter_sampling} is
   only a cap. All the chains run at once, whatever \code{parallel_chains} is. \code{save_warmup} is
-  \code{TRUE} by default, so that the monitor sees the warm-up.}
+  \code{TRUE} by default, so that the monitor sees the warm-up and an easy model can stop sooner.}
 \item{rule}{From \code{\link{sd_rule}}. With no other cap and no \code{max_time}, a chain takes at
   most 100,000 draws.}
-\item{name}{The run's name. The default is the model's, with a random ending. Calls that start at
-  the same time need different names.}
+\item{name}{The run's name. The default is the model's, with a random ending.}
 \item{monitor}{As for \code{\link{sd_start}}.}
 \item{progress}{Whether to show the count of draws, the worst R-hat and ESS, each finding as it is
   made, and the verdict.}
+\item{continue_from}{An earlier run to go on from: what this function returned, or a run, its name or
+  its id. See \link{continue_from}.}
 }
 \value{
 A \code{CmdStanMCMC} whose draws and files are cut to the verdict's range, with the attributes

@@ -9,7 +9,7 @@ if the name has been used. \code{sd_open} finds an existing one, live or finishe
 \usage{
 sd_start(name, names, chains = 4, rule = sd_rule(), sequential = FALSE,
          groups = NULL, monitor = NULL, max_treedepth = NULL,
-         rejoin_within = NULL)
+         rejoin_within = NULL, continue_from = NULL, most_draws = NULL)
 sd_open(name, monitor = NULL)
 }
 \arguments{
@@ -26,8 +26,15 @@ sd_open(name, monitor = NULL)
 \item{max_treedepth}{The sampler's limit on a \code{treedepth__} column, if it is not 10.}
 \item{rejoin_within}{How long a chain whose sampler has died may take to come back, before the run
   ends \code{failed}: seconds, a \code{difftime}, or a time such as \code{"2h"}. The default is 30 s.}
+\item{continue_from}{An earlier run whose draws this one begins with: a run, its name or id, or a
+  driver's result. \code{names}, \code{chains} and \code{groups} are then that run's. Start each chain
+  from its last row in \code{sd_draws(run, all = TRUE)}, with a new seed, and push only the new
+  draws. See \link{continue_from}.}
+\item{most_draws}{The most draws of a chain that the sampler can make, if there is such a limit.
+  \code{max_draws} cannot be raised past it.}
 }
-\value{A run, with the elements \code{id}, \code{name}, \code{names} and \code{chains}.}
+\value{A run, with the elements \code{id}, \code{name}, \code{names}, \code{chains} and
+\code{held}, the count of draws that each chain has from an earlier run.}
 \section{Errors}{
 Every error of this package has the class \code{streamdiag_error}, and one of
 \code{streamdiag_input}, \code{streamdiag_monitor}, \code{streamdiag_undelivered},
