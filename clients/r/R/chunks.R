@@ -106,6 +106,7 @@ sample_until_stopped <- function(run, chains, sampler, record, progress) {
     count <- max(1, min(count, left))
     # A draw that was made but not kept would leave a gap if the run is continued.
     is_stopped <- suspendInterrupts(push_chunk(chains, record, sampler$more(count)))
+    Sys.sleep(0) # takes up a Ctrl-C, which R might otherwise not look for in many chunks
     made <- made + count
     if (progress) show_progress(display, if (record$warmup_left) 0 else record$draws)
     rate <- count / since(began)

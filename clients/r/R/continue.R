@@ -15,7 +15,8 @@ monitor_of <- function(continue_from, monitor) {
 open_earlier <- function(continue_from, monitor) {
   is_run <- inherits(continue_from, "streamdiag_run")
   if (is_run) catch_up(continue_from)
-  name <- if (is_run) continue_from$id else attr(continue_from, "run", exact = TRUE) %||% continue_from
+  name <- attr(continue_from, "run", exact = TRUE) %||% continue_from
+  if (is_run) name <- continue_from$id
   if (!(is.character(name) && length(name) == 1L && !is.na(name) && nzchar(name))) {
     fail("input", "continue_from is of class ", class(continue_from)[1L], " and names no run. Give ",
          "a run, its name or id, or a driver's result as it was returned.")
@@ -90,11 +91,9 @@ say_restart <- function(program, earlier, iterations) {
 # What must not change when a run is continued. It is checked against the `earlier` run's.
 new_setup <- function(program, code, data, thin, chains, earlier, ...) {
   comments <- "(?s)/[*].*?[*]/|(//|#(?!include))[^\n]*|\\s"
-  setup <- list(
-    program = program, thin = thin, chains = chains, data = lapply(data, fingerprint),
-    code = if (length(code)) fingerprint(gsub(comments, "", paste(code, collapse = "\n"), perl = TRUE)),
-    ...
-  )
+  bare <- gsub(comments, "", paste(code, collapse = "\n"), perl = TRUE)
+  setup <- list(program = program, thin = thin, chains = chains, data = lapply(data, fingerprint),
+                code = if (length(code)) fingerprint(bare), ...)
   if (!is.null(earlier)) check_setup(setup, earlier)
   setup
 }

@@ -43,8 +43,9 @@ verdict_if_any <- function(expression) {
 # `failure` is what the sampler said, if it failed.
 check_has_draws <- function(draws, verdict, failure = NULL) {
   if (isTRUE(draws == 0)) {
-    fail("sampler", failure %||% paste0("The run ended", sprintf(" (%s)", verdict$status), " before ",
-                                        "every chain had a draw after warm-up, so there is no result."))
+    ended <- paste0("The run ended", sprintf(" (%s)", verdict$status))
+    fail("sampler", failure %||% paste(ended, "before every chain had a draw after warm-up, so",
+                                       "there is no result."))
   }
 }
 

@@ -14,7 +14,8 @@ brm_by_rstan <- function(fit, options, earlier, rule, name, monitor, progress) {
   if (!is.null(earlier)) {
     options[c("seed", "init")] <- list(fresh_seeds(earlier, options$seed)[1L], stan_inits(earlier))
     options$control$adapt_delta <- options$control$adapt_delta %||% setup$adapt_delta
-    options$control$max_treedepth <- options$control$max_treedepth %||% earlier$run$state$max_treedepth
+    options$control$max_treedepth <- options$control$max_treedepth %||%
+      earlier$run$state$max_treedepth
   }
   options$init <- rstan_inits(options[["init"]] %||% "random", options$chains)
   trial <- rstan_trial(fit, options)

@@ -15,7 +15,8 @@ stan_length <- function(rule) max(1e6, 10 * (rule$max_draws %||% Inf))
 # The `plan` has each chain's program and arguments as `commands`, the CSV `files` that they write,
 # and their `setup`. `is_tuned` says that they take up the `earlier` run's tuning, and
 # `new_warmup` counts their iterations if they must tune again. `brief_commands()` make one draw each.
-# The chains' output goes to `folder`. Returns the run's id and its verdict if any, and leaves the files cut to that.
+# The chains' output goes to `folder`. Returns the run's id and its verdict if any, and
+# leaves the files cut to that.
 watch_stan <- function(plan, earlier, folder, rule, name, locator, progress) {
   held <- if (!is.null(earlier)) held_draws(earlier)
   watch <- start_watch(plan, earlier, folder, rule, name, locator)
