@@ -4,11 +4,17 @@ A function here runs in the page's folder before its section's examples, and may
 them. One that yields them instead is sent all that the section printed, so that it can check more.
 """
 
+import http.server
 import importlib.util
+import json
+import os
+import queue
 import re
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +22,7 @@ from scipy.stats import halfnorm, norm
 
 import streamdiag as sd
 
+ROOT = Path(__file__).parents[2]
 GIVEN = {}
 
 
@@ -33,6 +40,33 @@ def need(*names):
         if not (importlib.util.find_spec(name) or shutil.which(name)):
             print(name)
             sys.exit(77)
+
+
+def normal_draws(length=1100, parameters=2):
+    return np.random.default_rng(0).normal(size=(4, length, parameters))
+
+
+def live_run(name, names=("mu", "tau"), length=640):
+    run = sd.start(name, names)
+    run.extend(normal_draws(length, len(names)))
+    run.flush()
+    return run
+
+
+def finished_run(name):
+    run = live_run(name, length=1100)
+    assert run.wait().status == "converged"
+    return run
+
+
+def connection_file(home):
+    """Waits for a monitor that an example has started in the background."""
+    path = Path(home, "monitor.json").expanduser()
+    for _ in range(600):
+        if path.exists():
+            return json.loads(path.read_text())
+        time.sleep(0.1)
+    raise TimeoutError(f"No monitor wrote {path}.")
 
 
 @given("docs/tutorial.md#a-run-that-cannot-succeed")
@@ -64,3 +98,74 @@ def table_with_roles():
     ]
     header = "iteration,chain,mu,tau,lp,n_steps,numerical_error\n"
     Path("draws.csv").write_text(header + "".join(rows))
+
+
+@given("docs/live-runs.md#changing-the-rule")
+def live_radon():
+    run = live_run("radon", ["mu", "y_rep"])
+    yield
+    assert run.rule == sd.Rule(ess=4000, ignore="y_rep")
+
+
+@given("docs/disk.md#seeing-what-is-stored")
+def stored_runs():
+    for name in ("eight schools", "eight schools"):
+        finished_run(name)
+    with sd.start("radon", ["mu", "tau"], rule=sd.Rule(max_draws=500)) as run:
+        run.extend(normal_draws(500))
+    run.wait()
+
+
+@given("docs/disk.md#deleting")
+def radon_is_deleted():
+    yield
+    assert "radon" not in subprocess.check_output(["streamdiag", "status"], text=True)
+
+
+@given("docs/notify.md#being-told")
+def web_hook():
+    need("apprise")
+    messages = queue.Queue()
+
+    class Hook(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            messages.put(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    server = http.server.HTTPServer(("127.0.0.1", 0), Hook)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    Path("~/urls").expanduser().write_text(f"json://127.0.0.1:{server.server_port}\n")
+    yield
+    for _ in range(60):  # `notify` tells only of runs that end after it has started
+        finished_run("radon")
+        time.sleep(1)
+        if not messages.empty():
+            break
+    assert messages.get_nowait()["title"] == "radon on localhost: converged"
+
+
+@given("docs/notify.md#commands")
+def line_for_the_verdict():
+    need("jq")
+    yield
+    assert Path("~/runs.tsv").expanduser().read_text().startswith("radon\tverdict\tconverged")
+
+
+@given("docs/service.md#who-can-get-in")
+def served_on_a_port():
+    yield
+    assert connection_file("~/.local/state/streamdiag")["address"] == "tcp://localhost:5557"
+
+
+@given("docs/service.md#rejoining-a-chain")
+def checkpoint():
+    live_run("my-run")
+    Path("checkpoint-2.json").write_text('{"count": 600}')
+    assert "number 600" in (yield)
+
+
+@given("docs/clusters.md#a-monitor-that-other-machines-can-reach")
+def shared_home():
+    yield
+    assert "keys" in connection_file("~/shared/streamdiag")
