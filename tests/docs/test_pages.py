@@ -118,7 +118,7 @@ def follow(wheel, tmp_path):
         "HOME": str(home),
         "PYTHONPATH": str(wheel),
         "PATH": f"{wheel / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "COLUMNS": "100",
+        "COLUMNS": "80",
         # Compiled models and the list of fonts stay cached.
         "XDG_CACHE_HOME": user_cache_dir(),
         "PYTENSOR_FLAGS": f"base_compiledir={Path.home() / '.pytensor'}",
