@@ -1,13 +1,12 @@
 """What each section of the manual takes as given: files, runs and variables.
 
-A function here runs in the page's folder before its section's examples, and may return variables for
-them. One that yields them instead is sent all that the section printed, so that it can check more.
+A function here runs in the page's folder before its section's examples, and may return their
+variables. One that yields them instead is sent all that the section printed, to check it further.
 """
 
 import http.server
 import importlib.util
 import json
-import os
 import queue
 import re
 import shutil

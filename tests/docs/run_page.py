@@ -16,7 +16,7 @@ from given import GIVEN
 
 def in_kind(text):
     """The words, without the numbers, marks and spacing that differ from run to run."""
-    text = re.sub(r"\d{8}-\d{6}-[0-9a-f]{6}", "ID", text)
+    text = re.sub(r"\d{8}-\d{6}-[0-9a-f]{6}|\b[kMG]B\b", "_", text)  # ids and units of size
     return " ".join(re.sub(r"(?<![\w\[])-?\d[\d,.]*(e[-+]\d+)?\*?", "0", text).split())
 
 

@@ -19,7 +19,12 @@ def test_the_notebook_shows_a_run_its_status_its_verdict_a_summary_and_plots(tmp
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert [output.output_type for output in outputs] == ["execute_result"] * 5, outputs
     run, status, verdict, summary, plots = (output.data for output in outputs)
-    for shown, word in ((run, "line"), (status, "4 chains"), (verdict, "converged"), (summary, "slope")):
+    for shown, word in (
+        (run, "line"),
+        (status, "4 chains"),
+        (verdict, "converged"),
+        (summary, "slope"),
+    ):
         assert word in shown["text/plain"]
         assert word in shown["text/html"]
     assert base64.b64decode(plots["image/png"]).startswith(b"\x89PNG")

@@ -17,6 +17,7 @@ SECTIONS = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", PAGE, re.M | re.S))
 INTERNAL = {
     "rule": "by_pattern differences_from draw_budget target text",
     "run": "load",
+    "chain": "buffer",
     "verdict": "lines",
     "blocker": "is_max_divergences",
     "status": "lines",
@@ -42,7 +43,7 @@ def check_parameters(function, signature, section=None):
     """The page gives them in the signature, or in the table of the function's own section."""
     table = [entry for entry in entries(SECTIONS.get(section, "")) if not re.match(r"\w+\.", entry)]
     stated = re.findall(r"(\w+)(?:=(\(.*?\)|[^,]+))?", ", ".join([signature, *table]))
-    real = inspect.signature(function).parameters
+    real = sd.Rule.model_fields if function is sd.Rule else inspect.signature(function).parameters
     assert {name for name, _ in stated} == set(real), function
     positional = re.findall(r"(?:^|, )(\w+)", signature.split("*")[0])
     assert positional == list(real)[: len(positional)], function

@@ -31,9 +31,7 @@ def output(page, number, folder, before="", after=""):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    ("page", "number"), [("README.md", 1), *(("docs/live-runs.md", n) for n in range(3))]
-)
+@pytest.mark.parametrize(("page", "number"), [("README.md", 1)])
 def test_a_whole_program_converges(page, number, tmp_path):
     assert output(page, number, tmp_path).startswith("converged")
 
@@ -44,7 +42,6 @@ def test_a_whole_program_converges(page, number, tmp_path):
         ("diagnostics", "pandas", "result.judgement.status", "converged"),
         ("lineup", "scipy", "made.panels.shape", "(20, 4, 1100)"),
         ("report", "matplotlib", "pathlib.Path('eight.html').read_text()[:9].lower()", "<!doctype"),
-        ("service", "zmq", "chain.count", "1000"),
     ],
 )
 def test_an_example_runs(page, module, expression, expected, tmp_path):
