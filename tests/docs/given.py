@@ -5,23 +5,20 @@ variables. One that yields them instead is sent all that the section printed, to
 """
 
 import http.server
-import importlib.util
 import json
 import queue
 import re
-import shutil
 import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
 
 import numpy as np
 from scipy.stats import halfnorm, norm
+from support import eventually, need_module, need_program
 
 import streamdiag as sd
 
-ROOT = Path(__file__).parents[2]
 GIVEN = {}
 
 
@@ -31,14 +28,6 @@ def given(*sections):
         return function
 
     return register
-
-
-def need(*names):
-    """Each is a module or a program. The test skips the page if one is missing."""
-    for name in names:
-        if not (importlib.util.find_spec(name) or shutil.which(name)):
-            print(name)
-            sys.exit(77)
 
 
 def normal_draws(length=1100, parameters=2):
@@ -58,19 +47,23 @@ def finished_run(name):
     return run
 
 
+def write_chains(pattern, header="mu,tau,beta,sigma"):
+    for number, draws in enumerate(normal_draws(parameters=header.count(",") + 1), 1):
+        np.savetxt(
+            pattern.replace("*", str(number)), draws, "%.6f", ",", header=header, comments=""
+        )
+
+
 def connection_file(home):
     """Waits for a monitor that an example has started in the background."""
     path = Path(home, "monitor.json").expanduser()
-    for _ in range(600):
-        if path.exists():
-            return json.loads(path.read_text())
-        time.sleep(0.1)
-    raise TimeoutError(f"No monitor wrote {path}.")
+    eventually(path.exists, timeout=60)
+    return json.loads(path.read_text())
 
 
 @given("docs/tutorial.md#a-run-that-cannot-succeed")
 def pymc_and_plots():
-    need("pymc", "matplotlib")
+    need_module("pymc"), need_module("matplotlib")
 
 
 @given("docs/tutorial.md#stopping-at-a-stated-precision")
@@ -123,7 +116,7 @@ def radon_is_deleted():
 
 @given("docs/notify.md#being-told")
 def web_hook():
-    need("apprise")
+    need_module("apprise")
     messages = queue.Queue()
 
     class Hook(http.server.BaseHTTPRequestHandler):
@@ -146,7 +139,7 @@ def web_hook():
 
 @given("docs/notify.md#commands")
 def line_for_the_verdict():
-    need("jq")
+    need_program("jq")
     yield
     assert Path("~/runs.tsv").expanduser().read_text().startswith("radon\tverdict\tconverged")
 
@@ -168,3 +161,26 @@ def checkpoint():
 def shared_home():
     yield
     assert "keys" in connection_file("~/shared/streamdiag")
+
+
+@given("docs/report.md#the-report")
+def run_and_files_to_report():
+    need_module("matplotlib")
+    finished_run("eight")
+    write_chains("output-*.csv")
+    Path("~/shared").expanduser().mkdir()
+    yield
+    assert all("Converged" in Path(page).read_text() for page in ("eight.html", "fit.html"))
+
+
+@given("docs/report.md#from-python")
+def figures_are_saved():
+    yield
+    assert all(Path(file).read_bytes().startswith(b"%PDF") for file in ("tau.pdf", "rank.pdf"))
+
+
+@given("docs/lineup.md#lineup-tests")
+def chains_and_evaluations():
+    need_module("matplotlib")
+    write_chains("chain-*.csv")
+    Path("evaluations.csv").write_text("judge,correct\n" + "a,1\na,0\nb,1\nb,1\n" * 3)

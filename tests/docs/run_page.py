@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from given import GIVEN
 
 
@@ -58,4 +59,8 @@ def main(page, examples, log):
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     with Path(sys.argv[2]).open() as printed:
-        main(**json.loads(sys.argv[1]), log=printed)
+        try:
+            main(**json.loads(sys.argv[1]), log=printed)
+        except pytest.skip.Exception as skip:  # a sampler or a program is not installed
+            print(skip.msg.removesuffix(" is missing"))
+            sys.exit(77)

@@ -116,7 +116,7 @@ def follow(wheel, tmp_path):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("STREAMDIAG", "XDG"))}
     environment = inherited | {
         "HOME": str(home),
-        "PYTHONPATH": str(wheel),
+        "PYTHONPATH": f"{wheel}:{ROOT / 'tests'}",
         "PATH": f"{wheel / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}",
         "COLUMNS": "80",
         # Compiled models and the list of fonts stay cached.
@@ -137,8 +137,8 @@ def follow(wheel, tmp_path):
     return run
 
 
-UNMARKED = """README.md docs/architecture.md docs/diagnostics.md docs/files.md docs/report.md
-docs/lineup.md docs/samplers.md clients/r/README.md"""
+UNMARKED = """README.md docs/architecture.md docs/diagnostics.md docs/files.md
+docs/samplers.md clients/r/README.md"""
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in UNMARKED.split()])

@@ -95,8 +95,10 @@ def test_a_class_s_members_are_those_on_the_page(owner, instances):
 @pytest.mark.parametrize("sampler", sd.adapters.__all__)
 def test_an_adapter_s_parameters_are_those_on_the_page(sampler):
     need_module({"cmdstan": "cmdstanpy"}.get(sampler, sampler))
-    signature = listed(f"sd.adapters.{sampler}")["sample"]
-    check_parameters(getattr(sd.adapters, sampler).sample, signature, section="Adapters")
+    adapter, functions = getattr(sd.adapters, sampler), listed(f"sd.adapters.{sampler}")
+    check_parameters(adapter.sample, functions.pop("sample"), section="Adapters")
+    for name, signature in functions.items():
+        check_parameters(getattr(adapter, name), signature)
 
 
 def test_the_lineup_s_names_are_those_on_the_page():

@@ -40,8 +40,6 @@ def test_a_whole_program_converges(page, number, tmp_path):
     ("page", "module", "expression", "expected"),
     [
         ("diagnostics", "pandas", "result.judgement.status", "converged"),
-        ("lineup", "scipy", "made.panels.shape", "(20, 4, 1100)"),
-        ("report", "matplotlib", "pathlib.Path('eight.html').read_text()[:9].lower()", "<!doctype"),
     ],
 )
 def test_an_example_runs(page, module, expression, expected, tmp_path):
