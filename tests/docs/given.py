@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from scipy.stats import halfnorm, norm
+from stan_support import compiled
 from support import eventually, need_module, need_program
 
 import streamdiag as sd
@@ -184,3 +185,32 @@ def chains_and_evaluations():
     need_module("matplotlib")
     write_chains("chain-*.csv")
     Path("evaluations.csv").write_text("judge,correct\n" + "a,1\na,0\nb,1\nb,1\n" * 3)
+
+
+@given("docs/diagnostics.md#diagnostics-of-finished-draws")
+def files_to_diagnose():
+    need_module("pandas")
+    write_chains("out_*.csv")
+    assert (yield).endswith("\nconverged\n")
+
+
+@given("docs/files.md#watching")
+def stan_program_with_its_data():
+    Path("data.json").write_text('{"N": 2}')
+    arguments = "data file=data.json random seed=1"
+    Path("model").write_text(f'#!/bin/sh\nexec {compiled()} "$@" {arguments} > /dev/null')
+    Path("model").chmod(0o700)
+    Path("output").mkdir()
+    Path("fit.py").write_text(
+        "from subprocess import Popen\n"
+        "start = './model sample num_samples=1000000 id={0} output file=output/model-{0}.csv'\n"
+        "for chain in [Popen(start.format(n).split()) for n in range(4)]: chain.wait()\n"
+    )
+    assert (yield).count("converged: the rule passed") >= 3
+
+
+@given("docs/files.md#exporting")
+def netcdf_is_written():
+    need_module("h5netcdf")
+    yield
+    assert "sigma" in sd.summary("fit.nc").names

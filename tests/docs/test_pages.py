@@ -137,7 +137,7 @@ def follow(wheel, tmp_path):
     return run
 
 
-UNMARKED = """README.md docs/architecture.md docs/diagnostics.md docs/files.md
+UNMARKED = """README.md docs/architecture.md
 docs/samplers.md clients/r/README.md"""
 
 
