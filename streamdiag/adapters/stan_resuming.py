@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import warnings
 from collections.abc import Sequence
 from itertools import groupby, takewhile
 from pathlib import Path
@@ -28,6 +29,8 @@ _FOR_TRIAL = (
     *("chain_ids", "seed", "inits", "show_progress"),
 )
 _NARROWEST = 2e4  # the size of a parameter over its sd given the others, which no column shows
+_COARSE = 0.05  # a column that is rounded by more of its sd varies only by rounding
+_CHI_SQUARED_TAIL = 20  # half of one all but never passes its degrees of freedom by this much
 _SAME_MODEL = "Give the same model and data, and a run that stored all of its parameters."
 
 
@@ -88,15 +91,28 @@ def check_model(earlier: EarlierRun, trial: Any) -> None:
     rounding = _rounding(last)
     with np.errstate(all="ignore"):
         errors = rounding * np.abs(last).max(axis=0) / recent.std(axis=(0, 1))
-    slack = rounding * (_NARROWEST + np.abs(then).max()) + 5 * np.linalg.norm(errors[errors < 1])
+    slack = rounding * (_NARROWEST + np.abs(then).max()) + 5 * np.linalg.norm(
+        errors[errors < _COARSE]
+    )
+    if np.allclose(density, then, 0, slack + 1e-3):
+        return
     stored = set(earlier.names)
-    unstored = [name for name in names if name not in stored]
-    if unstored and not np.allclose(density, then, 0, slack + 1e-3):
+    if unstored := [name for name in names if name not in stored]:
         raise earlier.refusal(
             f"it did not store all the parameters ({folded(unstored)} are left out), or the model "
             "or its data differ",
             _SAME_MODEL,
         )
+    if size := _unit_vector_size(earlier):
+        # Its density has a term for a length that no column shows: half a chi-squared variable.
+        earlier.check_density(density, then, float(slack) + size + _CHI_SQUARED_TAIL)
+        warnings.warn(
+            "The draws of a unit_vector do not determine the log density, so only a large change "
+            f"of the model or its data since run {earlier.run.name!r} would have been noticed.",
+            RuntimeWarning,
+            3,
+        )
+        return
     earlier.check_density(density, then, float(slack))
 
 
@@ -154,6 +170,16 @@ def _last_values(earlier: EarlierRun) -> list[dict[str, Any]]:
         except ValueError:  # only some of its elements are stored
             continue
     return values
+
+
+def _unit_vector_size(earlier: EarlierRun) -> int:
+    """How many values are in unit vectors. A Cholesky factor has such rows too, but with zeros."""
+    return sum(
+        values.size
+        for values in _last_values(earlier)[0].values()
+        if isinstance(values, np.ndarray) and values.ndim and values.shape[-1] > 1
+        if values.all() and np.allclose(np.linalg.norm(values, axis=-1), 1, 1e-9, 0)
+    )
 
 
 def _heading(name: str) -> str:

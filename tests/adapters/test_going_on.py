@@ -271,7 +271,7 @@ def with_emcee(mean=1, start=None, **options):
         return -0.5 * ((x - mean) ** 2).sum(), x[0]
 
     np.random.seed(1)
-    samplers = [emcee.EnsembleSampler(6, 2, density) for _ in range(2)]
+    samplers = [emcee.EnsembleSampler(6, 2, density, blobs_dtype=float) for _ in range(2)]
     return adapters.emcee.sample(samplers, start, progress=False, **options)
 
 
