@@ -19,8 +19,9 @@ from streamdiag.model.text import listing
 def read_npy(path: Path, chains: int | None = None, walkers: int | None = None) -> Draws:
     """(chains, draws, parameters), or one chain as (draws, parameters) or (draws,)."""
     try:
-        # Mapped, since the chains are copied out anyway: a large file is then held only once.
-        values = np.load(path, mmap_mode="r", allow_pickle=False)
+        # Mapped, so that a large file is held only once; privately, since kernels take no array
+        # that is read-only.
+        values = np.load(path, mmap_mode="c", allow_pickle=False)
     except (ValueError, EOFError) as error:
         raise InputError(f"{path} is not a whole array of numbers: {error}") from None
     if not isinstance(values, np.ndarray):

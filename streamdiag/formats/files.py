@@ -129,18 +129,23 @@ def read_files(paths: Sequence[Path], advance: Advance = lambda count: None, **g
         if kind:
             draws = _read_arrays(path, kind, each)
             notes += draws.notes
+            if len(files) == 1 and draws.values.shape[1]:  # a mapped file then needs no copy
+                return _confirmed(replace(draws, origin=origin, notes=tuple(notes)), options)
             ensembles = [f"{group} of {path}" for group in draws.groups or ()]
             for values, ensemble in itertools.zip_longest(draws.values, ensembles):
                 chains.append(FileChain(str(path), draws.names, values, ensemble))
         else:
             with opened(path) as file:
                 chains += _text_chains(Parser(path, each), file, advance, notes)
-    draws = combine(chains, origin, notes)
+    return _confirmed(combine(chains, origin, notes), options)
+
+
+def _confirmed(draws: Draws, options: ReadOptions) -> Draws:
     if options.chains not in (None, len(draws.values), len(set(draws.groups or ()))):
         found = plural(len(draws.values), "chain")
         raise InputError(
-            f"Found {found} in {origin}, not {options.chains:,}. Give every chain's file, or "
-            "--chain-column NAME if a column labels the chains."
+            f"Found {found} in {draws.origin}, not {options.chains:,}. Give every chain's file, "
+            "or --chain-column NAME if a column labels the chains."
         )
     return draws
 

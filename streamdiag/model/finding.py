@@ -27,6 +27,8 @@ _ORDER = {kind: place for place, kind in enumerate(get_args(FindingKind))}
 
 # With one of these, draws that pass the rule are only `suspect`.
 CAUTIONS = frozenset({"lost_mode", "divergences", "low_energy"})
+# These keep no run from passing, and so explain no miss.
+ADVISORY = frozenset({"tree_depth", "heavy_tails", "slow_chain"})
 # While one of these holds, more draws bring a run no nearer to passing.
 NO_PROGRESS = frozenset(
     {"non_finite", "stuck", "duplicate", "separate_modes", "unidentified", "drift"}

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from streamdiag.model.events import VerdictReached
-from streamdiag.model.finding import NO_PROGRESS, Finding, gravest_first
+from streamdiag.model.finding import ADVISORY, NO_PROGRESS, Finding, gravest_first
 from streamdiag.model.status import (
     OUTSIDE_THE_DRAWS,
     ChainStatus,
@@ -18,8 +18,6 @@ from streamdiag.model.text import duration
 from streamdiag.model.verdict import Blocker
 from streamdiag.monitor.chain_states import ChainState
 from streamdiag.monitor.run import ServedRun
-
-_ADVISORY = ("tree_depth", "heavy_tails", "slow_chain")  # these keep no run from passing
 
 
 def overview(run: ServedRun) -> RunOverview:
@@ -163,7 +161,7 @@ def _reason(run: ServedRun, findings: list[Finding]) -> str:
     blockers = _blockers(run)
     if blockers and blockers[0].condition in OUTSIDE_THE_DRAWS:
         return blockers[0].message
-    if causes := [finding for finding in findings if finding.kind not in _ADVISORY]:
+    if causes := [finding for finding in findings if finding.kind not in ADVISORY]:
         return str(causes[0])
     if blockers:
         return blockers[0].message

@@ -31,7 +31,7 @@ _MOST_ELEMENTS = 1024  # of one variable, when its labels may have switched
 _UNMIXED_RHAT = 1.02
 _UNEQUAL_VARIANCES = 2.0
 _GAP_ERRORS = 8.0
-_TOGETHER = 0.9  # a correlation
+_TOGETHER, _LOCKSTEP = 0.9, 0.999  # correlations
 SURE_FROM = 2048  # draws; before this, ordinary slow chains look much like random walks
 
 
@@ -258,7 +258,9 @@ class _Sample:
     def _moving(self, left: Mask) -> list[Cause]:
         direction, goes_on = self.level.trend(self.members, self.candidates)
         limit = walk_limit(len(self.members), 1)
-        wanders = left & (direction == 0) & self.level.diffuses & ~self.level.closes
+        wanders = left & (direction == 0) & self.level.diffuses
+        if (closes := wanders & self.level.closes).any():
+            wanders &= ~closes | self._on_a_ridge()
         stretches = np.where(wanders, self.level.late_stretches, np.inf)
         strict = walk_limit(len(self.members), self.candidates)
         is_climbing = self._is_climbing()
@@ -268,7 +270,8 @@ class _Sample:
             is_named = left & (direction == 0) & self.level.diffuses
             is_named &= self.level.late_stretches < 1.5 * limit
             if not is_climbing:
-                found.append(self._unidentified(is_named, float(stretches.min())))
+                cause = self._unidentified(is_named, float(stretches.min()))
+                found.append(Cause(cause.finding) if closes[stretches.argmin()] else cause)
             left &= ~is_named
         if (drifts := left & goes_on).any():
             found.append(self._drift(drifts, direction, is_climbing))
@@ -277,6 +280,14 @@ class _Sample:
             if (widens := left & goes_on & (direction > 0) & ~wanders).any():
                 found.append(self._widening(widens))
         return found
+
+    def _on_a_ridge(self) -> Mask:
+        """Columns that move in lockstep with another, without being a function of it.
+
+        Random walks draw together by chance, so along a ridge that is no sign of a limit.
+        """
+        related = np.abs(self.level.correlations())
+        return np.asarray(((related > _LOCKSTEP) & (related < 1 - 1e-12)).any(axis=0))
 
     def _is_climbing(self) -> bool:
         """Whether any chain's log density is still clearly rising, as on a way in."""

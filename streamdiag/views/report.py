@@ -16,7 +16,7 @@ from streamdiag.analysis.summary import Summary, summary
 from streamdiag.client.run import Run
 from streamdiag.model.draws import Draws, Indices, as_numbers
 from streamdiag.model.errors import InputError, needing
-from streamdiag.model.finding import Finding, gravest_first
+from streamdiag.model.finding import ADVISORY, Finding, gravest_first
 from streamdiag.model.names import column_named, columns_matching
 from streamdiag.model.status import OUTSIDE_THE_DRAWS, RunStatus
 from streamdiag.model.text import diagnostic, plural, printable
@@ -37,7 +37,7 @@ MOST_ROWS = 2000
 # Unless parameters are named, plots stop at a number that keeps the page small and quick.
 FEWEST_PLOTTED, MOST_PLOTTED, PLOTTED_VALUES = 12, 100, 5_000_000
 NO_VERDICT = "No verdict yet: the run has not finished."
-_ADVISORY = ("tree_depth", "heavy_tails", "slow_chain")  # these explain no miss
+
 
 Progress = Callable[[list[int]], Iterable[int]]
 
@@ -226,7 +226,7 @@ def _add_cards(
 ) -> None:
     """The causes of any trouble. Where there is none, the misses or the evidence of health."""
     page.cards = [painter.finding(finding, shown) for finding in found]
-    is_explained = any(finding.kind not in _ADVISORY for finding in found)
+    is_explained = any(finding.kind not in ADVISORY for finding in found)
     blockers = unexplained(result.judgement.blockers, found)
     if is_explained:
         page.checks += [Check(fault.message, False) for fault in result.judgement.faults[:6]]

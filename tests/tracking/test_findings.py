@@ -478,3 +478,11 @@ def test_summary_names_the_same_cause_and_prints_it_first():
 )
 def test_indexed_names_are_folded(names, text):
     assert folded(names) == text
+
+
+def test_a_ridge_is_named_though_its_chains_happen_to_draw_together():
+    path = walk(0, draws=1000) + np.c_[[-1, -0.4, 0.4, 1]] * np.linspace(400, 150, 1000)
+    run = {"a": path, "b": 0.1 * ar(0.0, 4, 1000, 1)[..., 0] - path}
+    (finding,) = sd.summary(run).findings
+    assert (finding.kind, finding.parameters) == ("unidentified", ["a", "b"])
+    assert "unidentified" not in {f.kind for f in sd.summary({"a": path, "b": -path}).findings}
