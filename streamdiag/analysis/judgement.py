@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -21,7 +21,7 @@ from streamdiag.tracking.check import CheckResult, RuleCheck
 from streamdiag.tracking.diagnosis import Diagnosis
 from streamdiag.tracking.measures import Measure, missed
 from streamdiag.tracking.refutation import refutation
-from streamdiag.tracking.running_stats import ArraySource, accumulated
+from streamdiag.tracking.running_stats import SPAN_VALUES, ArraySource, accumulated
 
 Outcome = Literal["converged", "doubtful", "suspect", "not_converged"]
 
@@ -44,11 +44,17 @@ class Judgement:
     sentence: str
     thresholds: list[str]  # how R-hat and ESS stand
     trends: list[str]  # how the two trend tests stand
-    blockers: list[Blocker]
     faults: list[Blocker]  # those of the blockers that are no threshold, trend or finding
     findings: list[Finding]
     missed: dict[str, list[str]]  # the parameters that miss each threshold, by its condition
     more_draws: int | None  # a chain, that should meet the thresholds; None if length is no cure
+    _result: CheckResult = field(repr=False, compare=False)
+    _names: tuple[str, ...] = field(repr=False)
+
+    @cached_property
+    def blockers(self) -> list[Blocker]:
+        """A sentence for each miss, worded only when asked for."""
+        return self._result.blockers(self._names) + faults.blockers(self.findings)
 
     def __str__(self) -> str:
         return self.sentence
@@ -90,7 +96,9 @@ class KeptDraws:
     def check(self) -> RuleCheck:
         chains, draws, columns = self.source.values.shape
         source = ArraySource(self.source.values)
-        accumulator = accumulated(source, chains, range(draws), np.arange(columns))
+        needs_no_copy = self.source.values.flags.carray
+        span = self.source.values.size if needs_no_copy else SPAN_VALUES
+        accumulator = accumulated(source, chains, range(draws), np.arange(columns), span)
         return RuleCheck(self.spec, accumulator, source)
 
     @property
@@ -112,7 +120,6 @@ class KeptDraws:
             refuted := refutation(spec, ArraySource(stored), kept, len(stored[0]))
         ):
             findings = [refuted, *findings]
-        cautions = faults.blockers(findings)
         status, sentence = _conclusion(result, spec, worst_first, findings, self._counts_warmup)
         if more := self._more_draws(result, diagnosis):
             sentence += f" Each chain needs about {more:,} more draws."
@@ -122,11 +129,12 @@ class KeptDraws:
             sentence,
             lines or ["no parameter can be judged"],
             [_trend_line(measure, spec) for measure in result.trends] or ["not run"],
-            result.blockers(spec.names) + cautions,
             unexplained(result.faults, findings),
             findings,
             {m.condition: spec.named(m.columns[m.misses()]) for m in missed(result.thresholds)},
             more,
+            result,
+            spec.names,
         )
 
     @property

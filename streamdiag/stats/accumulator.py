@@ -26,6 +26,7 @@ class Accumulator:
         self._closed = np.empty((4, SLOTS, chains, columns))
         self._open = np.empty((4, chains, columns))  # sums about `_origin`, and the range
         self._origin, self.first, self._previous = np.zeros((3, chains, columns))
+        self._is_closed = False
         self._is_extreme = False  # whether any unit may be other than 1
         self._scales, self._saved = np.ones((chains, columns)), np.empty((2, columns))
         self._moves = np.zeros((SLOTS, chains))
@@ -56,6 +57,12 @@ class Accumulator:
                 if slot == SLOTS - 1:
                     self._widen()
 
+    def close(self) -> None:
+        """Take no more draws. Those left over join the last block now, which spares copies."""
+        if self.count % self.width:
+            self._closed[:, self.block_count - 1] = self._last_block(slice(None))
+        self._is_closed = True
+
     @property
     def block_count(self) -> int:
         return self.count // self.width
@@ -66,10 +73,10 @@ class Accumulator:
         chosen = as_slice(columns)
         parts = self._closed[:, dropped:whole, :, chosen]
         counts = np.full(whole - dropped, float(self.width))
-        if extra:
+        counts[-1:] += extra
+        if extra and not self._is_closed:
             parts = parts.copy()
-            parts[:, -1] = self._merge(parts[:, -1], self.width, self._finish(chosen, extra), extra)
-            counts[-1] += extra
+            parts[:, -1] = self._last_block(chosen)
         if not self._is_extreme:
             return Blocks(counts, *parts)
         means, _, low, high = parts
@@ -86,6 +93,12 @@ class Accumulator:
         moves = self._moves[dropped : -(-self.count // self.width)].sum(axis=0)
         steps = self.count - max(dropped * self.width, 1)
         return np.asarray(moves / steps if steps else moves * np.nan)
+
+    def _last_block(self, columns: Indices | slice) -> Array:
+        """With the draws left over."""
+        whole, extra = divmod(self.count, self.width)
+        last = self._closed[:, whole - 1][..., columns]
+        return self._merge(last, self.width, self._finish(columns, extra), extra)
 
     def _widen(self) -> None:
         left, right = self._closed[:, ::2], self._closed[:, 1::2]

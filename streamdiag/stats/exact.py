@@ -8,6 +8,9 @@ import numpy as np
 
 from streamdiag.model.draws import Array, Figures
 from streamdiag.stats.compute import (
+    CHUNK_VALUES,
+    LONG,
+    column_chunks,
     even_chunks,
     joined,
     kernel,
@@ -24,6 +27,7 @@ from streamdiag.stats.rhat import halves_rhat, nested_rhat
 
 QUANTILES = (0.025, 0.5, 0.975)  # that a summary always gives
 HPD_SHARE = 0.95
+_NEIGHBOURS = 8  # columns, which fill a cache line
 _TAILS = (0.05, 0.95)
 _TINY = 1e-308  # about the least number whose reciprocal is finite
 _FLAGS = ("fixed", "rare")
@@ -81,8 +85,16 @@ class Exact:
         def of_chunk(chunk: slice) -> Figures:
             return self.of_rows(halves_first(values[..., chunk]), with_mcse=with_mcse)
 
-        chunks = even_chunks(values.shape[2], self._chains * self._draws) or [slice(0)]
-        return joined(parallel_map(of_chunk, chunks))
+        def of_neighbours(chunk: slice) -> Figures:
+            near = np.ascontiguousarray(values[..., chunk])
+            parts = (halves_first(near[..., part]) for part in column_chunks(near.shape[2], each))
+            return joined([self.of_rows(rows, with_mcse=with_mcse) for rows in parts])
+
+        # In a wide array each draw is on a page of its own, so long columns are fetched together.
+        columns, each = values.shape[2], self._chains * self._draws
+        if columns > 8 * _NEIGHBOURS and CHUNK_VALUES < each <= LONG and values.strides[2] == 8:
+            return joined(parallel_map(of_neighbours, column_chunks(columns, 1, _NEIGHBOURS)))
+        return joined(parallel_map(of_chunk, even_chunks(columns, each) or [slice(0)]))
 
     def of_rows(self, rows: Array, *, with_mcse: bool) -> Figures:
         """From `halves_first`. The rows are overwritten, so the whole takes 20 bytes a value."""

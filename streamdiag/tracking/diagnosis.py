@@ -202,13 +202,10 @@ def _shortfalls(
 
     A transient inflates the figures of the whole range, so after one the estimates are used.
     """
-    factors: dict[int, float] = {}
+    factors = np.full(len(columns), -np.inf)
     has_transient = not result.burn_in and check.stats.burn_in()[1]
     for measure in missed(result.thresholds):
-        places = measure.misses()
-        found = zip(measure.columns[places].tolist(), measure.factors()[places], strict=True)
-        for column, factor in found:
-            if has_transient:
-                factor = estimates[np.searchsorted(columns, column)]
-            factors[column] = max(factors.get(column, 0), np.nan_to_num(factor))
-    return np.array([*factors], np.intp), np.array([*factors.values()])
+        places = np.searchsorted(columns, measure.columns[misses := ~measure.meets])
+        own = estimates[places] if has_transient else np.nan_to_num(measure.factors()[misses])
+        factors[places] = np.maximum(factors[places], own)
+    return columns[factors > -np.inf], factors[factors > -np.inf]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamdiag.model.draws import Array, Indices
+from streamdiag.model.draws import Array, Indices, Mask
 from streamdiag.model.status import Condition
 from streamdiag.model.text import diagnostic, printable, target
 from streamdiag.model.verdict import MOST_BLOCKERS, Blocker
@@ -55,11 +55,14 @@ class Measure(NamedTuple):
     def at_least(self) -> bool:
         return self.condition.startswith("ess") or self.condition in TREND_LEVELS
 
+    @property
+    def meets(self) -> Mask:
+        """NaN never does."""
+        return self.values >= self.target if self.at_least else self.values <= self.target
+
     def misses(self) -> Indices:
-        """The places that miss the target, worst first. NaN always misses."""
-        meets = self.values >= self.target if self.at_least else self.values <= self.target
-        if not len(places := np.flatnonzero(~meets)):
-            return places
+        """The places that miss the target, worst first."""
+        places = np.flatnonzero(~self.meets)
         return places[np.argsort(-self._badness()[places], kind="stable")]
 
     def factors(self) -> Array:
@@ -100,7 +103,7 @@ class Measure(NamedTuple):
             value=float(self.values[place]),
             target=self._target(place),
             at_least=self.at_least,
-            met=not len(self.misses()),
+            met=bool(self.meets.all()),
             estimate=self.estimate,
         )
 
@@ -113,7 +116,7 @@ class Measure(NamedTuple):
 
 
 def missed(measures: list[Measure]) -> list[Measure]:
-    return [measure for measure in measures if len(measure.misses())]
+    return [measure for measure in measures if not measure.meets.all()]
 
 
 def held(

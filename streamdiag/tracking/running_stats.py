@@ -65,12 +65,15 @@ class ArraySource:
         return self._values[chains, draws]
 
 
-def accumulated(source: Source, chains: int, draws: range, columns: Indices) -> Accumulator:
+def accumulated(
+    source: Source, chains: int, draws: range, columns: Indices, at_once: int = SPAN_VALUES
+) -> Accumulator:
     """The blocks that a tracker would have, given only these draws of these columns."""
     accumulator = Accumulator(chains, len(columns), columns[:0], block_width(len(draws)))
-    for span in column_chunks(len(draws), chains * len(columns), SPAN_VALUES):
+    for span in column_chunks(len(draws), chains * len(columns), at_once):
         values = source.columns(chains, draws[span].start, draws[span].stop, columns)
         accumulator.add(np.require(values, requirements=["C", "W"]), 0, values.shape[1])
+    accumulator.close()
     return accumulator
 
 
