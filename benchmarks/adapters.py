@@ -22,6 +22,7 @@ from collections.abc import Iterator
 import numpy as np
 import psutil
 from scipy import stats
+from support import COMMAND
 
 import streamdiag as sd
 from benchmarks.harness import Row, temporary_home
@@ -36,7 +37,7 @@ def rows() -> Iterator[Row]:
     chosen = os.environ.get("BENCH_ADAPTERS", ",".join([*CASES, "many"])).split(",")
     if unknown := set(chosen) - {*CASES, "many"}:
         sys.exit(f"No adapter {', '.join(unknown)}. Choose from {', '.join(CASES)}, many.")
-    length = float(os.environ.get("BENCH_SECONDS", 6))
+    length = float(os.environ.get("BENCH_SECONDS", 30))
     pairs = int(os.environ.get("BENCH_PAIRS", 3))
     with serving() as monitor:
         for name in CASES:
@@ -54,7 +55,7 @@ def rows() -> Iterator[Row]:
 def serving():
     """A monitor started on demand would leave between runs. Yields its process id."""
     with temporary_home() as home:
-        command = [sys.executable, "-m", "streamdiag", "serve"]
+        command = [*COMMAND, "serve"]
         server = subprocess.Popen(command, stdout=sys.stderr, process_group=0)
         while server.poll() is None and not (home / "monitor.json").exists():
             time.sleep(0.05)

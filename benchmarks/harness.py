@@ -1,9 +1,7 @@
 """What every benchmark shares: a result row, timing, test draws and a monitor of its own."""
 
 import contextlib
-import json
 import os
-import signal
 import statistics
 import tempfile
 import time
@@ -11,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy.signal import lfilter
+import support
 
 
 class Row(NamedTuple):
@@ -37,13 +35,7 @@ def seconds(function, repeats=3):
 
 def ar(phi, shape, seed=0):
     """Stationary AR(1) draws of shape (chains, draws, parameters)."""
-    noise = np.random.default_rng(seed).standard_normal(shape)
-    noise[:, 1:] *= np.sqrt(1 - phi**2)
-    return np.ascontiguousarray(lfilter([1.0], [1.0, -phi], noise, axis=1))
-
-
-def monitor_pid(home):
-    return json.loads((home / "monitor.json").read_text())["pid"]
+    return np.ascontiguousarray(support.ar(phi, *shape, seed))
 
 
 @contextlib.contextmanager
@@ -56,7 +48,6 @@ def temporary_home():
         try:
             yield Path(folder)
         finally:
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                os.kill(monitor_pid(Path(folder)), signal.SIGTERM)
+            support.stop_monitor(Path(folder))
             os.environ.clear()
             os.environ.update(before)

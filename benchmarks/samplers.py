@@ -6,10 +6,9 @@ Both set up and compile afresh on each call, wherever the sampler's own call doe
 
 import logging
 import os
-import sys
-from pathlib import Path
 
 import numpy as np
+from stan_support import compiled
 
 import streamdiag as sd
 
@@ -62,9 +61,6 @@ def nutpie_case():
 
 def stan_model(source):
     import cmdstanpy
-
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from stan_support import compiled
 
     cmdstanpy.utils.get_logger().setLevel(logging.WARNING)
     return cmdstanpy.CmdStanModel(exe_file=compiled(source))

@@ -1,22 +1,20 @@
 """Pushing, ingest, stop latency and memory, against a live monitor."""
 
 import contextlib
-import os
 import resource
 import shutil
-import signal
 import statistics
 import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import zmq
+from support import anonymous_memory, monitor_pid, stop_monitor
 
 import streamdiag as sd
-from benchmarks.harness import Row, ar, monitor_pid, seconds, temporary_home
+from benchmarks.harness import Row, ar, seconds, temporary_home
 from streamdiag.client.observer import Observer
 
 # A receiver that only writes; an empty message ends a turn.
@@ -164,11 +162,6 @@ def latency_beside_a_big_check():
     return latency(f"the same, during another run's exact check ({len(delays)} stops)", delays, 100)
 
 
-def anonymous_memory(pid):
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return 1024 * int(next(line for line in lines if line.startswith("RssAnon")).split()[1])
-
-
 def wide_memory(home):
     rng, peak, done = np.random.default_rng(0), 0, threading.Event()
 
@@ -241,7 +234,7 @@ def live_runs(home, count=1000):
 
 
 def end_monitor(home):
-    os.kill(monitor_pid(home), signal.SIGTERM)
+    stop_monitor(home)
     while (home / "monitor.json").exists():
         time.sleep(0.01)
 

@@ -13,13 +13,13 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
+from support import COMMAND
 
 import streamdiag as sd
 from benchmarks.harness import Row, ar, temporary_home
 from streamdiag import lineup
 from streamdiag.client.observer import Observer
 
-COMMAND = [sys.executable, "-m", "streamdiag"]
 WIDE = 100_000
 
 
