@@ -10,11 +10,12 @@
 #   hidden            the columns that are sent but not returned
 
 # A verdict is heard a chunk or two late, so a chunk is a small share of the draws so far. Each call
-# of a sampler has a cost of its own, which grows with the number of columns.
+# of a sampler has a cost of its own, which the quickest chunk shows, and which grows with the number
+# of columns.
 CHUNK_SHARE <- 1 / 16
-SHORTEST_CHUNK_SECONDS <- 0.02
-SHORTEST_CHUNK_SECONDS_A_SERIES <- 5e-5
-LONGEST_CHUNK_SECONDS <- 0.25
+CALL_SHARE <- 1 / 20 # of a chunk's time
+CHUNK_SECONDS <- 0.25 # at most
+CHUNK_SECONDS_A_SERIES <- 1e-4
 CHUNK_VALUES <- 2^20
 RESTART_BURN_IN <- 1000 # iterations, for chains that go on without their whole state
 
@@ -94,8 +95,8 @@ sample_to_verdict <- function(run, sampler, record, progress) {
 
 sample_until_stopped <- function(run, chains, sampler, record, progress) {
   series <- run$chains * length(run$names)
-  shortest <- max(SHORTEST_CHUNK_SECONDS, SHORTEST_CHUNK_SECONDS_A_SERIES * series)
-  longest <- max(LONGEST_CHUNK_SECONDS, shortest)
+  longest <- max(CHUNK_SECONDS, CHUNK_SECONDS_A_SERIES * series)
+  quickest <- Inf
   made <- count <- 1
   display <- new_progress(run)
   on.exit(end_progress(display))
@@ -109,8 +110,10 @@ sample_until_stopped <- function(run, chains, sampler, record, progress) {
     Sys.sleep(0) # takes up a Ctrl-C, which R might otherwise not look for in many chunks
     made <- made + count
     if (progress) show_progress(display, if (record$warmup_left) 0 else record$draws)
-    rate <- count / since(began)
-    wanted <- max(record$warmup_left, CHUNK_SHARE * made, rate * shortest)
+    seconds <- max(since(began), 1e-4)
+    quickest <- min(quickest, seconds)
+    rate <- count / seconds
+    wanted <- max(record$warmup_left, CHUNK_SHARE * made, rate * quickest / CALL_SHARE)
     count <- ceiling(min(wanted, 4 * count, rate * longest, max(100, CHUNK_VALUES / series)))
   }
 }

@@ -14,13 +14,29 @@ new_locator <- function(monitor) {
   locator$spawned <- 0
   if (!nzchar(given)) {
     locator$command <- find_command(" Or give a connection file as monitor=.")
-    # The monitor that this starts serves other languages too.
-    given <- run_command("connection", "monitor", locator$command, env = character())
+    given <- own_connection(locator$command)
     locator$home <- dirname(dirname(dirname(given))) # the file is HOME/hosts/HOST/monitor.json
   }
   locator$file <- normalizePath(given, mustWork = FALSE)
   locator$info <- read_connection(locator$file)
   locator
+}
+
+own_monitor <- new.env(parent = emptyenv())
+
+# The connection file of the user's own monitor. The command takes longer than an easy model does, so
+# its answer is kept for as long as that monitor lives and the environment is the same.
+own_connection <- function(command) {
+  asked <- list(command, getwd(), Sys.getenv(c("STREAMDIAG_HOME", "XDG_STATE_HOME", "HOME")))
+  pid <- if (identical(asked, own_monitor$asked)) {
+    tryCatch(read_connection(own_monitor$file)$pid, streamdiag_error = function(gone) NULL)
+  }
+  if (!isTRUE(pid > 0 && tools::pskill(pid, 0L))) {
+    # The monitor that this starts serves other languages too.
+    own_monitor$file <- run_command("connection", "monitor", command, env = character())
+    own_monitor$asked <- asked
+  }
+  own_monitor$file
 }
 
 read_connection <- function(path) {
