@@ -192,7 +192,7 @@ def test_cmdstanr_stops_with_the_right_posterior_and_the_draws_of_a_plain_run(st
     assert stan.samplers_loaded() == {"cmdstanr"}
 
 
-def test_cmdstanr_goes_on_from_ess_400_to_4000_with_its_tuning(stan):
+def test_cmdstanr_goes_on_to_a_higher_ess_with_its_tuning(stan):
     stan("""
     first <- sd_cmdstanr(model, data, seed = 1, metric = "dense_e", max_treedepth = 9, chains = 3,
                          name = "first")
