@@ -56,6 +56,9 @@ FIT_INTERNALS: Internals = (
     }
 )
 _MOST_ITERATIONS = 2**30  # CmdStan counts them, warm-up included, in an int
+# CmdStan writes 8 KB at a time, so a chain that we end has made up to about 100 draws too many.
+# With a cap of fewer draws than this, it ends by itself instead, and the cap cannot be raised.
+_LONG_RUN = 10_000
 _ENDED_BY_SIGNAL = re.compile(" error: (code '-|terminated by signal)")
 
 
@@ -104,6 +107,8 @@ def sample(
     thin = whole_number("thin", options.get("thin") or 1)
     if iterations is not None:
         session.take_length(-(-whole_number("iter_sampling", iterations) // thin))
+    elif (session.rule.max_draws or _LONG_RUN) < _LONG_RUN:
+        session.take_length(session.rule.max_draws)
     session.max_treedepth, session.most_draws = options.get("max_treedepth"), session.length
 
     with session:

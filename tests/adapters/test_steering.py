@@ -35,7 +35,8 @@ def changing(monkeypatch, **settings):
 def test_a_raised_cap_is_followed_or_refused(adapter, monkeypatch):
     refusals = changing(monkeypatch, max_draws=90, rhat=1.02)
     result, verdict = CALLS[adapter](rule=NEVER.changed(max_draws=40), name=f"up-{adapter}")
-    assert (verdict.draws, bool(refusals)) == ((40, True) if adapter == "nutpie" else (90, False))
+    is_fixed = adapter in ("nutpie", "cmdstan")
+    assert (verdict.draws, bool(refusals)) == ((40, True) if is_fixed else (90, False))
     assert verdict.status == "out_of_budget"
     if adapter == "pymc":
         recorded = sd.Rule.model_validate_json(result.attrs["streamdiag_rule"])
@@ -50,6 +51,12 @@ def test_a_lowered_cap_ends_a_sampler_in_the_background(adapter, monkeypatch):
     changing(monkeypatch, max_draws=70)
     _, verdict = CALLS[adapter](rule=NEVER.changed(max_draws=10**6))
     assert (verdict.status, verdict.draws) == ("out_of_budget", 70)
+
+
+def test_cmdstan_follows_a_long_runs_raised_cap(monkeypatch):
+    changing(monkeypatch, max_draws=12_000)
+    fit, verdict = CALLS["cmdstan"](rule=NEVER.changed(max_draws=10_000))
+    assert len(fit.draws()) + verdict.burn_in == verdict.draws == 12_000
 
 
 def test_a_samplers_own_length_cannot_be_passed(monkeypatch):
