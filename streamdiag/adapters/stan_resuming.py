@@ -13,7 +13,7 @@ import numpy as np
 from streamdiag.adapters.earlier_run import EarlierRun, State
 from streamdiag.formats.delimited import is_comment
 from streamdiag.formats.paths import staged
-from streamdiag.formats.stan import ADAPTED, _metric
+from streamdiag.formats.stan import ADAPTED, metric_in
 from streamdiag.model.draws import Array
 from streamdiag.model.errors import needing
 from streamdiag.model.names import folded
@@ -144,7 +144,7 @@ def _adaptation(path: Path) -> dict[str, Any] | None:
             if found := re.match(r"#\s+metric = (\w+)", line):
                 kind = found[1]
             if ADAPTED in line:
-                return _metric(list(takewhile(is_comment, lines)), kind)
+                return metric_in(list(takewhile(is_comment, lines)), kind)
     return None
 
 

@@ -236,7 +236,7 @@ def _mend(
         config = _config(opening)
         config.setdefault("output", {})["file"] = copy.name
         _beside(copy, "config").write_text(json.dumps(config, indent=2))
-        if metric := _metric(adaptation, settings.get("metric", "diag_e")):
+        if metric := metric_in(adaptation, settings.get("metric", "diag_e")):
             _beside(copy, "metric").write_text(json.dumps(metric))
 
 
@@ -268,7 +268,7 @@ def _config(opening: list[str]) -> dict[str, Any]:
     return root
 
 
-def _metric(adaptation: list[str], kind: str) -> dict[str, Any] | None:
+def metric_in(adaptation: list[str], kind: str) -> dict[str, Any] | None:
     steps = re.findall(r"Step size = (\S+)", "".join(adaptation))
     if not steps:
         return None
