@@ -6,8 +6,10 @@ variables. One that yields them instead is sent all that the section printed, to
 
 import http.server
 import json
+import os
 import queue
 import re
+import shutil
 import subprocess
 import threading
 import time
@@ -16,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import halfnorm, norm
 from stan_support import compiled
-from support import eventually, need_module, need_program
+from support import CI_R, ROOT, eventually, need_module, need_program, rscript
 
 import streamdiag as sd
 
@@ -53,6 +55,12 @@ def write_chains(pattern, header="mu,tau,beta,sigma"):
         np.savetxt(
             pattern.replace("*", str(number)), draws, "%.6f", ",", header=header, comments=""
         )
+
+
+def copy_stan_program():
+    """`model.stan`, with an executable that is newer, so that it is not compiled again."""
+    shutil.copy(compiled().with_suffix(".stan"), ".")
+    shutil.copy(compiled(), ".")
 
 
 def connection_file(home):
@@ -214,3 +222,99 @@ def netcdf_is_written():
     need_module("h5netcdf")
     yield
     assert "sigma" in sd.summary("fit.nc").names
+
+
+@given(
+    "docs/samplers.md#sampling-until-the-rule-passes",
+    "docs/samplers.md#pymc",
+    "docs/samplers.md#nutpie",
+)
+def pymc_model():
+    pm, _ = need_module("pymc"), need_module("nutpie")
+    with pm.Model() as model:
+        pm.Normal("mu")
+    assert "converged: the rule passed" in (yield {"model": model})
+
+
+@given(
+    "docs/samplers.md#what-all-adapters-do",
+    "docs/samplers.md#going-on-from-an-earlier-run",
+    "docs/samplers.md#stan",
+)
+def stan_model():
+    copy_stan_program()
+    model = need_module("cmdstanpy").CmdStanModel(stan_file="model.stan")
+    assert "converged: the rule passed" in (yield {"model": model, "data": {"N": 2}})
+
+
+@given("docs/samplers.md#numpyro")
+def numpyro_model():
+    numpyro = need_module("numpyro")
+    normal = numpyro.distributions.Normal
+
+    def model(x, y):
+        numpyro.sample("y", normal(numpyro.sample("slope", normal()) * x), obs=y)
+
+    x = np.linspace(-1, 1, 10)
+    assert "converged: the rule passed" in (yield {"model": model, "x": x, "y": 2 * x})
+
+
+@given("docs/samplers.md#blackjax", "docs/samplers.md#emcee")
+def whole_examples():
+    need_module("blackjax"), need_module("emcee")
+    assert "converged: the rule passed" in (yield)
+
+
+def r_with(*packages, newest=False, code=""):
+    """Variables that make the R examples run in an R that has these packages, after `code`."""
+    rscript("", *packages, newest=newest)
+    setup = {"RSCRIPT": ["Rscript"], "R_SETUP": f"library(streamdiag)\n{code}\n"}
+    if newest and CI_R.exists():
+        library = Path("newest").resolve()
+        inside = [need_program("micromamba"), "run", "-p", CI_R, "env", f"R_LIBS={library}"]
+        if not library.exists():
+            library.mkdir()
+            subprocess.run([*inside, "R", "CMD", "INSTALL", "clients/r"], check=True)
+        setup["RSCRIPT"] = [*inside, "Rscript"]
+    return setup
+
+
+@given("clients/r/README.md#streamdiag-for-r")
+def r_package_to_install():
+    rscript("", "pbdZMQ", "jsonlite")
+    shutil.copytree(ROOT / "clients/r", "clients/r")
+    (library := Path("library").resolve()).mkdir()
+    os.environ["R_LIBS"] = f"{library}:{os.environ.get('R_LIBS', '')}"
+
+
+@given("clients/r/README.md#stan-and-brms")
+def stan_in_r():
+    copy_stan_program()
+    printed = yield r_with("cmdstanr", "brms", newest=True, code="data <- list(N = 2)")
+    assert "ess_bulk" in printed and "elpd_loo" in printed
+
+
+@given("clients/r/README.md#nimble")
+def nimble_model():
+    code = "library(nimble)\nmodel <- nimbleModel(nimbleCode({ mu ~ dnorm(0, 1) }))"
+    yield r_with("nimble", newest=True, code=code)
+    assert sd.open("nimble").verdict.status == "converged"
+
+
+@given("clients/r/README.md#jags")
+def jags():
+    yield r_with("rjags")
+    assert sd.open("jags").verdict.status == "converged"
+
+
+@given("clients/r/README.md#asking-for-a-precision-and-for-more")
+def jags_goes_on():
+    yield
+    run = sd.open("jags")
+    assert (run.verdict.status, run.held > 0) == ("converged", True)
+
+
+@given("clients/r/README.md#finished-draws")
+def files_for_r():
+    write_chains("output_*.csv")
+    assert (yield).count("Converged: ") == 2

@@ -1,8 +1,9 @@
 """Runs one page's examples for test_pages.py, which gives them as JSON, and then its log's path.
 
-The Python examples of a page share their variables, as in a notebook.
+The examples of a page share their variables, as in one Python or R session.
 """
 
+import functools
 import inspect
 import itertools
 import json
@@ -13,6 +14,29 @@ from pathlib import Path
 
 import pytest
 from given import GIVEN
+from support import eventually
+
+# Runs example.R for each line of its input, and deletes it to say that it is done.
+R_LOOP = """local({
+  input <- file("stdin", "r")
+  while (length(readLines(input, 1))) {
+    source("example.R", print.eval = TRUE)
+    unlink("example.R")
+  }
+})"""
+
+
+@functools.cache
+def r_session(*command):
+    Path("loop.R").write_text(R_LOOP)
+    return subprocess.Popen([*command, "loop.R"], stdin=subprocess.PIPE, bufsize=0)
+
+
+def run_in_r(session, code):
+    (file := Path("example.R")).write_text(code)
+    session.stdin.write(b"\n")
+    eventually(lambda: not file.exists() or session.poll() is not None, timeout=600)
+    assert not file.exists(), "R has failed."
 
 
 def in_kind(text):
@@ -26,8 +50,7 @@ def run(example, place, variables):
     if example["language"] == "sh":
         subprocess.run(["bash", "-e", "-o", "pipefail", "-c", code], check=True)
     elif example["language"] == "r":
-        Path("example.R").write_text(variables.get("R_SETUP", "") + code)
-        subprocess.run([*variables.get("RSCRIPT", ["Rscript"]), "example.R"], check=True)
+        run_in_r(r_session(*variables["RSCRIPT"]), variables.pop("R_SETUP", "") + code)
     elif "__main__" in code:  # worker processes must be able to import it
         Path("example.py").write_text(code)
         subprocess.run([sys.executable, "example.py"], check=True)

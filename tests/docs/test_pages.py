@@ -138,7 +138,7 @@ def follow(wheel, tmp_path):
 
 
 UNMARKED = """README.md docs/architecture.md
-docs/samplers.md clients/r/README.md"""
+"""
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in UNMARKED.split()])
