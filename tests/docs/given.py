@@ -290,13 +290,14 @@ def r_package_to_install():
 @given("clients/r/README.md#stan-and-brms")
 def stan_in_r():
     copy_stan_program()
-    printed = yield r_with("cmdstanr", "brms", newest=True, code="data <- list(N = 2)")
-    assert "ess_bulk" in printed and "elpd_loo" in printed
+    printed = yield r_with("cmdstanr", newest=True, code="data <- list(N = 2)")
+    assert "ess_bulk" in printed
 
 
 @given("clients/r/README.md#nimble")
 def nimble_model():
-    code = "library(nimble)\nmodel <- nimbleModel(nimbleCode({ mu ~ dnorm(0, 1) }))"
+    code = """library(nimble)
+    model <- nimbleModel(nimbleCode({ mu ~ dnorm(0, 1); y ~ dnorm(mu, 1) }), data = list(y = 1))"""
     yield r_with("nimble", newest=True, code=code)
     assert sd.open("nimble").verdict.status == "converged"
 

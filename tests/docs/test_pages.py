@@ -9,6 +9,7 @@ A comment directly above a block, which readers do not see, changes what is done
     <!-- run by PATH::TEST -->         another test or script runs it
     <!-- not run "TEXT": REASON -->    either of those, for just the lines that have TEXT
     <!-- run by PATH::TEST "TEXT" -->
+    <!-- slow: REASON -->              it is run only if STREAMDIAG_TEST_SLOW is set
     <!-- output -->                    the example before this `text` block prints each of its lines
 
 A `console` block has commands after `$ `, and their output. Output is compared without its numbers,
@@ -35,7 +36,7 @@ PAGES = [
     for path in sorted(ROOT.glob(pattern))
 ]
 LANGUAGES = ("python", "sh", "console", "r")
-NOT_RUN = re.compile(r'not run(?: "(?P<text>[^"]+)")?: \S.*', re.S)
+NOT_RUN = re.compile(r'(?:not run|slow)(?: "(?P<text>[^"]+)")?: \S.*', re.S)
 RUN_BY = re.compile(r'run by (?P<path>[^\s:]+)(?:::(?P<test>\w+))?(?:\s+"(?P<text>[^"]+)")?')
 # Ending the first process of a PID namespace ends whatever an example has left running.
 ISOLATED = "--map-root-user --net --uts --pid --fork --kill-child --mount-proc"
@@ -61,6 +62,8 @@ def without_marked_lines(code, marks):
             path, test = ROOT / found["path"], found["test"]
             assert path.is_file(), f"no such file: {mark}"
             assert not test or f"def {test}(" in path.read_text(), f"no such test: {mark}"
+        if mark.startswith("slow") and os.environ.get("STREAMDIAG_TEST_SLOW"):
+            continue
         text = found["text"] or ""
         assert any(text in line for line in lines), f"no line matches: {mark}"
         lines = ["\n" if text in line else line for line in lines]
@@ -101,7 +104,8 @@ def wheel(tmp_path_factory):
     subprocess.run([*pip, "--no-build-isolation", "--target", folder, ROOT], check=True)
     # This spares compiling the kernels again. numba passes over any whose source differs.
     for kernel in ROOT.glob("streamdiag/**/__pycache__/*.nb[ic]"):
-        shutil.copy(kernel, folder / kernel.relative_to(ROOT))
+        (cache := folder / kernel.parent.relative_to(ROOT)).mkdir(exist_ok=True)
+        shutil.copy(kernel, cache)
     return folder
 
 
