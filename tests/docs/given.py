@@ -57,6 +57,13 @@ def write_chains(pattern, header="mu,tau,beta,sigma"):
         )
 
 
+def pymc_model():
+    pm = need_module("pymc")
+    with pm.Model() as model:
+        pm.Normal("mu")
+    return model
+
+
 def copy_stan_program():
     """`model.stan`, with an executable that is newer, so that it is not compiled again."""
     shutil.copy(compiled().with_suffix(".stan"), ".")
@@ -229,11 +236,9 @@ def netcdf_is_written():
     "docs/samplers.md#pymc",
     "docs/samplers.md#nutpie",
 )
-def pymc_model():
-    pm, _ = need_module("pymc"), need_module("nutpie")
-    with pm.Model() as model:
-        pm.Normal("mu")
-    assert "converged: the rule passed" in (yield {"model": model})
+def model_for_pymc_and_nutpie():
+    need_module("nutpie")
+    assert "converged: the rule passed" in (yield {"model": pymc_model()})
 
 
 @given(
