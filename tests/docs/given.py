@@ -261,7 +261,8 @@ def numpyro_model():
         numpyro.sample("y", normal(numpyro.sample("slope", normal()) * x), obs=y)
 
     x = np.linspace(-1, 1, 10)
-    assert "converged: the rule passed" in (yield {"model": model, "x": x, "y": 2 * x})
+    yield {"model": model, "x": x, "y": 2 * x}
+    assert sd.open("numpyro").verdict.status == "converged"  # under xdist, NumPyro prints nothing
 
 
 @given("docs/samplers.md#blackjax", "docs/samplers.md#emcee")
