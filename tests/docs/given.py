@@ -77,6 +77,14 @@ def connection_file(home):
     return json.loads(path.read_text())
 
 
+@given("README.md#use")
+def model_and_files():
+    need_module("matplotlib")
+    write_chains("output_*.csv")
+    printed = yield {"model": pymc_model()}
+    assert printed.count("\nconverged: the rule passed") >= 2
+
+
 @given("docs/tutorial.md#a-run-that-cannot-succeed")
 def pymc_and_plots():
     need_module("pymc"), need_module("matplotlib")

@@ -141,11 +141,7 @@ def follow(wheel, tmp_path):
     return run
 
 
-UNMARKED = """README.md docs/architecture.md
-"""
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in UNMARKED.split()])
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run_and_print_what_the_page_shows(page, follow):
     text = (ROOT / page).read_text()
     if examples_in(text):
