@@ -114,6 +114,8 @@ def as_html(parts: Sequence[Sentence | Grid]) -> str:
     for part in parts:
         if isinstance(part, Grid):
             pieces.append(_grid_html(part))
+        elif part.text.startswith("  "):
+            pieces.append(f'<div style="margin-left:2em">{_escaped(part.text.strip())}</div>')
         elif part.text:
             text = _escaped(part.text)
             pieces.append(f"<p><b>{text}</b></p>" if "bold" in part.style else f"<p>{text}</p>")

@@ -135,10 +135,10 @@ def _dated(result: CheckResult, names: Sequence[str]) -> tuple[list[Condition], 
     """The last exact check, under names that set it apart from the running figures."""
     conditions = [measure.worst(names) for measure in result.thresholds]
     blockers = [blocker for measure in result.thresholds for blocker in measure.blockers(names)]
-    at, lead = f"at {short_count(result.draws)}", f"In the exact check at {result.draws:,} draws,"
+    at, when = f"at {short_count(result.draws)}", f"(exact, at {result.draws:,} draws)."
     return (
         [each.model_copy(update={"label": f"{each.label} {at}"}) for each in conditions],
-        [each.model_copy(update={"message": f"{lead} {each.message}"}) for each in blockers],
+        [each.model_copy(update={"message": f"{each.message[:-1]} {when}"}) for each in blockers],
     )
 
 

@@ -170,7 +170,11 @@ def _conclusion(result: Summary, status: RunStatus | None = None) -> tuple[str, 
         return judgement.status, judgement.sentence, [f"The run's verdict was {verdict.headline}."]
     if verdict.passed:
         return verdict.status, sentence(verdict.headline), []
-    return verdict.status, sentence(verdict.headline), [f"On these draws: {judgement.sentence}"]
+    return (
+        verdict.status,
+        sentence(verdict.headline),
+        [f"These draws were also judged alone. {judgement.sentence}"],
+    )
 
 
 def _page(

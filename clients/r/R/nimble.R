@@ -51,7 +51,8 @@ begin_nimble <- function(workers, mcmc, thin, burn_in, earlier, progress) {
   starts <- ask_workers(workers, list(step = "start"))
   if (is.null(earlier)) {
     # NIMBLE draws a missing value from its prior, afresh for each chain.
-    if (!anyNA(unlist(starts))) warn_if_one_start(starts, "Give inits that differ between chains.")
+    is_given <- length(unlist(starts)) && !anyNA(unlist(starts))
+    if (is_given) warn_if_one_start(starts, "Give inits that differ between chains.")
   } else if (identical(earlier$state$samplers, nimble_samplers_mark(mcmc))) {
     ask_workers(workers, list(step = "resume", states = earlier$state$chains, is_tuned = TRUE))
     return(list(first = ask_workers(workers, list(step = "more", count = 1)), warmup = 0))
