@@ -9,9 +9,8 @@ from streamdiag.model.draws import Array, Indices, Mask
 from streamdiag.stats.autocorrelation import fast_length
 from streamdiag.stats.compute import column_chunks, kernel
 
-_WINDOW_LAGS = (
-    8  # an FFT is this many times the lags: a longer one is slower, a shorter all padding
-)
+# An FFT is this many times the lags: a longer one is slower, and a shorter one mostly padding.
+_WINDOW_LAGS = 8
 _BATCH_VALUES = 1 << 15  # transformed at once, so that they stay in cache
 
 

@@ -133,7 +133,8 @@ def test_a_live_runs_exact_figures_are_named_apart_from_its_estimates():
     (rhat,) = [each for each in status.conditions if each.condition == "rhat"]
     length = int(rhat.label.removeprefix("R-hat at ").replace(",", ""))
     assert rhat.value == pytest.approx(sd.summary(values[:, :length], burn_in=0)["rhat"][0])
-    assert f"In the exact check at {length:,} draws, R-hat of a" in status.blockers[0].message
+    assert status.blockers[0].message.startswith("R-hat of a is")
+    assert status.blockers[0].message.endswith(f"(exact, at {length:,} draws).")
 
 
 def test_wait_shows_progress_on_a_terminal_and_findings_on_a_timeout():
