@@ -1,7 +1,7 @@
 """The gradients that easy models take up to the stop, beside a default run's.
 
 Both runs have 4 chains, 1,000 warm-up draws and the same seed, and go through an adapter; the
-default run makes 1,000 draws. `SOONER_SEEDS` sets the number of pairs (default 3).
+default run makes 1,000 draws. `SOONER_SEEDS` sets the number of pairs (default 2).
 """
 
 import os
@@ -118,7 +118,7 @@ def rows():
     with temporary_home():
         for name, sample in samplers():
             shares, stops = [], []
-            for seed in range(1, 1 + int(os.environ.get("SOONER_SEEDS", "3"))):
+            for seed in range(1, 1 + int(os.environ.get("SOONER_SEEDS", "2"))):
                 ours, verdict = gradients(sample, seed, sd.Rule())
                 usual, _ = gradients(sample, seed, sd.Rule(min_draws=1000, max_draws=1000))
                 shares.append(ours / usual)

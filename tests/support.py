@@ -101,3 +101,13 @@ def anonymous_memory(pid):
     """In bytes. Mapped files do not count, since the system can drop them."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return 1024 * int(next(line for line in lines if line.startswith("RssAnon")).split()[1])
+
+
+def assert_stops_at_once_if_it_can(run):
+    """How far an earlier run overshot is chance, and one length in thirty fails a trend test."""
+    from streamdiag import replay
+
+    held = run.draws(all=True)[:, : run.held]
+    passes = replay(held, run.rule.changed(min_draws=run.held), names=run.names).passed
+    assert run.verdict.status == "converged"
+    assert (run.verdict.draws == held.shape[1] == run.draws(all=True).shape[1]) == passes

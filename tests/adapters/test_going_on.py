@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from adapters.confirming import as_idata, assert_monitor_saw, confirm, kept, shortest
 from stan_support import compiled
-from support import ROOT, eventually, need_module
+from support import ROOT, assert_stops_at_once_if_it_can, eventually, need_module
 
 import streamdiag as sd
 
@@ -77,9 +77,8 @@ def test_cmdstan_goes_on_from_ess_400_to_4000_with_its_tuning(tmp_path):
     assert (fit.thin, fit.metric_type) == (2, "dense_e")
     assert fit.summary().loc["mu", "Mean"] == pytest.approx(fit.stan_variable("mu").mean(), 1e-4)
 
-    same, again = stan(name="stan-same", rule=STRICT, continue_from=run)
-    assert (again.status, again.draws) == ("converged", shortest("stan-4000"))
-    assert shortest("stan-same") == again.draws
+    same, _ = stan(name="stan-same", rule=STRICT, continue_from=run)
+    assert_stops_at_once_if_it_can(sd.open("stan-same"))
     np.testing.assert_array_equal(same.draws().swapaxes(0, 1), sd.open("stan-same").draws())
 
 
@@ -178,8 +177,8 @@ def test_numpyro_goes_on_from_ess_400_to_4000_with_its_tuning():
     is_held = np.arange(verdict.burn_in, verdict.draws) < run.held
     np.testing.assert_array_equal(np.isnan(extra["mean_accept_prob"][0]), is_held)
 
-    same, again = with_numpyro(name="np-same", rule=STRICT, continue_from=run)
-    assert (again.status, again.draws) == ("converged", draws.shape[1])
+    same, _ = with_numpyro(name="np-same", rule=STRICT, continue_from=run)
+    assert_stops_at_once_if_it_can(sd.open("np-same"))
     assert_monitor_saw(as_idata(same.get_samples(True)), "np-same")
     with pytest.raises(sd.InputError, match="the model or its data differ: the log density"):
         with_numpyro(OTHER_COUNTS, continue_from="np-400")

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 from r_support import CONFIRM, PACKAGE
-from support import CI_R, cli, eventually, need_program, rscript
+from support import CI_R, assert_stops_at_once_if_it_can, cli, eventually, need_program, rscript
 
 import streamdiag as sd
 
@@ -195,7 +195,7 @@ def test_cmdstanr_stops_with_the_right_posterior_and_the_draws_of_a_plain_run(st
 def test_cmdstanr_goes_on_to_a_higher_ess_with_its_tuning(stan):
     stan("""
     first <- sd_cmdstanr(model, data, seed = 1, metric = "dense_e", max_treedepth = 9, chains = 3,
-                         name = "first")
+                         iter_sampling = 1100, name = "first")
     more <- sd_cmdstanr(model, c(rev(data), unused = 1), seed = 1, rule = sd_rule(ess = 9000),
                         name = "more", continue_from = first)
     confirm(more$draws(c("mu", "p")), c(4, 8 / 12))
@@ -210,7 +210,7 @@ def test_cmdstanr_goes_on_to_a_higher_ess_with_its_tuning(stan):
     assert not stan.warnings and not stan.messages
     first, more, again = (sd.open(name) for name in ("first", "more", "again"))
     assert more.verdict.draws > more.held >= first.verdict.draws
-    assert again.verdict.draws == again.held
+    assert_stops_at_once_if_it_can(again)
     assert not any(chain.warmup for chain in more.status().chains)
     draws = more.draws(all=True)
     assert not np.ptp(draws[..., more.names.index("stepsize__")], axis=1).any()
@@ -487,7 +487,8 @@ def test_nimble_stops_with_the_right_posterior_and_the_draws_of_run_mcmc(nimble)
 
 def test_nimble_goes_on_with_its_tuning_as_one_long_call(nimble):
     nimble("""
-    first <- sd_nimble(mcmc, nburnin = 150, nchains = 2, inits = inits, setSeed = TRUE)
+    first <- sd_nimble(mcmc, rule = sd_rule(max_draws = 3000), nburnin = 150, nchains = 2,
+                       inits = inits, setSeed = TRUE)
     draws <- sd_nimble(mcmc, rule = sd_rule(ess = 9000), continue_from = first)
     verdict <- attr(draws, "verdict")
     confirm(draws, c(4, 8 / 12))
