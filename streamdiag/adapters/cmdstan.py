@@ -17,7 +17,6 @@ import psutil
 from streamdiag.adapters import stan_resuming
 from streamdiag.adapters.internals import Internals, check_internals
 from streamdiag.adapters.session import (
-    BATCH_SECONDS,
     Duration,
     Session,
     refuse,
@@ -183,7 +182,8 @@ def _follow(session: Session, stan: _Processes, options: dict[str, Any]) -> None
     followers: list[Follower] = []
     is_saved = False
     while not session.over:
-        has_ended = bool(wait([stan.job], timeout=BATCH_SECONDS / 2).done)
+        # Stan samples on meanwhile, so its files are read a little sooner.
+        has_ended = bool(wait([stan.job], timeout=session.batch_seconds - 0.1).done)
         if stan.runset:
             followers = followers or [Follower(Path(p)) for p in stan.runset.csv_files]
         for chain, follower in enumerate(followers):

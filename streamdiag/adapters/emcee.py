@@ -10,7 +10,6 @@ import numpy as np
 from streamdiag.adapters.earlier_run import EarlierRun
 from streamdiag.adapters.internals import Internals, check_internals
 from streamdiag.adapters.session import (
-    BATCH_SECONDS,
     Duration,
     Session,
     refuse,
@@ -214,7 +213,7 @@ def _feed(
             if done == stop or time.monotonic() > due:
                 first, sent = sent, done
                 send(first)
-                due = time.monotonic() + BATCH_SECONDS
+                due = time.monotonic() + session.batch_seconds
                 stop = done + session.left if warmup is None else warmup
     finally:
         if sent < done:

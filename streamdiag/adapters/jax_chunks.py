@@ -10,7 +10,7 @@ import numpy as np
 
 from streamdiag.adapters.earlier_run import EarlierRun, as_variables, joined
 from streamdiag.adapters.jax_states import Checkpoint, Resumption, with_fresh_keys
-from streamdiag.adapters.session import BATCH_SECONDS, DEFAULT_CAP, Session
+from streamdiag.adapters.session import DEFAULT_CAP, Session
 from streamdiag.adapters.statistics import expect_divergences
 from streamdiag.model.draws import Array, Variables, as_rows
 from streamdiag.model.names import column_names
@@ -88,7 +88,7 @@ def run_chunks(
             state, buffers = advance(state, steps, count, stride)
             chunk = jax.tree.map(lambda x, n=count: np.asarray(x)[:, :n].copy(), buffers)
             steps += count * stride
-            fitting = count * BATCH_SECONDS / (time.monotonic() - began)
+            fitting = count * session.batch_seconds / (time.monotonic() - began)
             length = int(np.clip(fitting, 1, min(4 * length, room)))
             if not is_warmup:
                 chunks.append(chunk)

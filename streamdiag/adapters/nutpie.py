@@ -40,7 +40,7 @@ _START_FIELDS = ("initial_point_func", "_make_initial_points")
 _POSITION = "unconstrained_draw"
 _ONE_DRAW = {"tune": 1, "draws": 1}
 _OWN_STATISTICS = 32  # about how many values nutpie stores beside each draw
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.0005, 0.05  # seconds
+_SHORTEST_WAIT, _JOIN_WAIT = 0.0005, 0.05  # seconds
 # Each read copies the whole trace. To show progress, reads take this share of the time, unless
 # that would let the sampler run on unseen for a tenth of its time so far.
 _READING_SHARE, _UNSEEN_SHARE = 0.003, 0.1
@@ -248,7 +248,8 @@ class _Pace:
 
     def seconds_to_wait(self) -> float:
         events = [self._due, self._time_of_read(), self._time_of_pause()]
-        return float(np.clip(min(events) - time.monotonic(), _SHORTEST_WAIT, _LONGEST_WAIT))
+        longest = self._session.batch_seconds / 4
+        return float(np.clip(min(events) - time.monotonic(), _SHORTEST_WAIT, longest))
 
     def must_read(self) -> bool:
         return time.monotonic() >= min(self._due, self._time_of_read())
@@ -275,7 +276,7 @@ class _Pace:
     def wait_for_monitor(self) -> None:
         deadline = time.monotonic() + _LONGEST_PAUSE
         while self._asking and self._asking.is_alive() and not self._session.over:
-            self._asking.join(_LONGEST_WAIT)
+            self._asking.join(_JOIN_WAIT)
             self._monitor_is_away |= time.monotonic() > deadline
             if self._monitor_is_away:
                 return

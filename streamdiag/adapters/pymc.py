@@ -21,7 +21,6 @@ from streamdiag.adapters import arviz_results
 from streamdiag.adapters.earlier_run import EarlierRun, as_variables
 from streamdiag.adapters.internals import Internals, check_internals, unsupported
 from streamdiag.adapters.session import (
-    BATCH_SECONDS,
     Duration,
     Session,
     refuse,
@@ -299,7 +298,7 @@ class _TraceReader:
         self._point = point
         if time.monotonic() > self._due or self._are_at_cap():
             self.send()
-            self._due = time.monotonic() + BATCH_SECONDS
+            self._due = time.monotonic() + self._session.batch_seconds
         if self._session.over:
             raise _Enough
 

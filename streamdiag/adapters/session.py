@@ -34,7 +34,7 @@ from streamdiag.model.text import size
 from streamdiag.model.verdict import Verdict
 from streamdiag.views.status import console, showing_progress, worst_of_each_kind
 
-BATCH_SECONDS = 0.2  # of sampling between sends
+_BATCH_SECONDS, _BATCH_SHARE = (0.2, 1.0), 0.03  # the shortest and longest, and of the time so far
 _POLL_SECONDS = 0.005
 _FAILING_SECONDS = 5.0  # that an error waits for its run's verdict
 DEFAULT_CAP = 100_000  # draws a chain
@@ -90,7 +90,7 @@ class Session(contextlib.ExitStack):
         self.earlier = None if continue_from is None else EarlierRun(continue_from, monitor)
         self.held = self.earlier.held if self.earlier else 0
         self._monitor = monitor or (self.earlier.connection_file if self.earlier else None)
-        self._interrupts = Interrupts()
+        self._interrupts, self._began = Interrupts(), time.monotonic()
         self._display = contextlib.ExitStack()
         self._told_to_stop = self._has_pushed = self._has_sampled = False
         self._stored: Indices | slice = slice(None)  # the columns that are sent
@@ -193,6 +193,11 @@ class Session(contextlib.ExitStack):
         with self._interrupts.ending_only_this():
             yield
         self._has_sampled = True
+
+    @property
+    def batch_seconds(self) -> float:
+        """Of sampling between sends. Each costs a few milliseconds, so a long run sends seldom."""
+        return float(np.clip(_BATCH_SHARE * (time.monotonic() - self._began), *_BATCH_SECONDS))
 
     @property
     def over(self) -> bool:

@@ -55,7 +55,7 @@ _LATEST = ("step size", "steps", "depth", "log density")
 
 Cell = str | tuple[str, str]  # text, or text and style
 Cells = dict[str, Cell]  # a row, by heading
-_REDRAW_SECONDS = 0.5
+_REDRAW_SECONDS, _LOG_POLL_SECONDS = 0.5, 3.0
 _FIRST_LINE_SECONDS, _LONGEST_LINE_SECONDS = 1.0, 300.0
 
 
@@ -436,7 +436,7 @@ def showing_progress(
         pause = _FIRST_LINE_SECONDS
         next_line = time.monotonic() + pause
         logged: set[str] = set()
-        while not done.wait(_REDRAW_SECONDS if interactive else _FIRST_LINE_SECONDS):
+        while not done.wait(_REDRAW_SECONDS if interactive else min(pause, _LOG_POLL_SECONDS)):
             with contextlib.suppress(StreamdiagError):
                 status = observer.status(run_id)
                 if done.is_set():
