@@ -12,6 +12,7 @@ GROUPS = (
     "views",
     "clients",
     "stop_rule",
+    "diagnosis",
     "precision",
     "sooner",
     "adapters",

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from support import CI_R, COMMAND
 
 from benchmarks.harness import Row, ar, seconds, temporary_home
 
@@ -28,8 +29,6 @@ logging <- system.time(for (i in 1:{PUSHES}) cat(draws[, i], "\\n", file = log))
 cat(pushing[["elapsed"]], logging[["elapsed"]])
 """
 
-# Where .ci/run installs an R with Stan and NIMBLE.
-CI_R = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "streamdiag-ci/r")
 MOST_DRIVER_RATIO = 1.25
 # A logistic regression, in one chain so that neither side gains by using more cores.
 R_DRIVER_TIMES = """
@@ -91,7 +90,7 @@ def _pipe(home: Path) -> Row:
 
     def pipe(file: Path) -> None:
         with file.open() as text:
-            command = [sys.executable, "-m", "streamdiag", "pipe", "--no-auto-stop"]
+            command = [*COMMAND, "pipe", "--no-auto-stop"]
             subprocess.run(command, stdin=text, capture_output=True)
 
     pipe(short)  # starts the monitor

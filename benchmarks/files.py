@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from support import COMMAND
 
 from benchmarks.harness import Row, ar, seconds
 
-SUMMARY = [sys.executable, "-m", "streamdiag", "summary"]
+SUMMARY = [*COMMAND, "summary"]
 STATISTICS = "lp__,accept_stat__,stepsize__,treedepth__,n_leapfrog__,divergent__,energy__"
 OPENING = """# stan_version_major = 2
 # stan_version_minor = 39

@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 import zmq
-from support import anonymous_memory, monitor_pid, stop_monitor
+from support import COMMAND, anonymous_memory, monitor_pid, stop_monitor
 
 import streamdiag as sd
 from benchmarks.harness import Row, ar, seconds, temporary_home
@@ -270,7 +270,7 @@ def stored_runs(home, count=10_000):
         yield Row(
             work, f"{1e3 * many:.1f} ms", peer, f"{many / none:.1f}x", "<= 2x", many <= 2 * none
         )
-    command = [sys.executable, "-m", "streamdiag", "status"]
+    command = [*COMMAND, "status"]
     whole = seconds(lambda: subprocess.run(command, capture_output=True, check=True), 5)
     peer = f"its request alone {seconds(Observer().runs, 5):.2f} s"
     work = f"`streamdiag status` with {count:,} stored runs"
