@@ -103,11 +103,15 @@ def anonymous_memory(pid):
     return 1024 * int(next(line for line in lines if line.startswith("RssAnon")).split()[1])
 
 
-def assert_stops_at_once_if_it_can(run):
-    """How far an earlier run overshot is chance, and one length in thirty fails a trend test."""
+def draws_made_in_vain(run):
+    """Of a continued run that must stop at once if its held draws pass.
+
+    How many it holds is chance, and one length in thirty fails a trend test.
+    """
     from streamdiag import replay
 
     held = run.draws(all=True)[:, : run.held]
     passes = replay(held, run.rule.changed(min_draws=run.held), names=run.names).passed
     assert run.verdict.status == "converged"
-    assert (run.verdict.draws == held.shape[1] == run.draws(all=True).shape[1]) == passes
+    assert (run.verdict.draws == run.held) == passes, (run.verdict, run.held, passes)
+    return run.draws(all=True).shape[1] - run.held if passes else 0

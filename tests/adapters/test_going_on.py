@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from adapters.confirming import as_idata, assert_monitor_saw, confirm, kept, shortest
 from stan_support import compiled
-from support import ROOT, assert_stops_at_once_if_it_can, eventually, need_module
+from support import ROOT, draws_made_in_vain, eventually, need_module
 
 import streamdiag as sd
 
@@ -78,7 +78,7 @@ def test_cmdstan_goes_on_from_ess_400_to_4000_with_its_tuning(tmp_path):
     assert fit.summary().loc["mu", "Mean"] == pytest.approx(fit.stan_variable("mu").mean(), 1e-4)
 
     same, _ = stan(name="stan-same", rule=STRICT, continue_from=run)
-    assert_stops_at_once_if_it_can(sd.open("stan-same"))
+    assert draws_made_in_vain(sd.open("stan-same")) == 0
     np.testing.assert_array_equal(same.draws().swapaxes(0, 1), sd.open("stan-same").draws())
 
 
@@ -178,7 +178,7 @@ def test_numpyro_goes_on_from_ess_400_to_4000_with_its_tuning():
     np.testing.assert_array_equal(np.isnan(extra["mean_accept_prob"][0]), is_held)
 
     same, _ = with_numpyro(name="np-same", rule=STRICT, continue_from=run)
-    assert_stops_at_once_if_it_can(sd.open("np-same"))
+    assert draws_made_in_vain(sd.open("np-same")) == 0
     assert_monitor_saw(as_idata(same.get_samples(True)), "np-same")
     with pytest.raises(sd.InputError, match="the model or its data differ: the log density"):
         with_numpyro(OTHER_COUNTS, continue_from="np-400")

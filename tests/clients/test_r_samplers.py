@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 from r_support import CONFIRM, PACKAGE
-from support import CI_R, assert_stops_at_once_if_it_can, cli, eventually, need_program, rscript
+from support import CI_R, cli, draws_made_in_vain, eventually, need_program, rscript
 
 import streamdiag as sd
 
@@ -210,7 +210,7 @@ def test_cmdstanr_goes_on_to_a_higher_ess_with_its_tuning(stan):
     assert not stan.warnings and not stan.messages
     first, more, again = (sd.open(name) for name in ("first", "more", "again"))
     assert more.verdict.draws > more.held >= first.verdict.draws
-    assert_stops_at_once_if_it_can(again)
+    draws_made_in_vain(again)  # some are, since Stan is started for its header
     assert not any(chain.warmup for chain in more.status().chains)
     draws = more.draws(all=True)
     assert not np.ptp(draws[..., more.names.index("stepsize__")], axis=1).any()
