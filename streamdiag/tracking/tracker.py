@@ -68,7 +68,7 @@ def replay(
     chains, length, _ = named.values.shape
     fields = {"chains": chains, "sequential": sequential, "max_treedepth": max_treedepth}
     spec = DrawSpec.checked(named.names, rule, groups, **fields)
-    source = ArraySource(named.values, _checked_warmup(warmup, named.values))
+    source = ArraySource(named.values, checked_warmup(warmup, named.values))
     tracker = Tracker(spec, source)
     while (verdict := tracker.verdict) is None:
         tracker.step([length] * chains, closed=[length])
@@ -78,7 +78,7 @@ def replay(
     return verdict
 
 
-def _checked_warmup(warmup: ArrayLike | None, draws: Array) -> list[Array] | None:
+def checked_warmup(warmup: ArrayLike | None, draws: Array) -> list[Array] | None:
     """Each chain's (draws, parameters). Their lengths may differ."""
     if warmup is None:
         return None

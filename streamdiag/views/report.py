@@ -14,15 +14,16 @@ from streamdiag.analysis.printing import FLAG, Grid
 from streamdiag.analysis.sources import as_draws
 from streamdiag.analysis.summary import Summary, summary
 from streamdiag.client.run import Run
-from streamdiag.model.draws import Draws, Indices, as_numbers
-from streamdiag.model.errors import InputError, needing
+from streamdiag.model.draws import Draws, Indices
+from streamdiag.model.errors import needing
 from streamdiag.model.finding import ADVISORY, Finding, gravest_first
 from streamdiag.model.names import column_named, columns_matching
 from streamdiag.model.status import OUTSIDE_THE_DRAWS, RunStatus
 from streamdiag.model.text import diagnostic, plural, printable
 from streamdiag.model.verdict import Verdict, unexplained
-from streamdiag.model.warmup import WarmupColumns
+from streamdiag.model.warmup import WarmupColumns, padded
 from streamdiag.stats.energy import LOWEST_EBFMI
+from streamdiag.tracking.tracker import checked_warmup
 from streamdiag.views.evidence import mixing_plots, overview_plot
 from streamdiag.views.pages import page_path
 from streamdiag.views.plots import KINDS, Series, draw_or_explain, label, new_axes, plot
@@ -87,7 +88,8 @@ def parameter_figure(
     arguments are as for `summary`. An undefined plot says why.
     """
     source = _with_warmup(as_draws(draws, names, **options), draws, names)
-    source = source if warmup is None else _with_given_warmup(source, warmup)
+    if given := checked_warmup(warmup, source.values):
+        source = replace(source, warmup=WarmupColumns(lambda: (source.names, padded(given))))
     series = _series(source, name, burn_in, until)
     figure, panels = new_axes(2, 3, titled=True)
     for axes, kind in zip(panels, KINDS, strict=True):
@@ -133,15 +135,6 @@ def _with_warmup(draws: Draws, source: Any, names: Iterable[str] | None) -> Draw
             draws, warmup=WarmupColumns(lambda: (source.names, source.draws(warmup=True)))
         )
     return draws
-
-
-def _with_given_warmup(draws: Draws, warmup: ArrayLike) -> Draws:
-    values, (chains, _, columns) = as_numbers(warmup, "Warm-up draws"), draws.values.shape
-    if values.ndim != 3 or values.shape[::2] != (chains, columns):
-        raise InputError(
-            f"The warm-up has shape {values.shape}. Give ({chains}, draws, {columns})."
-        )
-    return replace(draws, warmup=WarmupColumns(lambda: (draws.names, values)))
 
 
 def _verdict_of_range(result: Summary) -> Verdict | None:

@@ -255,5 +255,5 @@ def test_a_parameters_figure_has_its_six_plots_and_its_warmup(tmp_path):
     assert np.array_equal([y for x, y in lines[4:8] if max(x) <= 0], warmup[..., 1])
     assert figure._repr_png_().startswith(b"\x89PNG")
     figure.savefig(tmp_path / "a.pdf")
-    with pytest.raises(sd.InputError, match=r"Give \(4, draws, 2\)"):
+    with pytest.raises(sd.InputError, match=r"Give it as \(4, draws, 2\)"):
         parameter_figure(draws, "x[0]", warmup=warmup[:2])
