@@ -13,7 +13,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property
-from statistics import NormalDist
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -32,6 +31,7 @@ from streamdiag.model.rule import Rule, checked_rule
 from streamdiag.model.spec import DrawSpec
 from streamdiag.model.text import size
 from streamdiag.model.verdict import Verdict
+from streamdiag.stats.normal import normal_quantile_error
 from streamdiag.views.status import console, showing_progress, worst_of_each_kind
 
 _BATCH_SECONDS, _BATCH_SHARE = (0.2, 1.0), 0.03  # the shortest and longest, and of the time so far
@@ -450,9 +450,8 @@ class _WarmupEnd:
 
 def _ess_asked(rule: Rule) -> float:
     """The largest ESS that the rule's `ess` and `mcse` imply, for a normal parameter."""
-    normal = NormalDist()
-    spreads = [p * (1 - p) / normal.pdf(normal.inv_cdf(p)) ** 2 for p in rule.quantiles]
-    precise = [max([1, *spreads]) / mcse**2 for mcse in rule.by_pattern("mcse").values()]
+    error = max(map(normal_quantile_error, rule.quantiles), default=1)
+    precise = [(error / mcse) ** 2 for mcse in rule.by_pattern("mcse").values()]
     return max([*rule.by_pattern("ess").values(), *precise])
 
 

@@ -1,12 +1,12 @@
 """The Monte Carlo error of a quantile, from the ordered draws and the ESS of its indicator."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import betaincinv, ndtr, ndtri
 
 from streamdiag.model.draws import Array
+from streamdiag.stats.normal import normal_quantile_error
 
 # Standard errors in a 95% margin: 1.96, and a twentieth more, since a run stops at the first
 # estimate that is small enough.
@@ -61,11 +61,6 @@ def _interval(ordered: Array, share: float, ess: Array, beyond: float) -> tuple[
     first = np.maximum(np.floor(count * betaincinv(*shapes, beyond)), 1)
     last = np.minimum(np.ceil(count * betaincinv(*shapes, 1 - beyond)), count)
     return ordered[rows, first.astype(np.intp) - 1], ordered[rows, last.astype(np.intp) - 1]
-
-
-def normal_quantile_error(share: float) -> float:
-    """How many times the mean's error that of this quantile is, in independent normal draws."""
-    return math.sqrt(2 * math.pi * share * (1 - share) * math.exp(ndtri(share) ** 2))
 
 
 def least_tail_ess(shares: Sequence[float]) -> float:

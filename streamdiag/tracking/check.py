@@ -13,7 +13,8 @@ from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS
 from streamdiag.stats.compute import column_chunks, joined
 from streamdiag.stats.exact import Exact, halves_first
-from streamdiag.stats.precision import MARGIN, least_tail_ess, normal_quantile_error, quantile_key
+from streamdiag.stats.normal import normal_quantile_error
+from streamdiag.stats.precision import MARGIN, least_tail_ess, quantile_key
 from streamdiag.tracking import faults
 from streamdiag.tracking.draws_so_far import DrawsSoFar
 from streamdiag.tracking.heavy_tails import Tails, heavy_tails, largest_shares, tails_of_precise
