@@ -36,8 +36,7 @@ class EarlierRun:
         if not isinstance(run, str | Run):
             raise InputError(f"continue_from is {run!r:.80}. Give a Run, or its name or id.")
         self.run = run if isinstance(run, Run) else runs.open(run, monitor=monitor)
-        self._observer = self.run._observer  # `Run.draws` would delete a run that is not kept
-        self.connection_file = self._observer.locator.file
+        self.connection_file = self.run.observer.locator.file
         self.names, self.chains = self.run.names, self.run.chains
         self.held = min(chain.draws for chain in self.run.status().chains)
         if not self.held:
@@ -46,9 +45,9 @@ class EarlierRun:
 
     @cached_property
     def draws(self) -> Array:
-        """(chains, held, names)."""
+        """(chains, held, names). `Run.draws` would delete a run that is not kept."""
         chains, draws = range(self.chains), range(self.held)
-        return self._observer.read(self.run.id, chains, draws, len(self.names))
+        return self.run.observer.read(self.run.id, chains, draws, len(self.names))
 
     def last(self, names: Sequence[str]) -> Array:
         """(chains, names) of the last draw, for the sampler to start from."""

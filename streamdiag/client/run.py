@@ -160,6 +160,11 @@ class Run:
             warnings.warn(warning, stacklevel=2)
 
     @property
+    def observer(self) -> Observer:
+        """The connection to the run's monitor, for other parts of the package."""
+        return self._observer
+
+    @property
     def limit(self) -> int | None:
         """The most draws a chain, as last heard from the monitor. This never waits."""
         return None if (limit := self._ref.limit) == math.inf else int(limit)

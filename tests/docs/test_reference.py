@@ -16,7 +16,7 @@ SECTIONS = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", PAGE, re.M | re.S))
 # Attributes without an underscore that only other modules of the package are meant to use.
 INTERNAL = {
     "rule": "by_pattern differences_from draw_budget target text",
-    "run": "load",
+    "run": "load observer",
     "chain": "buffer",
     "verdict": "lines",
     "blocker": "is_max_divergences",
