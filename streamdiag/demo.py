@@ -108,7 +108,8 @@ def sample(model: Model, chain: Chain, seed: int, pace: float) -> None:
 def run_demo(
     name: str, data: Path | None, rule: Rule, seed: int, pace: float, monitor: Path | None
 ) -> Verdict:
-    from streamdiag.views.status import console, showing_progress
+    from streamdiag.views.progress import showing_progress
+    from streamdiag.views.run_text import console
 
     model = from_file(data) if data else simulated(seed)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the samplers, which have a core each at most

@@ -32,7 +32,8 @@ from streamdiag.model.spec import DrawSpec
 from streamdiag.model.text import size
 from streamdiag.model.verdict import Verdict
 from streamdiag.stats.normal import normal_quantile_error
-from streamdiag.views.status import console, showing_progress, worst_of_each_kind
+from streamdiag.views.progress import showing_progress
+from streamdiag.views.run_text import console, worst_of_each_kind
 
 _BATCH_SECONDS, _BATCH_SHARE = (0.2, 1.0), 0.03  # the shortest and longest, and of the time so far
 _POLL_SECONDS = 0.005

@@ -49,6 +49,7 @@ def notify(
     began = time.time() - time.thread_time()  # a script launched with it may be the quicker
     from streamdiag.client.observer import Observer
     from streamdiag.views import notify as told
+    from streamdiag.views.notices import AllRuns, Notice, follow_run, log
 
     given = arguments or []
     run = given.pop(0) if given and "://" not in given[0] else None
@@ -58,9 +59,9 @@ def notify(
     urls = _urls(given, urls_from, has_command=bool(commands))
     destinations: list[told.Destination] = [told.Service(*each) for each in urls.items()]
     destinations += map(told.Command, commands or ())
-    told.log.addHandler(handler := logging.StreamHandler())
+    log.addHandler(handler := logging.StreamHandler())
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    told.log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO)
     if test:
         trial = [told.trial_notice(socket.gethostname())]
         causes = [(each.label, told.attempt(each, trial)) for each in destinations]
@@ -69,15 +70,15 @@ def notify(
 
     observer, senders = Observer(monitor), [told.Sender(each, patience) for each in destinations]
 
-    def report(notices: list[told.Notice]) -> None:
+    def report(notices: list[Notice]) -> None:
         for sender in senders:
             sender.add(notices)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         if run is None:
-            told.AllRuns(observer, began, report).follow()
-        told.follow_run(observer, run, report, after=began if next_run else None)
+            AllRuns(observer, began, report).follow()
+        follow_run(observer, run, report, after=began if next_run else None)
         for sender in senders:
             sender.finish()
     except InputError:

@@ -78,7 +78,8 @@ def status(
 ) -> None:
     """Show all runs, or one run's figures beside their targets and what blocks its stop."""
     from streamdiag.client.observer import Observer
-    from streamdiag.views.status import console, run_view, runs_view
+    from streamdiag.views.run_text import console
+    from streamdiag.views.status import run_view, runs_view
 
     observer = Observer(monitor)
     if run is None:
@@ -127,7 +128,7 @@ def wait(
     Exits with 0 converged, 3 suspect, 4 out_of_budget, 5 failed, 6 stopped, 7 ended or 8 abandoned.
     """
     from streamdiag.client.observer import Observer
-    from streamdiag.views.status import findings_so_far, showing_progress
+    from streamdiag.views.progress import findings_so_far, showing_progress
 
     observer, began, run_id = Observer(monitor), time.monotonic(), None
     try:

@@ -24,9 +24,7 @@ from streamdiag.model.verdict import Verdict
 from streamdiag.model.warmup import ThinnedRows
 from streamdiag.stats.compute import column_chunks
 from streamdiag.views.report_page import Card, Check, Page, Painter, Reload, sentence
-from streamdiag.views.sampler_plots import sampler_plots, warmup_plots
-from streamdiag.views.shown import Shown, monitored_warmup
-from streamdiag.views.status import (
+from streamdiag.views.run_text import (
     Cell,
     chain_cells,
     condition_cells,
@@ -34,6 +32,8 @@ from streamdiag.views.status import (
     time_left,
     troubled_first,
 )
+from streamdiag.views.sampler_plots import sampler_plots, warmup_plots
+from streamdiag.views.shown import Shown, monitored_warmup
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = (256, 2048), 1 << 22
 _VALUES_A_REQUEST = 1 << 18

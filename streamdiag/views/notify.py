@@ -1,43 +1,25 @@
-"""`notify`: follows runs from the user's own process, and passes on the events that matter.
+"""Sends notices to services and commands.
 
 Each destination has its own thread and queue, so one that fails holds up nothing else.
 """
 
-import contextlib
 import json
-import logging
 import math
 import re
 import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple, NoReturn, Protocol, get_args
+from typing import Protocol
 from urllib.parse import unquote
 
-from streamdiag.client.observer import Observer, Unreachable
-from streamdiag.model.errors import InputError, MonitorError, needing
-from streamdiag.model.events import Event, LaterEvent, Trouble, VerdictReached, identities
-from streamdiag.model.status import RunOverview, RunStatus
+from streamdiag.model.errors import InputError, needing
+from streamdiag.model.events import LaterEvent
 from streamdiag.model.text import date, duration, plural, printable
-from streamdiag.model.verdict import Status
-from streamdiag.store.folder import RunFolder
-from streamdiag.wire import messages as m
+from streamdiag.views.notices import Notice, log
 
-log = logging.getLogger(__name__)
-
-_SENT = ("trouble", "abandoned", "converged", "convergence_lost", "verdict")
-_FINISHED = get_args(Status)
-_SAMPLING = ("warmup", "sampling")
-_UNREADABLE = ("damaged", "newer")
-
-_LEAST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0  # seconds between two listings of all runs
-_PAUSE_FACTOR = 100  # times the processor time that a listing took
-# For runs in these states, the most whose events are awaited. A job array can have many waiting.
-_MOST_THREADS = {"waiting": 8, "warmup": 32, "sampling": 32}
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 300.0
 _TRIES_IN_ORDER = 5  # after these a message lets later ones pass, in case it is itself the fault
 _COMMAND_TRIES = 3
@@ -49,35 +31,6 @@ _VERBATIM = ("NotifyEmail", "NotifyJSON", "NotifyXML", "NotifyForm")
 _ALWAYS_MARKDOWN = ("NotifyDiscord", "NotifyGuilded", "NotifyMattermost", "NotifyZulip")
 _MARKDOWN_MARKS = re.compile(r"[\\`*_~|\[\]]")
 _MENTION_OR_LINK = re.compile(r"[@<](?=\S)|\](?=\()")
-
-
-class Notice(NamedTuple):
-    """An event, and the run that it is about."""
-
-    run: str
-    name: str
-    host: str
-    event: Event
-
-    @property
-    def kind(self) -> str:
-        """A verdict's status, a trouble's kind, or else the event's type."""
-        if isinstance(self.event, VerdictReached):
-            return self.event.verdict.status
-        return self.event.kind if isinstance(self.event, Trouble) else self.event.type
-
-    @property
-    def title(self) -> str:
-        return printable(f"{self.name} on {self.host}: {self.kind.replace('_', ' ')}")
-
-    @property
-    def text(self) -> str:
-        event = self.event
-        whole = str(event.verdict) if isinstance(event, VerdictReached) else event.message
-        return "\n".join(map(printable, whole.split("\n  ")))
-
-
-Report = Callable[[list[Notice]], None]
 
 
 class Destination(Protocol):
@@ -250,228 +203,6 @@ class Sender:
             if again:
                 time.sleep(min(pause, left))
             pause = min(2 * pause, _LONGEST_RETRY) if again else _FIRST_RETRY
-
-
-class _Outage:
-    """Swallows the error of a monitor that is away, and logs its going and its return once each.
-
-    A refusal of the first request is raised, since that is a mistake of the user's.
-    """
-
-    def __init__(self) -> None:
-        self.is_on = self._has_answered = False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        if isinstance(error, (MonitorError, OSError) if self._has_answered else Unreachable):
-            if not self.is_on:
-                log.warning("%s Trying again until it answers.", printable(str(error)))
-            self.is_on = True
-            time.sleep(_LEAST_PAUSE)
-            return True
-        if self.is_on and not error:
-            log.info("The monitor answers again.")
-        self.is_on, self._has_answered = False, True
-        return False
-
-
-class _FollowedRun:
-    """A place in one run's events. One thread at a time reads on from it."""
-
-    def __init__(
-        self,
-        observer: Observer,
-        run: RunOverview,
-        report: Report,
-        is_news: Callable[[Event], bool] = lambda _: True,
-    ) -> None:
-        """`is_news` picks among the events that the first reading finds."""
-        self.run = run
-        self.is_over = False
-        self.must_rewind = False  # after an outage: a power cut can cost a log its last events
-        self.is_wanted = False  # by name; else its deletion is news only if it was under way
-        self.read_at: tuple[object, ...] | None = None  # its `_standing` when it was last read
-        self._observer, self._report, self._is_news = observer, report, is_news
-        self._count = 0
-        self._seen: set[str] = set()
-
-    def read(self, *, wait: bool) -> None:
-        """Report the new events; with `wait`, the monitor holds the request for a moment."""
-        if self.must_rewind:
-            self._count, self.must_rewind = 0, False
-        try:
-            events = self._events(wait)
-        except InputError:  # the monitor knows no such run
-            self.note_deleted()
-            return
-        self.is_over = any(isinstance(event, VerdictReached) for event in events)
-        news = []
-        for event in (event for event in events if event.type in _SENT):
-            keys = identities(event) or {f"{event.seq} {event.time}"}
-            if self._is_news(event) and not keys <= self._seen:
-                news.append(event)
-            self._seen |= keys
-        self._count, self._is_news = self._count + len(events), lambda _: True
-        self._tell([event for event in news if not (self.is_over and event.type == "converged")])
-
-    def note_deleted(self) -> None:
-        if not self.is_over and (self.is_wanted or self.run.state in (*_SAMPLING, *_FINISHED)):
-            message = "The run was deleted before its verdict could be read."
-            self._tell([LaterEvent(type="deleted", time=time.time(), message=message)])
-        self.is_over = True
-
-    def _events(self, wait: bool) -> list[Event]:
-        request = m.GetEvents(run=self.run.id, since=self._count, wait=wait)
-        events = self._observer.ask(request, m.Answer).events or []
-        if events and not isinstance(events[-1], VerdictReached):  # a reply holds only so many
-            with contextlib.suppress(InputError):
-                return [*events, *self._observer.events(self.run.id, since=events[-1].seq + 1)]
-        return events
-
-    def _tell(self, events: list[Event]) -> None:
-        if events:
-            host = self._host()
-            self._report([Notice(self.run.id, self.run.name, host, event) for event in events])
-
-    def _host(self) -> str:
-        """Hosts that share a home see each other's runs, and only a run's folder says whose."""
-        locator = self._observer.locator
-        if not locator.file:
-            with contextlib.suppress(m.Refusal):
-                return RunFolder(locator.home.root / "runs" / self.run.id).label().host
-        return locator.info.host or locator.info.address
-
-
-def follow_run(observer: Observer, run: str, report: Report, *, after: float | None = None) -> None:
-    """Report the trouble that still holds, then whatever comes, up to the verdict.
-
-    With a time `after`, the run is the first of this name to start after it.
-    """
-    if after is not None:
-        log.info("Waiting for a new run %s.", printable(run))
-    outage, followed = _Outage(), None
-    while not followed:
-        with outage:
-            if after is not None:
-                run, after = observer.next_run(run, since=time.time() - after), None
-            status = observer.status(run)
-            past = list(observer.events(status.id))[: status.event_count]
-            outdated = {event.seq for event in past} - _still_true(past, status)
-            followed = _FollowedRun(observer, status, report, partial(_is_none_of, outdated))
-    log.info("Following run %s (%s).", printable(status.name), status.id)
-    followed.is_wanted = True
-    while not followed.is_over:
-        with outage:
-            followed.read(wait=True)
-        followed.must_rewind = outage.is_on
-
-
-def _is_none_of(numbers: set[int], event: Event) -> bool:
-    return event.seq not in numbers
-
-
-def _still_true(events: Sequence[Event], status: RunStatus) -> set[int]:
-    """The `seq` of the verdict, and of the latest word on each cause that has not passed."""
-    holding = {"verdict", *(finding.kind for finding in status.findings)}
-    for blocker in () if status.verdict else status.blockers:
-        holding.add("cannot_judge" if blocker.condition == "monitor" else blocker.condition)
-    if next((e.type for e in reversed(events) if e.type.startswith("converge")), "") == "converged":
-        holding.add("converged")
-    latest = {
-        (kind, getattr(event, "chain", None), getattr(event, "parameter", None)): event.seq
-        for event in events
-        if (kind := getattr(event, "kind", event.type)) in holding
-    }
-    return set(latest.values())
-
-
-class AllRuns:
-    """Reports what happens in any run from the time `since`, until the process ends.
-
-    A listing finds the runs. Those that are sampling get a thread that awaits their events, since
-    with `keep=False` a run is deleted right after its verdict. Any other is read only when its
-    line in the listing changes, so the monitor can leave it unloaded.
-    """
-
-    def __init__(self, observer: Observer, since: float, report: Report) -> None:
-        self._observer, self._since, self._report = observer, since, report
-        self._followed: dict[str, _FollowedRun] = {}
-        self._over: set[str] = set()
-        self._threads: dict[str, threading.Thread] = {}
-
-    def follow(self) -> NoReturn:
-        outage, is_first = _Outage(), True
-        while True:
-            with outage:
-                began = time.thread_time()
-                runs = self._observer.runs()
-                if is_first:
-                    self._pass_over_the_past(runs)
-                    log.info("Following all runs.")
-                    is_first = False
-                self._update(runs)
-                pause = _PAUSE_FACTOR * (time.thread_time() - began)
-                del runs
-                time.sleep(min(max(pause, _LEAST_PAUSE), _LONGEST_PAUSE))
-            for followed in self._followed.values() if outage.is_on else ():
-                followed.must_rewind = True
-
-    def _pass_over_the_past(self, runs: Sequence[RunOverview]) -> None:
-        for run in runs:
-            as_of = run.started + run.seconds  # by the monitor's clock, which may be behind ours
-            if run.state in _FINISHED and as_of < self._since:
-                self._over.add(run.id)
-                continue
-            is_news = partial(_is_after, min(as_of, self._since))
-            followed = _FollowedRun(self._observer, run, self._report, is_news)
-            followed.read_at = _standing(run) if as_of < self._since else None
-            self._followed[run.id] = followed
-
-    def _update(self, runs: Sequence[RunOverview]) -> None:
-        self._threads = {i: thread for i, thread in self._threads.items() if thread.is_alive()}
-        listed = {run.id for run in runs}
-        for run_id in self._followed.keys() - listed - self._threads.keys():
-            self._followed.pop(run_id).note_deleted()
-        for run in reversed(runs):
-            if run.id not in self._over:
-                self._look_at(run)
-
-    def _look_at(self, run: RunOverview) -> None:
-        new = _FollowedRun(self._observer, run, self._report)
-        followed = self._followed.setdefault(run.id, new)
-        followed.run = run
-        if run.id in self._threads or run.state in _UNREADABLE:
-            return
-        if followed.is_over:
-            self._over.add(self._followed.pop(run.id).run.id)
-        elif len(self._threads) < _MOST_THREADS.get(run.state, 0):
-            self._threads[run.id] = threading.Thread(target=_await, args=[followed], daemon=True)
-            self._threads[run.id].start()
-        elif run.state in (*_SAMPLING, *_FINISHED) or followed.read_at != _standing(run):
-            try:
-                followed.read(wait=False)
-                followed.read_at = _standing(run)
-            except Unreachable:
-                raise
-            except MonitorError as error:  # one run's damage must not hide the others
-                log.warning("%s", printable(str(error)))
-
-
-def _await(followed: _FollowedRun) -> None:
-    with contextlib.suppress(MonitorError, OSError):  # the next listing takes the run up again
-        while not followed.is_over and followed.run.state in _MOST_THREADS:
-            followed.read(wait=True)
-    followed.read_at = None
-
-
-def _is_after(moment: float, event: Event) -> bool:
-    return event.time > moment
-
-
-def _standing(run: RunOverview) -> tuple[object, ...]:
-    return run.state, run.bytes_on_disk, run.reason
 
 
 def unsent(senders: Sequence[Sender]) -> list[str]:

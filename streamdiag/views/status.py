@@ -1,26 +1,14 @@
-"""A monitor's runs as text for a terminal: `status`, live progress, and rows that `top` shares."""
+"""What `streamdiag status` prints: the list of runs, or one run in full."""
 
-import contextlib
-import threading
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
-from rich.live import Live
-from rich.progress_bar import ProgressBar
 from rich.segment import Segment
 from rich.style import Style
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
-from streamdiag.client.locator import MonitorArgument
-from streamdiag.client.observer import Observer
-from streamdiag.model.errors import StreamdiagError
-from streamdiag.model.finding import Finding
 from streamdiag.model.status import (
-    OUTSIDE_THE_DRAWS,
-    ChainStatus,
-    Condition,
     ParameterRow,
     ParameterTable,
     RunOverview,
@@ -29,7 +17,6 @@ from streamdiag.model.status import (
 from streamdiag.model.text import (
     date,
     diagnostic,
-    duration,
     estimate,
     listing,
     number,
@@ -37,179 +24,37 @@ from streamdiag.model.text import (
     printable,
     short_count,
     size,
-    target,
 )
-from streamdiag.model.verdict import PASSED, Blocker, unexplained
-from streamdiag.views.palette import BAD, QUIET, STATES, WARN
+from streamdiag.views.palette import QUIET, STATES
+from streamdiag.views.run_text import (
+    MOST_CAUSES,
+    RUNNING,
+    SAMPLER_HEADINGS,
+    UNFINISHED,
+    Cells,
+    chain_cells,
+    condition_cells,
+    finding_text,
+    headline,
+    known_headings,
+    line,
+    marked_list,
+    other_blockers,
+    plain_reason,
+    rhat_cell,
+    settings_lines,
+    share_done,
+    time_left_cell,
+    troubled_first,
+    words_and_style,
+    worst_of_each_kind,
+)
 
-_RUNNING = ("waiting", "warmup", "sampling")
-UNFINISHED = (*_RUNNING, "idle", "abandoned")
 _MOST_CHAINS = 16
 _MOST_BLOCKERS = 6
-_MOST_CAUSES = 5
 _MOST_RUNS = 50  # and every live one
 _ROOM_FOR_NAMES = 20
-_WORDS = ("id", "started", "state")  # the columns of runs that are set to the left
-_MEANINGS = {"trend": "chains don't drift", "slow": "chains don't wander"}  # by a p-value
-_LATEST = ("step size", "steps", "depth", "log density")
-
-Cell = str | tuple[str, str]  # text, or text and style
-Cells = dict[str, Cell]  # a row, by heading
-_REDRAW_SECONDS, _LOG_POLL_SECONDS = 0.5, 3.0
-_FIRST_LINE_SECONDS, _LONGEST_LINE_SECONDS = 1.0, 300.0
-
-
-def console(*, stderr: bool = False) -> Console:
-    """A console that colours nothing of its own accord."""
-    return Console(highlight=False, stderr=stderr)
-
-
-def line(*cells: Cell) -> Text:
-    """Join cells. Users' text goes through here, so it is never markup or control characters."""
-    text = Text(end="")
-    for cell in cells:
-        text.append(*_plain(cell))
-    return text
-
-
-def condition_cells(each: Condition, *, short: bool = False) -> Cells:
-    """One condition of the rule; `short` is for narrow columns in a UTF-8 terminal."""
-    value = diagnostic(each.condition, each.value, short=short)
-    at_least, at_most = ("≥", "≤") if short else (">=", "<=")
-    meaning = _MEANINGS.get(each.condition)
-    return {
-        "condition": meaning or each.label,
-        "worst": each.parameter or "",
-        "value": f"~{value}" if each.estimate and each.value is not None else value,
-        "target": f"{'p ' if meaning else ''}{at_least if each.at_least else at_most} "
-        + target(each.target),
-        "met": "yes" if each.met else "NO",
-    }
-
-
-def chain_cells(chain: ChainStatus) -> Cells:
-    """One chain's progress and its sampler's statistics: those of warm-up until it is over."""
-    diverged = chain.divergences if _is_past_warmup(chain) else chain.warmup_divergences
-    return {
-        "chain": str(chain.chain),
-        "phase": (chain.phase, STATES[chain.phase][1]),
-        "warm-up": f"{chain.warmup:,}",
-        "draws": f"{chain.draws:,}",
-        "draws/s": short_count(chain.draws_per_second),
-        "accept": diagnostic("acceptance", chain.acceptance),
-        "divergent": (short_count(diverged), f"bold {BAD}" if chain.divergences else ""),
-        "E-BFMI": diagnostic("ebfmi", chain.ebfmi),
-        "step size": number(chain.step_size, ".3g"),
-        "steps": short_count(chain.steps),
-        "depth": number(chain.tree_depth, ".1f"),
-        "log density": estimate(chain.log_density, 10, width=9),
-    }
-
-
-def _is_past_warmup(chain: ChainStatus) -> bool:
-    """A continued run's chain may warm up again after the draws that it holds."""
-    return chain.draws > 0 and chain.phase != "warmup"
-
-
-def settings_lines(status: RunStatus) -> list[str]:
-    """Where a run's first draws came from, and its rule unless that is the usual one."""
-    lines = []
-    if status.continued_from:
-        lines.append(
-            f"It goes on from {plural(status.held, 'draw')} of run {status.continued_from}."
-        )
-    if status.rule.stated() or status.judged_from:
-        since = f" from draw {status.judged_from:,}" if status.judged_from else ""
-        lines.append(f"Rule{since}: {status.rule.description}.")
-    return lines
-
-
-def rhat_cell(row: ParameterRow, final: bool) -> tuple[str, float | None]:
-    """The heading and the figure. Beside a verdict's exact R-hat, no estimate has that name."""
-    return ("R-hat", row.exact_rhat) if final else ("~R-hat", row.rhat)
-
-
-def troubled_first(status: RunStatus) -> list[ChainStatus]:
-    """The order for when not all chains fit: silent, waiting, named by a finding, divergent."""
-    order = {"silent": 0, "waiting": 1}
-    named = {chain for finding in status.findings for chain in finding.chains}
-    return sorted(
-        status.chains,
-        key=lambda each: (order.get(each.phase, 2), each.chain not in named, not each.divergences),
-    )
-
-
-def worst_of_each_kind(blockers: Iterable[Blocker]) -> list[Blocker]:
-    """The first blocker of each condition, which is its worst."""
-    worst: dict[str, Blocker] = {}
-    for blocker in blockers:
-        worst.setdefault(blocker.condition, blocker)
-    return list(worst.values())
-
-
-def other_blockers(status: RunStatus) -> list[Blocker]:
-    """The blockers that no finding has stated. Beside a finding, each threshold's worst will do."""
-    blockers = unexplained(status.blockers, status.findings)
-    if not status.findings:
-        return blockers
-    return [each for each in worst_of_each_kind(blockers) if each.condition not in _MEANINGS]
-
-
-def finding_text(finding: Finding) -> Text:
-    """The evidence, marked, and then the remedy."""
-    return line((finding.message, f"bold {WARN}"), f" {finding.remedy}")
-
-
-def time_left(run: RunOverview) -> str:
-    """The forecast of a pass, in words. The time until a limit is never given in its place."""
-    if run.state not in _RUNNING:
-        return ""
-    limit = "" if run.seconds_to_limit is None else f" in {duration(run.seconds_to_limit)}"
-    if run.over_budget:
-        needs = "" if run.seconds_left is None else f"needs ~{duration(run.seconds_left)}, but "
-        return f"{needs}the budget ends{limit or ' first'}"
-    if run.seconds_left is not None:
-        return f"~{duration(run.seconds_left)} left"
-    words = "no forecast yet" if run.progressing else "no progress"
-    if limit:
-        return f"{words}; ends{limit} at most"
-    return words if run.draws or not run.progressing else ""
-
-
-def time_left_cell(run: RunOverview) -> Cell:
-    """As `time_left`, for a column."""
-    if run.state not in _RUNNING:
-        return "-"
-    if run.over_budget or not run.progressing:
-        return "over budget" if run.progressing else "no progress", WARN
-    return "-" if run.seconds_left is None else f"~{duration(run.seconds_left)}"
-
-
-def share_done(run: RunOverview) -> str:
-    """Only a pass is 100%, and without a forecast there is no figure."""
-    if run.state in PASSED:
-        return "100%"
-    return f"~{min(run.progress, 0.99):.0%}" if run.progress else "-"
-
-
-def headline(status: RunOverview, cost: str) -> Text:
-    """A run's name, state, length, cost and forecast in one line."""
-    facts = [f"{plural(status.chain_count, 'chain')} x {plural(status.draws, 'draw')}"]
-    if isinstance(status, RunStatus) and not status.draws and status.state in UNFINISHED:
-        lengths = [chain.warmup for chain in status.chains if chain.warmup]
-        span = (
-            " to ".join(f"{n:,}" for n in sorted({min(lengths), max(lengths)})) if lengths else ""
-        )
-        facts = [f"{plural(status.chain_count, 'chain')} x {span} warm-up draws"] if span else facts
-    facts[0] += f" in {duration(status.seconds)}"
-    text = line(
-        (status.name, "bold"),
-        " ",
-        (status.state, STATES[status.state][1]),
-        f": {', '.join(filter(None, [*facts, cost, time_left(status)]))}",
-    )
-    text.end = "\n"
-    return text
+_LEFT_ALIGNED = ("id", "started", "state")
 
 
 def runs_view(runs: Sequence[RunOverview], *, everything: bool = False) -> RenderableType:
@@ -227,14 +72,14 @@ def runs_view(runs: Sequence[RunOverview], *, everything: bool = False) -> Rende
     shown = [
         run
         for place, run in enumerate(runs)
-        if everything or place < _MOST_RUNS or run.state in _RUNNING
+        if everything or place < _MOST_RUNS or run.state in RUNNING
     ]
     troubled = sorted((run for run in shown if run.cause), key=lambda x: x.state not in UNFINISHED)
-    causes = [line((f"{label(run)}: ", "bold"), run.cause) for run in troubled[:_MOST_CAUSES]]
-    if more := [label(run) for run in troubled[_MOST_CAUSES:]]:
+    causes = [line((f"{label(run)}: ", "bold"), run.cause) for run in troubled[:MOST_CAUSES]]
+    if more := [label(run) for run in troubled[MOST_CAUSES:]]:
         causes.append(line(f"Also with findings: {listing(more)}."))
-    parts: list[RenderableType] = [_marked(causes)] if causes else []
-    if live := [_progress_cells(run, label(run)) for run in shown if run.state in _RUNNING]:
+    parts: list[RenderableType] = [marked_list(causes)] if causes else []
+    if live := [_progress_cells(run, label(run)) for run in shown if run.state in RUNNING]:
         parts.append(RunLines(live))
     total = f"{plural(len(runs), 'run')}, {size(sum(run.bytes_on_disk for run in runs))} in total."
     if hidden := len(runs) - len(shown):
@@ -277,7 +122,7 @@ class RunLines:
 
     def __rich_console__(self, screen: Console, options: ConsoleOptions) -> RenderResult:
         columns = {
-            heading: [(heading, "bold"), *(_plain(row[heading]) for row in self._rows)]
+            heading: [(heading, "bold"), *(words_and_style(row[heading]) for row in self._rows)]
             for heading in self._rows[0]
         }
         widths = {h: max(len(words) for words, _ in cells) for h, cells in columns.items()}
@@ -285,18 +130,13 @@ class RunLines:
         if sum(widths.values()) + 2 * (len(widths) - 1) > options.max_width:
             columns.pop(self._spare, None)
         forms = [
-            "{}" if h == "run" else f"{{:{'<' if h in _WORDS else '>'}{widths[h]}}}  "
+            "{}" if h == "run" else f"{{:{'<' if h in _LEFT_ALIGNED else '>'}{widths[h]}}}  "
             for h in columns
         ]
         for cells in zip(*columns.values(), strict=True):
             for form, (words, style) in zip(forms, cells, strict=True):
                 yield Segment(form.format(words), Style.parse(style) if style else None)
             yield Segment.line()
-
-
-def _plain(cell: Cell) -> tuple[str, str]:
-    words, style = (cell, "") if isinstance(cell, str) else cell
-    return printable(words), style
 
 
 def run_view(status: RunStatus, parameters: ParameterTable) -> RenderableType:
@@ -308,7 +148,7 @@ def run_view(status: RunStatus, parameters: ParameterTable) -> RenderableType:
     opening += [Text(printable(sentence), QUIET) for sentence in settings_lines(status)]
     parts: list[RenderableType] = [Group(*opening)]
     if status.findings:
-        parts.append(_marked(map(finding_text, status.findings)))
+        parts.append(marked_list(map(finding_text, status.findings)))
     parts += [_Chains(status), _conditions(status)]
     if parameters.rows:
         parts.append(_parameters(parameters, status.final))
@@ -317,13 +157,6 @@ def run_view(status: RunStatus, parameters: ParameterTable) -> RenderableType:
 
 def _paragraphs(parts: Sequence[RenderableType]) -> Group:
     return Group(*[item for part in parts for item in (Text(), part)][1:])
-
-
-def _marked(sentences: Iterable[Text]) -> Table:
-    grid = Table.grid(Column(width=2), Column(overflow="fold"))
-    for sentence in sentences:
-        grid.add_row(line(("!", f"bold {WARN}")), sentence)
-    return grid
 
 
 def _conditions(status: RunStatus) -> RenderableType:
@@ -347,18 +180,14 @@ class _Chains:
             return _table([{heading: row[heading] for heading in chosen} for row in rows], words)
 
         width = screen.measure(table(headings, 2), options=options.update_width(1000)).maximum
-        if width <= options.max_width or not (latest := [h for h in headings if h in _LATEST]):
+        latest = [heading for heading in headings if heading in SAMPLER_HEADINGS]
+        if width <= options.max_width or not latest:
             yield table(headings, 2)
         else:
-            yield table([heading for heading in headings if heading not in _LATEST], 2)
+            yield table([heading for heading in headings if heading not in SAMPLER_HEADINGS], 2)
             yield from (Text(), table(["chain", *latest], 1))
         if self._hidden > 0:
             yield Text(f"and {self._hidden:,} more chains")
-
-
-def known_headings(rows: Sequence[Cells]) -> list[str]:
-    """The columns in which some row has a figure."""
-    return [h for h in (rows[0] if rows else ()) if any(line(row[h]).plain != "-" for row in rows)]
 
 
 def _parameter_cells(row: ParameterRow, final: bool, is_precise: bool) -> Cells:
@@ -403,12 +232,6 @@ def _blockers(status: RunStatus) -> Text:
     return Text("\n".join(map(printable, lines)))
 
 
-def plain_reason(status: RunStatus) -> list[str]:
-    """The status's reason, unless that is a finding, which is shown as such."""
-    remedies = tuple(finding.remedy for finding in status.findings)
-    return [] if status.reason.endswith(remedies) else [status.reason]
-
-
 def _table(rows: Sequence[Cells], words: int) -> Table:
     """The first `words` columns are text, which folds; the rest are numbers, which never do."""
     table = Table(box=None, pad_edge=False, header_style="bold")
@@ -420,85 +243,3 @@ def _table(rows: Sequence[Cells], words: int) -> Table:
     for row in rows:
         table.add_row(*map(line, row.values()))
     return table
-
-
-@contextlib.contextmanager
-def showing_progress(
-    run_id: str, monitor: MonitorArgument = None, *, in_logs: bool = True
-) -> Iterator[None]:
-    """Draw on standard error while the block runs; into a log, a line at growing intervals."""
-    observer, screen = Observer(monitor, timeout=2, start=False), console(stderr=True)
-    done = threading.Event()
-    interactive = screen.is_terminal or screen.is_jupyter
-    live = Live(console=screen, auto_refresh=False, transient=True, redirect_stdout=False)
-
-    def draw() -> None:
-        pause = _FIRST_LINE_SECONDS
-        next_line = time.monotonic() + pause
-        logged: set[str] = set()
-        while not done.wait(_REDRAW_SECONDS if interactive else min(pause, _LOG_POLL_SECONDS)):
-            with contextlib.suppress(StreamdiagError):
-                status = observer.status(run_id)
-                if done.is_set():
-                    return
-                if interactive:
-                    live.update(progress_view(status), refresh=True)
-                    continue
-                new = [finding for finding in status.findings if finding.kind not in logged]
-                if (new or time.monotonic() >= next_line) and not status.verdict:
-                    screen.print(progress_line(status, new), soft_wrap=True)
-                    logged |= {finding.kind for finding in new}
-                    pause = min(1.5 * pause, _LONGEST_LINE_SECONDS)
-                    next_line = time.monotonic() + pause
-
-    with live if interactive else contextlib.nullcontext():
-        if interactive or in_logs:
-            threading.Thread(target=draw, name="streamdiag progress", daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
-
-
-def findings_so_far(run_id: str, monitor: MonitorArgument = None) -> list[str]:
-    """A line for each finding; none if the monitor is away."""
-    with contextlib.suppress(StreamdiagError):
-        status = Observer(monitor, timeout=1, start=False).status(run_id)
-        return [printable(str(finding)) for finding in status.findings]
-    return []
-
-
-def progress_view(status: RunStatus) -> RenderableType:
-    """For a terminal. The bar shows the forecast, so a run that makes no progress has none."""
-    parts: list[RenderableType] = [headline(status, _divergences(status))]
-    if status.progressing:
-        parts += [ProgressBar(total=1, completed=status.progress, width=60), Text()]
-    if status.findings:
-        parts.append(_marked(map(finding_text, status.findings[:_MOST_CAUSES])))
-    return Group(*parts, *map(Text, _next_reason(status)))
-
-
-def progress_line(status: RunStatus, new: Sequence[Finding]) -> Text:
-    """For a log. A finding is given in full when it is `new`, and then by its kind."""
-    old = [finding.kind.replace("_", " ") for finding in status.findings if finding not in new]
-    sentences = [*map(str, new), *([f"Findings: {listing(old)}."] if old else [])]
-    text = headline(status, _divergences(status))
-    return text.append(printable(" ".join([".", *sentences, *_next_reason(status)])))
-
-
-def _divergences(status: RunStatus) -> str:
-    """Those of warm-up until it is over. A finding's count is the only one given."""
-    is_over = any(map(_is_past_warmup, status.chains))
-    counts = [c.divergences if is_over else c.warmup_divergences for c in status.chains]
-    known = [count for count in counts if count is not None]
-    count = next((f.value for f in status.findings if f.kind == "divergences"), None) or sum(known)
-    return plural(int(count), "divergence") + ("" if is_over else " in warm-up") if known else ""
-
-
-def _next_reason(status: RunStatus) -> list[str]:
-    """What else blocks the stop. Beside a finding, only a fault outside the draws is given."""
-    if status.findings or status.state == "warmup":
-        return [printable(b.message) for b in status.blockers if b.condition in OUTSIDE_THE_DRAWS][
-            :1
-        ]
-    return [printable(status.reason)]

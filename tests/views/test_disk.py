@@ -13,7 +13,8 @@ import streamdiag as sd
 from streamdiag.cli.rm import filtered, meant
 from streamdiag.client.observer import Observer
 from streamdiag.model.status import RunOverview
-from streamdiag.views.status import console, runs_view
+from streamdiag.views.run_text import console
+from streamdiag.views.status import runs_view
 
 DAY = 86_400
 

@@ -19,6 +19,7 @@ import streamdiag as sd
 from streamdiag.client.observer import Observer
 from streamdiag.model.events import Trouble
 from streamdiag.views import notify as told
+from streamdiag.views.notices import Notice, follow_run
 
 need_module("apprise")
 AB = ["a", "b"]
@@ -116,7 +117,7 @@ def troubled(name):
 
 
 def notice(name="fit", kind="silent", message="Chain 0 is silent."):
-    return told.Notice("id", name, "host", Trouble(kind=kind, draws=1, message=message, time=1e9))
+    return Notice("id", name, "host", Trouble(kind=kind, draws=1, message=message, time=1e9))
 
 
 def test_a_verdict_already_reached_is_sent_everywhere_and_the_name_stays_text(hook, mail, tmp_path):
@@ -234,9 +235,7 @@ def test_a_monitor_that_is_away_is_waited_for(home):
     observer = Observer(home / "monitor.json", timeout=0.2)
     monitor.terminate()
     monitor.wait()
-    follower = threading.Thread(
-        target=told.follow_run, args=[observer, "away", got.extend], daemon=True
-    )
+    follower = threading.Thread(target=follow_run, args=[observer, "away", got.extend], daemon=True)
     follower.start()
     time.sleep(0.5)
     monitor = serve()

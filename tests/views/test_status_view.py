@@ -12,14 +12,9 @@ import streamdiag as sd
 from streamdiag.client.observer import Observer
 from streamdiag.model.status import ChainStatus, ParameterTable, RunStatus
 from streamdiag.model.verdict import Blocker
-from streamdiag.views.status import (
-    console,
-    findings_so_far,
-    progress_line,
-    progress_view,
-    run_view,
-    runs_view,
-)
+from streamdiag.views.progress import findings_so_far, progress_line, progress_view
+from streamdiag.views.run_text import console
+from streamdiag.views.status import run_view, runs_view
 
 
 def test_a_long_list_hides_neither_a_silent_chain_nor_a_kind_of_blocker():

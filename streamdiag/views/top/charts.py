@@ -13,7 +13,7 @@ from streamdiag.model.status import Milestone, ParameterDetail
 from streamdiag.model.text import diagnostic, estimate, short_count
 from streamdiag.stats.distribution import envelope
 from streamdiag.views.palette import ACCENT, CHAIN_COLOURS, GOOD, QUIET, WARN
-from streamdiag.views.status import Cell, line
+from streamdiag.views.run_text import Cell, line
 from streamdiag.views.top.panels import Lines, quiet
 
 NORMAL_95 = 1.96

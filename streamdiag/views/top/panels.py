@@ -17,7 +17,7 @@ from textual.widget import Widget
 
 from streamdiag.model.text import printable
 from streamdiag.views.palette import QUIET
-from streamdiag.views.status import Cell, Cells, line
+from streamdiag.views.run_text import Cell, Cells, line
 
 Lines = list[Text]
 

@@ -20,7 +20,7 @@ from streamdiag.model.status import (
 from streamdiag.model.text import diagnostic, estimate
 from streamdiag.model.verdict import PASSED
 from streamdiag.views.palette import ACCENT, BAD, QUIET, WARN
-from streamdiag.views.status import Cell, Cells, line, rhat_cell
+from streamdiag.views.run_text import Cell, Cells, line, rhat_cell
 from streamdiag.views.top import charts
 from streamdiag.views.top.panels import Drawing, Lines, ListPanel, Panel, quiet, table
 from streamdiag.views.top.polling import Poll, WatchedRun

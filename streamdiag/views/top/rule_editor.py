@@ -9,7 +9,7 @@ from textual.screen import ModalScreen
 from streamdiag.model.rule import Rule, parse_setting
 from streamdiag.model.text import printable
 from streamdiag.views.palette import ACCENT, BAD, GOOD, QUIET, WARN
-from streamdiag.views.status import line
+from streamdiag.views.run_text import line
 from streamdiag.views.top.panels import Drawing, Panel, fit, wrapped
 from streamdiag.views.top.polling import WatchedRun
 from streamdiag.views.top.screens import Bindings, key

@@ -25,9 +25,9 @@ from streamdiag.model.status import (
 )
 from streamdiag.model.text import duration, plural, printable, short_count, size
 from streamdiag.model.verdict import PASSED
-from streamdiag.views import status as shared
+from streamdiag.views import run_text
 from streamdiag.views.palette import ACCENT, BAD, GOOD, QUIET, STATES, WARN
-from streamdiag.views.status import UNFINISHED, Cells, line
+from streamdiag.views.run_text import UNFINISHED, Cells, line
 from streamdiag.views.top import charts
 from streamdiag.views.top.panels import Drawing, Lines, ListPanel, Panel, hanging, table, wrapped
 from streamdiag.views.top.parameters import ParameterList
@@ -296,7 +296,7 @@ def _state(name: str) -> tuple[str, str]:
 def _progress(run: RunOverview, width: int) -> Text:
     """Only a pass fills the bar: an estimate of 100% would read as converged."""
     full = width if run.state in PASSED else int(min(run.progress, 0.99) * width)
-    label = shared.share_done(run).rjust(5)
+    label = run_text.share_done(run).rjust(5)
     return line(("━" * full, STATES[run.state][1]), ("┄" * (width - full), QUIET), label)
 
 
@@ -312,7 +312,7 @@ def _run_cells(run: RunOverview) -> Cells:
         "disk": size(run.bytes_on_disk),
         "draws": short_count(run.draws),
         "/s": short_count(run.draws_per_second),
-        "left": shared.time_left_cell(run),
+        "left": run_text.time_left_cell(run),
     }
 
 
@@ -320,7 +320,7 @@ def _overview(run: RunOverview, width: int, height: int) -> Drawing:
     facts = [plural(run.draws, "draw")]
     if run.state in UNFINISHED and run.draws_per_second is not None:
         facts.append(f"{short_count(run.draws_per_second)}/s")
-    facts += filter(None, [f"ran {duration(run.seconds)}", shared.time_left(run)])
+    facts += filter(None, [f"ran {duration(run.seconds)}", run_text.time_left(run)])
     told = line("  ", " · ".join(facts))
     bar = min(max(8, width // 2 - 24), width - told.cell_len - 5)
     lines = [_progress(run, bar) + told if bar > 0 else told[2:]]
@@ -342,11 +342,11 @@ def _sentences(run: RunOverview) -> list[Text]:
     if not isinstance(run, RunStatus):
         cause = [line((run.cause, f"bold {WARN}"))] if run.cause else []
         return cause + ([] if cause and run.reason.startswith(run.cause) else [line(run.reason)])
-    blockers = shared.worst_of_each_kind(shared.other_blockers(run))
+    blockers = run_text.worst_of_each_kind(run_text.other_blockers(run))
     first = [str(each) for each in blockers if each.condition in OUTSIDE_THE_DRAWS]
-    rest = [*shared.plain_reason(run), *([run.verdict.headline] if run.verdict else [])]
+    rest = [*run_text.plain_reason(run), *([run.verdict.headline] if run.verdict else [])]
     rest = [each for each in dict.fromkeys([*rest, *map(str, blockers)]) if each not in first]
-    leading = [*map(line, first), *map(shared.finding_text, run.findings)]
+    leading = [*map(line, first), *map(run_text.finding_text, run.findings)]
     return leading + [line((each, QUIET if leading or n else "")) for n, each in enumerate(rest)]
 
 
@@ -355,7 +355,7 @@ def _conditions(conditions: Sequence[Condition], width: int) -> Lines:
     widths = {"": 1, "condition": label, "value": 8, "target": 12}
     widths["worst"] = min(width - label - 25, 60)
     rows = (
-        shared.condition_cells(each, short=True) | {"": ("✓", GOOD) if each.met else ("✗", WARN)}
+        run_text.condition_cells(each, short=True) | {"": ("✓", GOOD) if each.met else ("✗", WARN)}
         for each in conditions
     )
     return table(widths, rows, left=("condition", "target", "worst"))
@@ -371,20 +371,20 @@ def _rule(status: RunStatus, width: int, height: int) -> Drawing:
 
 def _reasons(status: RunStatus, width: int) -> Lines:
     verdict, lines = status.verdict, []
-    sentences = [*map(str, shared.other_blockers(status)), *(verdict.remarks if verdict else ())]
-    for lead in [verdict.headline] if verdict else shared.plain_reason(status):
+    sentences = [*map(str, run_text.other_blockers(status)), *(verdict.remarks if verdict else ())]
+    for lead in [verdict.headline] if verdict else run_text.plain_reason(status):
         if lead not in sentences:
             lines += [*wrapped(line((lead, "bold")), width), line()]
     for finding in status.findings:
         lines += [
-            *hanging(line(("! ", f"bold {WARN}")), shared.finding_text(finding), width),
+            *hanging(line(("! ", f"bold {WARN}")), run_text.finding_text(finding), width),
             line(),
         ]
     if status.conditions:
         lines += [*_conditions(status.conditions, width), line()]
     for sentence in sentences:
         lines += hanging(line("- "), line(sentence), width)
-    for sentence in shared.settings_lines(status):
+    for sentence in run_text.settings_lines(status):
         lines += wrapped(line((sentence, QUIET)), width)
     return lines
 
@@ -400,7 +400,7 @@ class _ChainLines(Sequence[Text]):
 
     def __init__(self, chains: Sequence[ChainStatus], width: int) -> None:
         self._chains = chains
-        known = shared.known_headings([shared.chain_cells(chain) for chain in chains[:16]])
+        known = run_text.known_headings([run_text.chain_cells(chain) for chain in chains[:16]])
         room, chosen = width - len(str(len(chains) - 1)), set()
         is_warming = not any(chain.draws for chain in chains)
         for heading in _WARMUP_NEEDS if is_warming else _SAMPLING_NEEDS:
@@ -418,7 +418,7 @@ class _ChainLines(Sequence[Text]):
         return table(self._widths, rows, left=("phase",))[-1]
 
     def _cells(self, chain: ChainStatus) -> Cells:
-        cells = shared.chain_cells(chain) | {"phase": _state(chain.phase)}
+        cells = run_text.chain_cells(chain) | {"phase": _state(chain.phase)}
         # With no room for both counts, a chain in warm-up shows that one.
         has_both = "warm-up" in self._columns
         cells["draws"] = short_count(chain.draws or (0 if has_both else chain.warmup))
@@ -427,7 +427,7 @@ class _ChainLines(Sequence[Text]):
 
 def _chains(status: RunStatus, width: int, height: int) -> Drawing:
     hidden = len(status.chains) - (height - 1)
-    lines = _ChainLines(shared.troubled_first(status) if hidden > 0 else status.chains, width)
+    lines = _ChainLines(run_text.troubled_first(status) if hidden > 0 else status.chains, width)
     note = f"{hidden:,} more: c" if hidden > 0 else ""
     return Drawing(list(islice(lines, height)), "chains", note)
 

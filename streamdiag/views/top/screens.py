@@ -16,7 +16,7 @@ from textual.widgets import Footer
 
 from streamdiag.model.status import RunOverview
 from streamdiag.views.palette import ACCENT, BAD, GOOD, QUIET
-from streamdiag.views.status import UNFINISHED, line
+from streamdiag.views.run_text import UNFINISHED, line
 from streamdiag.views.top.panels import (
     Drawing,
     Lines,

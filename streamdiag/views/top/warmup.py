@@ -7,7 +7,7 @@ from textual.app import ComposeResult
 
 from streamdiag.client.observer import Observer
 from streamdiag.model.status import RunOverview, WarmupTraces
-from streamdiag.views.status import line
+from streamdiag.views.run_text import line
 from streamdiag.views.top import charts
 from streamdiag.views.top.panels import Drawing, Panel, quiet
 from streamdiag.views.top.polling import Poll, WatchedRun
