@@ -15,7 +15,6 @@ from streamdiag.client.observer import Observer
 from streamdiag.model.errors import StreamdiagError
 from streamdiag.model.finding import Finding
 from streamdiag.model.status import (
-    OUTSIDE_THE_DRAWS,
     RunStatus,
 )
 from streamdiag.model.text import (
@@ -30,6 +29,7 @@ from streamdiag.views.run_text import (
     headline,
     is_past_warmup,
     marked_list,
+    outside_the_draws,
 )
 
 _REDRAW_SECONDS, _LOG_POLL_SECONDS = 0.5, 3.0
@@ -101,7 +101,7 @@ def progress_line(status: RunStatus, new: Sequence[Finding]) -> Text:
 
 
 def _divergences(status: RunStatus) -> str:
-    """Those of warm-up until it is over. A finding's count is the only one given."""
+    """Those of warm-up until it is over. If a finding counts them, its count is used."""
     is_over = any(map(is_past_warmup, status.chains))
     counts = [c.divergences if is_over else c.warmup_divergences for c in status.chains]
     known = [count for count in counts if count is not None]
@@ -112,7 +112,5 @@ def _divergences(status: RunStatus) -> str:
 def _next_reason(status: RunStatus) -> list[str]:
     """What else blocks the stop. Beside a finding, only a fault outside the draws is given."""
     if status.findings or status.state == "warmup":
-        return [printable(b.message) for b in status.blockers if b.condition in OUTSIDE_THE_DRAWS][
-            :1
-        ]
+        return [printable(blocker.message) for blocker in outside_the_draws(status.blockers)[:1]]
     return [printable(status.reason)]

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from streamdiag.model.finding import Finding
 from streamdiag.model.status import (
+    OUTSIDE_THE_DRAWS,
     ChainStatus,
     Condition,
     ParameterRow,
@@ -39,7 +40,7 @@ Cells = dict[str, Cell]  # a row, by heading
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that colours nothing of its own accord."""
+    """A console without rich's automatic highlighting."""
     return Console(highlight=False, stderr=stderr)
 
 
@@ -52,11 +53,13 @@ def line(*cells: Cell) -> Text:
 
 
 def words_and_style(cell: Cell) -> tuple[str, str]:
+    """The words have their control characters spelt out."""
     words, style = (cell, "") if isinstance(cell, str) else cell
     return printable(words), style
 
 
 def marked_list(sentences: Iterable[Text]) -> Table:
+    """Each sentence after a warning sign."""
     grid = Table.grid(Column(width=2), Column(overflow="fold"))
     for sentence in sentences:
         grid.add_row(line(("!", f"bold {WARN}")), sentence)
@@ -72,7 +75,7 @@ def condition_cells(each: Condition, *, short: bool = False) -> Cells:
     """One condition of the rule; `short` is for narrow columns in a UTF-8 terminal."""
     value = diagnostic(each.condition, each.value, short=short)
     at_least, at_most = ("≥", "≤") if short else (">=", "<=")
-    meaning = _TREND_TESTS.get(each.condition)
+    meaning = _TREND_TESTS.get(each.condition)  # these are judged by a p-value
     return {
         "condition": meaning or each.label,
         "worst": each.parameter or "",
@@ -121,7 +124,7 @@ def settings_lines(status: RunStatus) -> list[str]:
 
 
 def rhat_cell(row: ParameterRow, final: bool) -> tuple[str, float | None]:
-    """The heading and the figure. Beside a verdict's exact R-hat, no estimate has that name."""
+    """The heading and the figure: the exact R-hat once there is a verdict, else the estimate."""
     return ("R-hat", row.exact_rhat) if final else ("~R-hat", row.rhat)
 
 
@@ -143,15 +146,20 @@ def worst_of_each_kind(blockers: Iterable[Blocker]) -> list[Blocker]:
     return list(worst.values())
 
 
+def outside_the_draws(blockers: Iterable[Blocker]) -> list[Blocker]:
+    """Those that no figure or finding shows, such as a silent chain or a full disk."""
+    return [blocker for blocker in blockers if blocker.condition in OUTSIDE_THE_DRAWS]
+
+
 def other_blockers(status: RunStatus) -> list[Blocker]:
-    """The blockers that no finding has stated. Beside a finding, each threshold's worst will do."""
+    """The blockers that no finding states. With any finding, only the worst of each threshold."""
     blockers = unexplained(status.blockers, status.findings)
     if not status.findings:
         return blockers
     return [each for each in worst_of_each_kind(blockers) if each.condition not in _TREND_TESTS]
 
 
-def plain_reason(status: RunStatus) -> list[str]:
+def reason_unless_finding(status: RunStatus) -> list[str]:
     """The status's reason, unless that is a finding, which is shown as such."""
     remedies = tuple(finding.remedy for finding in status.findings)
     return [] if status.reason.endswith(remedies) else [status.reason]
@@ -194,21 +202,24 @@ def share_done(run: RunOverview) -> str:
     return f"~{min(run.progress, 0.99):.0%}" if run.progress else "-"
 
 
-def headline(status: RunOverview, cost: str) -> Text:
+def headline(status: RunStatus, cost: str) -> Text:
     """A run's name, state, length, cost and forecast in one line."""
-    facts = [f"{plural(status.chain_count, 'chain')} x {plural(status.draws, 'draw')}"]
-    if isinstance(status, RunStatus) and not status.draws and status.state in UNFINISHED:
-        lengths = [chain.warmup for chain in status.chains if chain.warmup]
-        span = (
-            " to ".join(f"{n:,}" for n in sorted({min(lengths), max(lengths)})) if lengths else ""
-        )
-        facts = [f"{plural(status.chain_count, 'chain')} x {span} warm-up draws"] if span else facts
-    facts[0] += f" in {duration(status.seconds)}"
+    length = f"{plural(status.chain_count, 'chain')} x {_length(status)}"
+    facts = [f"{length} in {duration(status.seconds)}", cost, time_left(status)]
     text = line(
         (status.name, "bold"),
         " ",
         (status.state, STATES[status.state][1]),
-        f": {', '.join(filter(None, [*facts, cost, time_left(status)]))}",
+        f": {', '.join(filter(None, facts))}",
     )
     text.end = "\n"
     return text
+
+
+def _length(status: RunStatus) -> str:
+    """The draws that every chain has; until there is one, the range of the warm-ups' lengths."""
+    warmups = [chain.warmup for chain in status.chains if chain.warmup]
+    if status.draws or not warmups or status.state not in UNFINISHED:
+        return plural(status.draws, "draw")
+    ends = sorted({min(warmups), max(warmups)})
+    return f"{' to '.join(f'{count:,}' for count in ends)} warm-up draws"

@@ -40,7 +40,7 @@ from streamdiag.views.run_text import (
     line,
     marked_list,
     other_blockers,
-    plain_reason,
+    reason_unless_finding,
     rhat_cell,
     settings_lines,
     share_done,
@@ -80,11 +80,13 @@ def runs_view(runs: Sequence[RunOverview], *, everything: bool = False) -> Rende
         causes.append(line(f"Also with findings: {listing(more)}."))
     parts: list[RenderableType] = [marked_list(causes)] if causes else []
     if live := [_progress_cells(run, label(run)) for run in shown if run.state in RUNNING]:
-        parts.append(RunLines(live))
+        parts.append(_RunLines(live))
     total = f"{plural(len(runs), 'run')}, {size(sum(run.bytes_on_disk for run in runs))} in total."
     if hidden := len(runs) - len(shown):
         total += f" Add --all to see the {hidden:,} not shown."
-    return _paragraphs([*parts, RunLines([*map(stored_cells, shown)], spare="draws"), Text(total)])
+    return _paragraphs(
+        [*parts, _RunLines([*map(_stored_cells, shown)], optional="draws"), Text(total)]
+    )
 
 
 def _progress_cells(run: RunOverview, label: str) -> Cells:
@@ -98,8 +100,8 @@ def _progress_cells(run: RunOverview, label: str) -> Cells:
     }
 
 
-def stored_cells(run: RunOverview) -> Cells:
-    """What tells one run from another of its name, and what it costs to keep."""
+def _stored_cells(run: RunOverview) -> Cells:
+    """A run's line in the list of all runs."""
     return {
         "id": run.id,
         "started": date(run.started),
@@ -110,15 +112,15 @@ def stored_cells(run: RunOverview) -> Cells:
     }
 
 
-class RunLines:
+class _RunLines:
     """A table with one whole line for each run, since `Table` folds ids and is slow on thousands.
 
-    The name comes last, where a long one moves no other column. The `spare` column is left out if
-    it leaves too little room for the names.
+    The name comes last, where a long one moves no other column. The `optional` column is left out
+    if it leaves too little room for the names.
     """
 
-    def __init__(self, rows: Sequence[Cells], spare: str = "") -> None:
-        self._rows, self._spare = rows, spare
+    def __init__(self, rows: Sequence[Cells], optional: str = "") -> None:
+        self._rows, self._optional = rows, optional
 
     def __rich_console__(self, screen: Console, options: ConsoleOptions) -> RenderResult:
         columns = {
@@ -128,7 +130,7 @@ class RunLines:
         widths = {h: max(len(words) for words, _ in cells) for h, cells in columns.items()}
         widths["run"] = min(widths["run"], _ROOM_FOR_NAMES)
         if sum(widths.values()) + 2 * (len(widths) - 1) > options.max_width:
-            columns.pop(self._spare, None)
+            columns.pop(self._optional, None)
         forms = [
             "{}" if h == "run" else f"{{:{'<' if h in _LEFT_ALIGNED else '>'}{widths[h]}}}  "
             for h in columns
@@ -152,10 +154,13 @@ def run_view(status: RunStatus, parameters: ParameterTable) -> RenderableType:
     parts += [_Chains(status), _conditions(status)]
     if parameters.rows:
         parts.append(_parameters(parameters, status.final))
-    return _paragraphs([*parts, *([closing] if (closing := _blockers(status)) else [])])
+    if blockers := _blockers(status):
+        parts.append(blockers)
+    return _paragraphs(parts)
 
 
 def _paragraphs(parts: Sequence[RenderableType]) -> Group:
+    """With an empty line between them."""
     return Group(*[item for part in parts for item in (Text(), part)][1:])
 
 
@@ -228,7 +233,7 @@ def _blockers(status: RunStatus) -> Text:
     elif lines:
         lines = ["What blocks the stop:", *lines]
     else:
-        lines = plain_reason(status)
+        lines = reason_unless_finding(status)
     return Text("\n".join(map(printable, lines)))
 
 

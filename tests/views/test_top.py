@@ -12,6 +12,8 @@ from textual import events
 
 import streamdiag as sd
 from streamdiag.client.observer import Observer
+from streamdiag.model.status import ChainStatus, Condition
+from streamdiag.views.top import runs
 from streamdiag.views.top.app import Top
 from streamdiag.views.top.parameters import parameter_cells
 
@@ -202,6 +204,9 @@ def test_stop_needs_a_yes_and_hits_the_run_on_screen():
             for refusal in ("n", "enter", "escape"):
                 await top.shows(r"Stop twin\?", after="x")
                 await top.shows("q quit", after=refusal)
+            for screen in ("w", "c", "e", "question_mark"):
+                await top.shows(r"Stop twin\?", after=f"{screen} x")
+                await top.shows("x stop", after="n left")
             assert Observer().verdict(older.id) is None
             await top.shows("■ stopped", after="x y")
             await top.shows("e events ← back")  # the stop key has left the footer
@@ -255,6 +260,16 @@ def test_an_estimate_is_not_flagged_once_the_exact_figures_have_passed(run):
     assert "!" not in str(parameter_cells(row, passed))
 
 
+def test_no_figure_is_shortened_in_the_middle():
+    fields = {"value": 0.000123, "target": 12_345_678, "at_least": True, "met": False}
+    condition = Condition(condition="within", label="margin", estimate=True, **fields)
+    assert "~0.000123 ≥ 12,345,678" in runs._conditions([condition], 68)[1].plain
+    for rate, shown in ((0.0083, "0.008"), (0.00021, "2e-04"), (0.025, "0.025")):
+        fields = {"warmup": 2_500_000, "draws": 9, "draws_per_second": rate, "step_size": 1.23e-105}
+        row = runs._ChainLines([ChainStatus(chain=0, phase="sampling", **fields)], 120)[1]
+        assert row.plain.split()[3:] == ["2.5M", "9", shown, "1.23e-105"]
+
+
 def test_a_wrong_name_or_a_pipe_is_an_ordinary_error():
     with pytest.raises(sd.InputError, match="nonesuch"):
         Top("nonesuch")
@@ -288,6 +303,9 @@ def test_the_rule_is_changed_in_a_dialog_that_keeps_a_refused_edit():
     async def script(top):
         await top.shows("change the rule: t")
         await top.shows(r"> ess +_\(400\)", after="t")
+        top.pilot.app.post_message(events.Paste("p[1]=5,000"))
+        await top.shows("Write numbers without commas", after="enter")
+        await top.shows(r"> ess +_\(400\)", after="delete")
         top.pilot.app.post_message(events.Paste("p[1]=5000, 90"))
         await top.shows("greater than 1", after="down 1 enter")
         await top.shows(r"ess\* +p\[1\]=5000, 90", after="backspace down down down down x y q")

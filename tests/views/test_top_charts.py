@@ -7,7 +7,7 @@ from streamdiag.model.status import ParameterDetail, ParameterMilestone
 from streamdiag.monitor.inspection import _histogram
 from streamdiag.stats.distribution import envelope
 from streamdiag.views.top import charts
-from streamdiag.views.top.charts import Plot, sparkline
+from streamdiag.views.top.charts import Canvas, sparkline
 from streamdiag.views.top.panels import fit
 
 
@@ -25,7 +25,7 @@ def detail_of(chains, burn_in=0):
 
 
 def test_dots_fall_where_the_values_are():
-    plot = Plot(4, 2, {0: "0", 3: "3"})
+    plot = Canvas(4, 2, {0: "0", 3: "3"})
     plot.band(np.arange(4.0), np.arange(4.0), "")
     assert plot.lines()[0].plain == "3┤⡠⠊"
     assert sparkline([0, 3, None, 6], 9) == "▁▄ ▇"

@@ -8,7 +8,7 @@ from textual import events
 from textual.app import App
 
 from streamdiag.client.observer import Observer
-from streamdiag.model.errors import StreamdiagError
+from streamdiag.model.errors import InputError, StreamdiagError
 from streamdiag.model.text import duration
 from streamdiag.views.top.parameters import ParameterScreen
 from streamdiag.views.top.polling import Poll, Poller
@@ -39,6 +39,7 @@ class Top(App[None]):
         self._first_list = first.runs()
         # Starting a monitor from now on could race with one that its owner is restarting.
         self._observer = Observer(first.locator, _TIMEOUT, start=False)
+        # One for each of a screen's `polls`, so that a slow answer does not hold up the other.
         self._pollers = [Poller(self._observer, self._deliver) for _ in range(2)]
         self._notice = ""  # until the next key
         self._redraw_due = False
@@ -87,8 +88,12 @@ class Top(App[None]):
 
     def action_change_rule(self) -> None:
         """Send the dialog's edits. It stays open until they are made, so a refusal loses none."""
-        if isinstance(dialog := self.screen, RuleDialog) and not dialog.is_settled:
-            settings, replaced = dialog.edits()
+        if isinstance(dialog := self.screen, RuleDialog) and not dialog.is_locked:
+            try:
+                settings, replaced = dialog.edits()
+            except InputError as error:
+                dialog.show_refusal(str(error))
+                return
             if not replaced:
                 self.pop_screen()
                 return
@@ -107,9 +112,8 @@ class Top(App[None]):
                 self.pop_screen()
 
         try:
-            self.call_later(
-                finish, self._observer.set_rule(dialog.run.id, settings, clear).warnings
-            )
+            reply = self._observer.set_rule(dialog.run.id, settings, clear)
+            self.call_later(finish, reply.warnings)
         except (StreamdiagError, OSError) as error:
             self.call_later(finish, [], str(error))
 

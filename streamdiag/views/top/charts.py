@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from streamdiag.model.draws import Array
 from streamdiag.model.status import Milestone, ParameterDetail
 from streamdiag.model.text import diagnostic, estimate, short_count
+from streamdiag.model.warmup import padded
 from streamdiag.stats.distribution import envelope
 from streamdiag.views.palette import ACCENT, CHAIN_COLOURS, GOOD, QUIET, WARN
 from streamdiag.views.run_text import Cell, line
@@ -36,11 +37,16 @@ def sparkline(figures: Sequence[float | None], width: int) -> str:
         return ""
     span = np.nanmax(values) - np.nanmin(values)
     # Never a full block, which would run into the row above.
-    levels = 1 + 6 * (values - np.nanmin(values)) / span if span else values * 0 + 4
+    levels = 1 + 6 * _shares(values - np.nanmin(values), span)
     return "".join(_EIGHTHS[level] for level in np.nan_to_num(levels).round().astype(int))
 
 
-class Plot:
+def _shares(offsets: Array, span: float) -> Array:
+    """As shares of a span. If that is 0, they lie in the middle. NaN stays NaN."""
+    return offsets / span if span else np.where(np.isnan(offsets), np.nan, 0.5)
+
+
+class Canvas:
     """A chart with `labels` (value: text) up its left side and a row for x labels beneath.
 
     The y axis spans the labelled values. Where two labels fall in one row, the later one wins.
@@ -49,16 +55,14 @@ class Plot:
     def __init__(self, width: int, height: int, labels: Mapping[float, str]) -> None:
         self._labels = labels
         self._low, self._high = min(labels), max(labels)
-        self._gutter = max(map(len, labels.values()))
-        self.columns, self.rows = max(width - self._gutter - 1, 1), max(height - 1, 1)
+        self._label_width = max(map(len, labels.values()))
+        self.columns, self.rows = max(width - self._label_width - 1, 1), max(height - 1, 1)
         self._characters = np.full((self.rows, self.columns), " ")
         self._styles = np.full((self.rows, self.columns), "", object)
-        self._beneath = [" "] * self.columns
+        self._x_labels = [" "] * self.columns
 
     def _dot_row(self, values: ArrayLike) -> Array:
-        span = self._high - self._low
-        below_top = self._high - np.asarray(values)
-        share = below_top / span if span else below_top * 0 + 0.5
+        share = _shares(self._high - np.asarray(values), self._high - self._low)
         return np.asarray(np.round(np.clip(share, 0, 1) * (4 * self.rows - 1)))
 
     def band(self, low: Array, high: Array, styles: str | Sequence[str], column: int = 0) -> None:
@@ -84,34 +88,35 @@ class Plot:
         self._characters[:, : len(heights)] = np.array(list(_EIGHTHS))[filled]
         self._styles[:] = style
 
-    def level(self, value: float, style: str) -> None:
+    def horizontal_line(self, value: float, style: str) -> None:
         """A dotted horizontal line. What is drawn later adds its dots, and takes the colour."""
         dots = np.tile([value, np.nan], self.columns)
         self.band(dots, dots, style)
 
-    def upright(self, column: int, character: str, style: str) -> None:
+    def vertical_line(self, column: int, character: str, style: str) -> None:
         """A vertical line, behind what is already drawn."""
         free = self._characters[:, column] == " "
         self._characters[free, column], self._styles[free, column] = character, style
 
-    def beneath(self, text: str, column: float, anchor: float = 0.5) -> None:
+    def x_label(self, text: str, column: float, anchor: float = 0.5) -> None:
         """Label the x axis, unless that would touch another label."""
         start = max(0, min(round(column - anchor * (len(text) - 1)), self.columns - len(text)))
-        around = self._beneath[max(start - 1, 0) : start + len(text) + 1]
+        around = self._x_labels[max(start - 1, 0) : start + len(text) + 1]
         if len(text) <= self.columns and set(around) == {" "}:
-            self._beneath[start : start + len(text)] = text.replace(" ", "\0")
+            # A label's own spaces are held as NUL, so that they do not count as free room.
+            self._x_labels[start : start + len(text)] = text.replace(" ", "\0")
 
     def lines(self) -> Lines:
         """The chart with its axes."""
         labels = {int(self._dot_row(y)) // 4: text for y, text in self._labels.items()}
         lines = []
         for row, cells in enumerate(zip(self._characters, self._styles, strict=True)):
-            axis = labels.get(row, "").rjust(self._gutter) + ("┤" if row in labels else "│")
+            axis = labels.get(row, "").rjust(self._label_width) + ("┤" if row in labels else "│")
             runs = groupby(zip(*cells, strict=True), key=lambda cell: cell[1])
             parts: list[Cell] = [("".join(c for c, _ in run), style) for style, run in runs]
             lines.append(line((axis, QUIET), *parts))
-        beneath = "".join(self._beneath).replace("\0", " ")
-        return [*lines, line((" " * (self._gutter + 1) + beneath, QUIET))]
+        x_labels = "".join(self._x_labels).replace("\0", " ")
+        return [*lines, line((" " * (self._label_width + 1) + x_labels, QUIET))]
 
 
 def lanes(width: int) -> int:
@@ -133,9 +138,8 @@ def trace(
     if np.isnan(lows).all() or np.isnan(highs).all():
         return quiet("No draw is finite.")
     low, high = float(np.nanmin(lows)), float(np.nanmax(highs))
-    plot = Plot(width, height, {end: estimate(end, high - low) for end in (low, high)})
-    cells = (plot.columns + 1) // len(chains) - 1
-    if cells < 1:
+    canvas = Canvas(width, height, {end: estimate(end, high - low) for end in (low, high)})
+    if (cells := _lane_width(canvas, len(chains))) < 1:
         return []
     cell_starts = np.linspace(starts[0], detail.draws, cells, endpoint=False)
     dropped = min(int((cell_starts < detail.burn_in).sum()), cells - 1)
@@ -143,11 +147,11 @@ def trace(
         left = lane * (cells + 1)
         styles = [QUIET] * dropped + [CHAIN_COLOURS[chain % len(CHAIN_COLOURS)]] * (cells - dropped)
         if dropped:
-            plot.beneath("▲", left + dropped - 1)
-        _lane(plot, lane, chain, _joined_ranges(lows[lane], highs[lane], 2 * cells), styles)
+            canvas.x_label("▲", left + dropped - 1)
+        _lane(canvas, lane, chain, _joined_ranges(lows[lane], highs[lane], 2 * cells), styles)
         if dropped:
-            plot.upright(left + dropped - 1, "┊", _GUIDE)
-    return plot.lines()
+            canvas.vertical_line(left + dropped - 1, "┊", _GUIDE)
+    return canvas.lines()
 
 
 def warmup_trace(
@@ -155,9 +159,7 @@ def warmup_trace(
 ) -> Lines:
     """Chains side by side, each as far as it has come. The first draws may lie off the scale."""
     chains = chains[: lanes(width)]
-    values = np.full((len(chains), max(map(len, chains))), np.nan)
-    for row, draws in zip(values, chains, strict=True):
-        row[: len(draws)] = np.array(draws, np.float64)
+    values = padded([np.array(draws, np.float64) for draws in chains])
     if logarithmic:
         values = np.log(np.where(values > 0, values, np.nan))
     if np.isnan(values).all():
@@ -171,23 +173,29 @@ def warmup_trace(
         else estimate(end, high - low, 7)
         for end in (low, high)
     }
-    plot = Plot(width, height, {end: label.rjust(7) for end, label in labels.items()})
-    if (cells := (plot.columns + 1) // len(chains) - 1) < 1:
+    canvas = Canvas(width, height, {end: label.rjust(7) for end, label in labels.items()})
+    if (cells := _lane_width(canvas, len(chains))) < 1:
         return []
     for chain, row in enumerate(values):
         colour = CHAIN_COLOURS[chain % len(CHAIN_COLOURS)]
-        _lane(plot, chain, chain, _joined_ranges(row, row, 2 * cells), [colour] * cells)
-    return plot.lines()
+        _lane(canvas, chain, chain, _joined_ranges(row, row, 2 * cells), [colour] * cells)
+    return canvas.lines()
+
+
+def _lane_width(canvas: Canvas, chains: int) -> int:
+    """The cells that each chain gets, with one between two chains."""
+    return (canvas.columns + 1) // chains - 1
 
 
 def _lane(
-    plot: Plot, lane: int, chain: int, ranges: tuple[Array, Array], styles: Sequence[str]
+    canvas: Canvas, lane: int, chain: int, ranges: tuple[Array, Array], styles: Sequence[str]
 ) -> None:
+    """Draw one chain's trace in the `lane`-th strip from the left."""
     left = lane * (len(styles) + 1)
-    plot.band(*ranges, styles, left)
+    canvas.band(*ranges, styles, left)
     if lane:
-        plot.upright(left - 1, "│", QUIET)
-    plot.beneath(f"chain {chain}", left + len(styles) - 1, anchor=1)
+        canvas.vertical_line(left - 1, "│", QUIET)
+    canvas.x_label(f"chain {chain}", left + len(styles) - 1, anchor=1)
 
 
 def _joined_ranges(low: Array, high: Array, dots: int) -> tuple[Array, Array]:
@@ -215,17 +223,17 @@ def histogram(detail: ParameterDetail, width: int, height: int) -> Lines:
         below = np.concatenate([[0], counts.cumsum()])
         marks = np.linspace(0, len(counts), cells + 1)
         heights = np.diff(np.interp(marks, np.arange(len(below)), below))
-    plot = Plot(width, height, {0: "", heights.max(): ""})
-    plot.bars(heights, ACCENT)
+    canvas = Canvas(width, height, {0: "", heights.max(): ""})
+    canvas.bars(heights, ACCENT)
     if detail.discrete:
         inset, half_bar = (edges[1] - edges[0]) / 2, max(len(heights) / len(counts) / 2 - 1, 0)
-        plot.beneath(f"{edges[0] + inset:.12g}", half_bar)
-        plot.beneath(f"{edges[-1] - inset:.12g}", len(heights) - 1 - half_bar)
+        canvas.x_label(f"{edges[0] + inset:.12g}", half_bar)
+        canvas.x_label(f"{edges[-1] - inset:.12g}", len(heights) - 1 - half_bar)
     else:
         span = edges[-1] - edges[0]
         for share in (0, 1, 0.5):
-            plot.beneath(estimate(edges[0] + share * span, span), share * (len(heights) - 1))
-    return plot.lines()
+            canvas.x_label(estimate(edges[0] + share * span, span), share * (len(heights) - 1))
+    return canvas.lines()
 
 
 def noise_band(detail: ParameterDetail, chains: int) -> float:
@@ -239,19 +247,21 @@ def autocorrelation(detail: ParameterDetail, band: float, width: int, height: in
     if np.isnan(values).all():
         return quiet("Undefined for these draws.")
     lowest = min(float(np.nanmin(values)), -band)
-    plot = Plot(width, height, {lowest: f"{lowest:.1f}", 0: "0", 1: "1"})
-    lags = np.arange(2 * plot.columns) * len(values) // (2 * plot.columns)
+    canvas = Canvas(width, height, {lowest: f"{lowest:.1f}", 0: "0", 1: "1"})
+    lags = np.arange(2 * canvas.columns) * len(values) // (2 * canvas.columns)
     if len(values) > len(lags):
         lags = np.arange(len(lags))  # skipping lags would hide an alternating sign
     shown = values[lags]
     beyond = (np.abs(shown) > band).reshape(-1, 2).any(axis=1)
     for edge in (band, -band):
-        plot.level(edge, _GUIDE)
-    plot.band(np.minimum(shown, 0), np.maximum(shown, 0), np.where(beyond, ACCENT, _GUIDE).tolist())
-    plot.beneath("lag 0", 0)
-    plot.beneath(str(lags[-1]), plot.columns)
-    plot.beneath(str(lags[plot.columns]), plot.columns / 2)
-    return plot.lines()
+        canvas.horizontal_line(edge, _GUIDE)
+    canvas.band(
+        np.minimum(shown, 0), np.maximum(shown, 0), np.where(beyond, ACCENT, _GUIDE).tolist()
+    )
+    canvas.x_label("lag 0", 0)
+    canvas.x_label(str(lags[-1]), canvas.columns)
+    canvas.x_label(str(lags[canvas.columns]), canvas.columns / 2)
+    return canvas.lines()
 
 
 class Scale(NamedTuple):
@@ -286,13 +296,13 @@ def history(
     marks = np.append(values, [scale.best, target])
     places = scale.position(marks)
     labelled = (np.nanargmax(places), np.nanargmin(places), -1)
-    plot = Plot(width, height, {places[i]: scale.label(marks[i]) for i in labelled})
-    along = np.linspace(np.log(draws[0]), np.log(draws[-1]), 2 * plot.columns)
+    canvas = Canvas(width, height, {places[i]: scale.label(marks[i]) for i in labelled})
+    along = np.linspace(np.log(draws[0]), np.log(draws[-1]), 2 * canvas.columns)
     curve = np.interp(along, np.log(draws), places[:-2])
     met = curve[1::2] >= places[-1] if scale.at_least else curve[1::2] <= places[-1]
-    plot.level(places[-1], _GUIDE)
-    plot.curve(curve, np.where(met, GOOD, WARN).tolist())
-    plot.beneath(f"{short_count(draws[-1])} draws", plot.columns)
-    plot.beneath(short_count(draws[0]), 0)
-    plot.beneath(short_count(round(math.sqrt(draws[0] * draws[-1]))), plot.columns / 2)
-    return plot.lines()
+    canvas.horizontal_line(places[-1], _GUIDE)
+    canvas.curve(curve, np.where(met, GOOD, WARN).tolist())
+    canvas.x_label(f"{short_count(draws[-1])} draws", canvas.columns)
+    canvas.x_label(short_count(draws[0]), 0)
+    canvas.x_label(short_count(round(math.sqrt(draws[0] * draws[-1]))), canvas.columns / 2)
+    return canvas.lines()

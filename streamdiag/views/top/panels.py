@@ -17,7 +17,7 @@ from textual.widget import Widget
 
 from streamdiag.model.text import printable
 from streamdiag.views.palette import QUIET
-from streamdiag.views.run_text import Cell, Cells, line
+from streamdiag.views.run_text import Cells, line, words_and_style
 
 Lines = list[Text]
 
@@ -54,20 +54,22 @@ def fit(text: str, width: int) -> str:
 
 
 def table(widths: Mapping[str, int], rows: Iterable[Cells], left: Container[str]) -> Lines:
-    """The headings and a line a row. Columns go by heading, and one of no width is left out."""
-    lines = []
-    headings: Cells = {heading: (heading, "bold") for heading in widths}
-    for cells in (headings, *rows):
-        parts: list[Cell] = []
-        for heading, width in widths.items():
-            if width > 0:
-                cell = cells.get(heading, "")
-                words, style = (cell, "") if isinstance(cell, str) else cell
-                words = fit(words, width)
-                gap = " " * (width - cell_len(words))
-                parts += [(words + gap if heading in left else gap + words, style), " "]
-        lines.append(line(*parts[:-1]))
-    return lines
+    """The headings and a line a row. Columns go by heading, and one of no width is left out.
+
+    The `left` columns hold text, which is shortened to fit. The others hold figures, and widen.
+    """
+    rows = [{heading: (heading, "bold") for heading in widths}, *rows]
+    columns = []
+    for heading, width in widths.items():
+        if width <= 0:
+            continue
+        cells = [words_and_style(row.get(heading, "")) for row in rows]
+        if heading in left:
+            columns.append([(set_cell_size(fit(x, width), width), style) for x, style in cells])
+        else:
+            longest = max(len(words) for words, _ in cells)
+            columns.append([(words.rjust(max(width, longest)), style) for words, style in cells])
+    return [line(" ").join(map(line, cells)) for cells in zip(*columns, strict=True)]
 
 
 class Changed(Message):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, Self
 
+from rich.cells import cell_len
 from textual.app import ComposeResult
 from textual.containers import Horizontal
 
@@ -42,14 +43,17 @@ _SORTS: dict[SortKey, tuple[str, str]] = {
 }
 
 
-def parameter_cells(row: ParameterRow, status: RunStatus, digits: int = 9) -> Cells:
-    """A parameter's figures by heading. Each diagnostic ends in `!` if it misses the rule."""
+def parameter_cells(row: ParameterRow, status: RunStatus, width: int = 9) -> Cells:
+    """A parameter's figures by heading. `width` is the most for its mean, min and max.
+
+    Each diagnostic ends in `!` if it misses the rule, and else in a space, as its heading does.
+    """
     # Once the exact figures have passed, an estimate that falls short is no miss.
     rule, judged = status.rule, row.watched and status.state not in PASSED
-
     heading, rhat = rhat_cell(row, status.final)
 
     def flagged(name: str, lesser: float | None, greater: float | None) -> Cell:
+        """The rule is met while `lesser` is at most `greater`."""
         value = rhat if name == "rhat" else getattr(row, name)
         text = estimate(value, value, 7) if name == "mcse" else diagnostic(name, value, short=True)
         if judged and lesser is not None and greater is not None and abs(lesser) > greater:
@@ -57,14 +61,14 @@ def parameter_cells(row: ParameterRow, status: RunStatus, digits: int = 9) -> Ce
         return f"{text} "
 
     return {
-        "mean": estimate(row.mean, row.sd, digits),
+        "mean": estimate(row.mean, row.sd, width),
         "sd": estimate(row.sd, row.sd, 8),
         f"{heading} ": flagged("rhat", rhat, rule.rhat),
         "~ESS ": flagged("ess", rule.target("ess", row.name), row.ess),
         "~Geweke ": flagged("geweke", row.geweke, rule.geweke),
         "~MCSE ": flagged("mcse", row.mcse, row.most_mcse),
-        "min": estimate(row.min, row.sd, digits),
-        "max": estimate(row.max, row.sd, digits),
+        "min": estimate(row.min, row.sd, width),
+        "max": estimate(row.max, row.sd, width),
     }
 
 
@@ -82,7 +86,7 @@ class ParameterList(ListPanel):
         # In a wide run every value of a sparkline is on a page of its own in the store.
         window = max(_SHORTEST_WINDOW, _WINDOW // (1 + run.overview.parameter_count // 1000))
         self.asked = TableQuery(window=window, lags=0)  # all but the offset and the limit
-        self.opening = False  # the cursor's row is to open when it comes
+        self._opens_on_arrival = False  # enter was pressed before the cursor's row had been fetched
         self._run = run
         self._rows: dict[int, ParameterRow] = {}
         self._answered: TableQuery | None = None  # the old rows stay up until the new ones come
@@ -92,7 +96,7 @@ class ParameterList(ListPanel):
         """Change the `sort`, `reverse` or `match`, and go to the first row."""
         self.asked = self.asked.model_copy(update=changes)
         self.index = self.top = 0
-        self.opening = False
+        self._opens_on_arrival = False
 
     def next_sort(self, step: int) -> None:
         """Sort by the next figure, or with a negative step by an earlier one."""
@@ -103,11 +107,15 @@ class ParameterList(ListPanel):
         """Open the cursor's row, now or when it comes."""
         current = self._answered == self.asked
         row = self._rows.get(self.index) if current else None
-        self.opening = row is None and (not current or self.total > 0)
+        self._opens_on_arrival = row is None and (not current or self.total > 0)
         if row and self.screen.is_active:
             names = [each.name for each in self._rows.values()]
             screen = self.app.get_screen("parameter", ParameterScreen)
             self.app.push_screen(screen.show(self._run, row.name, names))
+
+    def cancel_opening(self) -> None:
+        """Call this before typing begins, as another screen would take the rest as its keys."""
+        self._opens_on_arrival = False
 
     def poll(self) -> Poll | None:
         """Fetches the rows on screen, and again at once when the status has newer figures."""
@@ -126,7 +134,7 @@ class ParameterList(ListPanel):
             self._rows, self._answered = dict(enumerate(answer.rows, top)), asked
             self.total, self._judged = answer.total, answer.judged
             self.move()
-            if self.opening:
+            if self._opens_on_arrival:
                 self.open()
 
     def _drawing(self, width: int, _: int) -> Drawing:
@@ -150,7 +158,7 @@ class ParameterList(ListPanel):
             figures |= {"~MCSE ": 8}
         figures |= {"R-hat " if status.final else "~R-hat ": 7, "~ESS ": 6, "~Geweke ": 8}
         room = width - sum(figures.values()) - len(figures) - 1
-        longest = max((len(row.name) for row in rows if row), default=0)
+        longest = max((cell_len(row.name) for row in rows if row), default=0)
         name = min(max(longest, room // 3, room - 48), max(room - 12, 8))
         last = f"last {min(self.asked.window, self._judged):,}" if self._judged else ""
 
@@ -248,7 +256,7 @@ class ParameterScreen(TopScreen):
 
 def _figures(detail: ParameterDetail, status: RunStatus, width: int, _: int) -> Drawing:
     row = detail.row
-    figures = parameter_cells(row, status, digits=12)
+    figures = parameter_cells(row, status, width=12)
     psrf, upper = (diagnostic("psrf", value, short=True) for value in (row.psrf, row.psrf_upper))
     figures["PSRF"] = f"{psrf} (to {upper})"
     text = line(" ")

@@ -42,7 +42,7 @@ class RuleDialog(ModalScreen[None], inherit_bindings=False):
     def __init__(self, run: WatchedRun) -> None:
         super().__init__()
         self.run = run.overview
-        self.is_settled = False  # whether the change is on its way, or has been made
+        self.is_locked = False  # no more edits: the change is on its way, or has been made
         rule = run.status.rule if run.status else Rule()
         self._before = {
             name: rule.text(name) if name in rule.stated() else "" for name in _SETTINGS
@@ -51,7 +51,7 @@ class RuleDialog(ModalScreen[None], inherit_bindings=False):
         self._message: Text | None = None
         self._panel = Panel(self._draw, "rule-editor")
         if not run.status:  # it still takes what is typed, which would otherwise act as keys
-            self._show("The rule has not arrived yet. Try again.", WARN, is_settled=True)
+            self._show("The rule has not arrived yet. Try again.", WARN, is_locked=True)
 
     def compose(self) -> ComposeResult:
         yield self._panel
@@ -66,16 +66,16 @@ class RuleDialog(ModalScreen[None], inherit_bindings=False):
         self._edit((self._texts[_SETTINGS[self._index]] + printable(text))[:_LONGEST_TEXT])
 
     def show_waiting(self) -> None:
-        self._show("Waiting for the monitor.", QUIET, is_settled=True)
+        self._show("Waiting for the monitor.", QUIET, is_locked=True)
 
     def show_refusal(self, message: str) -> None:
-        self._show(message, f"bold {BAD}", is_settled=False)
+        self._show(message, f"bold {BAD}", is_locked=False)
 
     def show_warnings(self, warnings: list[str]) -> None:
-        self._show(" ".join(["The rule has changed.", *warnings]), WARN, is_settled=True)
+        self._show(" ".join(["The rule has changed.", *warnings]), WARN, is_locked=True)
 
     def action_move(self, rows: int) -> None:
-        if not self.is_settled:
+        if not self.is_locked:
             self._index, self._message = (self._index + rows) % len(_SETTINGS), None
             self._panel.redraw()
 
@@ -86,12 +86,12 @@ class RuleDialog(ModalScreen[None], inherit_bindings=False):
         self._edit("")
 
     def _edit(self, text: str) -> None:
-        if not self.is_settled:
+        if not self.is_locked:
             self._texts[_SETTINGS[self._index]], self._message = text, None
             self._panel.redraw()
 
-    def _show(self, message: str, style: str, *, is_settled: bool) -> None:
-        self._message, self.is_settled = line((message, style)), is_settled
+    def _show(self, message: str, style: str, *, is_locked: bool) -> None:
+        self._message, self.is_locked = line((message, style)), is_locked
         self._panel.redraw()
 
     def _draw(self, width: int, height: int) -> Drawing:
@@ -103,7 +103,7 @@ class RuleDialog(ModalScreen[None], inherit_bindings=False):
         return Drawing(
             [*lines, line(), *wrapped(message, width, _MESSAGE_LINES)],
             line((f"rule of {fit(self.run.name, max(1, width - 12))}", "bold")),
-            "esc close" if self.is_settled else keys,
+            "esc close" if self.is_locked else keys,
         )
 
     def _row(self, name: str, width: int) -> Text:
@@ -114,7 +114,7 @@ class RuleDialog(ModalScreen[None], inherit_bindings=False):
             ("> " if is_chosen else "  ", f"bold {ACCENT}"),
             (f"{name}{'*' if is_edited else ''}".ljust(_NAME_WIDTH), "bold" if is_chosen else ""),
             (shown if len(shown) <= room else f"…{shown[-room:]}", GOOD if is_edited else ""),
-            ("_" if is_chosen and not self.is_settled else "", f"bold {ACCENT}"),
+            ("_" if is_chosen and not self.is_locked else "", f"bold {ACCENT}"),
             ("" if text else f"({Rule().text(name) or 'not set'})", QUIET),
         )
 

@@ -17,7 +17,6 @@ from streamdiag.client.observer import Observer
 from streamdiag.model.events import Event, Trouble
 from streamdiag.model.record import LONGEST_NAME
 from streamdiag.model.status import (
-    OUTSIDE_THE_DRAWS,
     ChainStatus,
     Condition,
     RunOverview,
@@ -27,7 +26,7 @@ from streamdiag.model.text import duration, plural, printable, short_count, size
 from streamdiag.model.verdict import PASSED
 from streamdiag.views import run_text
 from streamdiag.views.palette import ACCENT, BAD, GOOD, QUIET, STATES, WARN
-from streamdiag.views.run_text import UNFINISHED, Cells, line
+from streamdiag.views.run_text import SAMPLER_HEADINGS, UNFINISHED, Cells, line
 from streamdiag.views.top import charts
 from streamdiag.views.top.panels import Drawing, Lines, ListPanel, Panel, hanging, table, wrapped
 from streamdiag.views.top.parameters import ParameterList
@@ -53,7 +52,7 @@ _EVENT_SIGNS = {
     "rule_changed": ("»", ACCENT),
     "verdict": ("■", "bold"),
 }
-# The heading and width of each column of chains, and the order in which they are given room.
+# The short heading and the width of each column of chains.
 _CHAIN_COLUMNS = {
     "phase": ("phase", 10),
     "warm-up": ("warm-up", 7),
@@ -67,17 +66,11 @@ _CHAIN_COLUMNS = {
     "depth": ("depth", 5),
     "log density": ("log dens", 9),
 }
-_TUNING = ("step size", "steps", "depth", "log density")
-_WARMUP_NEEDS = ("phase", "draws", "draws/s", *_TUNING, "divergent", "accept")
-_SAMPLING_NEEDS = (
-    "phase",
-    "draws",
-    "draws/s",
-    "divergent",
-    "accept",
-    *_TUNING,
-    "E-BFMI",
-    "warm-up",
+# The order in which those columns are given room, in warm-up and after it.
+_WARMUP_ORDER = ("phase", "draws", "draws/s", *SAMPLER_HEADINGS, "divergent", "accept")
+_SAMPLING_ORDER = (
+    *("phase", "draws", "draws/s", "divergent", "accept"),
+    *(*SAMPLER_HEADINGS, "E-BFMI", "warm-up"),
 )
 
 
@@ -212,7 +205,7 @@ class RunScreen(TopScreen):
 
     @property
     def _is_warming_up(self) -> bool:
-        """Until every chain has a draw after warm-up, its traces stand in for the parameters."""
+        """Until every chain has a draw after warm-up, warm-up traces replace the parameters."""
         status = self._run.status
         return bool(status and not status.draws and any(chain.warmup for chain in status.chains))
 
@@ -232,7 +225,7 @@ class RunScreen(TopScreen):
 
     def edit_filter(self) -> None:
         """Send what is typed from now on to the filter."""
-        self._list.opening = False  # another screen would take the rest of the typing as keys
+        self._list.cancel_opening()
         self._prompt.display = True
         self._filter.action_end()
         self.set_focus(self._filter, scroll_visible=False)
@@ -258,7 +251,7 @@ class RunScreen(TopScreen):
         self._list.reorder(reverse=not self._list.asked.reverse)
 
     def action_edit_rule(self) -> None:
-        self._list.opening = False  # another screen would take the rest of the typing as keys
+        self._list.cancel_opening()
         self.app.push_screen(RuleDialog(self._run))
 
     def action_why(self) -> None:
@@ -280,7 +273,7 @@ class RunScreen(TopScreen):
             return draw(self._run.status, width) if self._run.status else []
 
         self.app.push_screen(
-            TextScreen(title, lines, self._run.poll(events), headed=title == "chains")
+            TextScreen(self, title, lines, self._run.poll(events), headed=title == "chains")
         )
 
     def _events(self, width: int, height: int) -> Drawing:
@@ -300,6 +293,13 @@ def _progress(run: RunOverview, width: int) -> Text:
     return line(("━" * full, STATES[run.state][1]), ("┄" * (width - full), QUIET), label)
 
 
+def _rate(draws_per_second: float | None) -> str:
+    """In five characters, however slow: 12.3k, 0.25, 0.008, 2e-04."""
+    if draws_per_second and draws_per_second < 0.01:
+        return format(draws_per_second, ".0e" if draws_per_second < 0.001 else ".3f")
+    return short_count(draws_per_second)
+
+
 def _run_cells(run: RunOverview) -> Cells:
     started = time.strftime("%b %d %H:%M", time.localtime(run.started)) if run.started else "-"
     return {
@@ -311,7 +311,7 @@ def _run_cells(run: RunOverview) -> Cells:
         "started": started,
         "disk": size(run.bytes_on_disk),
         "draws": short_count(run.draws),
-        "/s": short_count(run.draws_per_second),
+        "/s": _rate(run.draws_per_second),
         "left": run_text.time_left_cell(run),
     }
 
@@ -321,11 +321,10 @@ def _overview(run: RunOverview, width: int, height: int) -> Drawing:
     if run.state in UNFINISHED and run.draws_per_second is not None:
         facts.append(f"{short_count(run.draws_per_second)}/s")
     facts += filter(None, [f"ran {duration(run.seconds)}", run_text.time_left(run)])
-    told = line("  ", " · ".join(facts))
-    bar = min(max(8, width // 2 - 24), width - told.cell_len - 5)
-    lines = [_progress(run, bar) + told if bar > 0 else told[2:]]
-    sentences = _sentences(run)
-    for sentence in sentences:
+    figures = line("  ", " · ".join(facts))
+    bar = min(max(8, width // 2 - 24), width - figures.cell_len - 5)
+    lines = [_progress(run, bar) + figures if bar > 0 else figures[2:]]
+    for sentence in _sentences(run):
         if len(lines) < height:
             lines += wrapped(sentence, width, height - len(lines))
     words, style = _state(run.state)
@@ -343,21 +342,22 @@ def _sentences(run: RunOverview) -> list[Text]:
         cause = [line((run.cause, f"bold {WARN}"))] if run.cause else []
         return cause + ([] if cause and run.reason.startswith(run.cause) else [line(run.reason)])
     blockers = run_text.worst_of_each_kind(run_text.other_blockers(run))
-    first = [str(each) for each in blockers if each.condition in OUTSIDE_THE_DRAWS]
-    rest = [*run_text.plain_reason(run), *([run.verdict.headline] if run.verdict else [])]
+    first = [*map(str, run_text.outside_the_draws(blockers))]
+    rest = [*run_text.reason_unless_finding(run), *([run.verdict.headline] if run.verdict else [])]
     rest = [each for each in dict.fromkeys([*rest, *map(str, blockers)]) if each not in first]
     leading = [*map(line, first), *map(run_text.finding_text, run.findings)]
     return leading + [line((each, QUIET if leading or n else "")) for n, each in enumerate(rest)]
 
 
 def _conditions(conditions: Sequence[Condition], width: int) -> Lines:
-    label = max([19, *(len(each.label) for each in conditions if " at " in each.label)])
-    widths = {"": 1, "condition": label, "value": 8, "target": 12}
-    widths["worst"] = min(width - label - 25, 60)
-    rows = (
+    rows = [
         run_text.condition_cells(each, short=True) | {"": ("✓", GOOD) if each.met else ("✗", WARN)}
         for each in conditions
-    )
+    ]
+    widths = {"": 1, "condition": 19, "value": 8, "target": 12}
+    for heading, least in widths.items():
+        widths[heading] = max([least, *(line(row[heading]).cell_len for row in rows)])
+    widths["worst"] = min(width - sum(widths.values()) - len(widths), 60)
     return table(widths, rows, left=("condition", "target", "worst"))
 
 
@@ -372,7 +372,7 @@ def _rule(status: RunStatus, width: int, height: int) -> Drawing:
 def _reasons(status: RunStatus, width: int) -> Lines:
     verdict, lines = status.verdict, []
     sentences = [*map(str, run_text.other_blockers(status)), *(verdict.remarks if verdict else ())]
-    for lead in [verdict.headline] if verdict else run_text.plain_reason(status):
+    for lead in [verdict.headline] if verdict else run_text.reason_unless_finding(status):
         if lead not in sentences:
             lines += [*wrapped(line((lead, "bold")), width), line()]
     for finding in status.findings:
@@ -403,7 +403,7 @@ class _ChainLines(Sequence[Text]):
         known = run_text.known_headings([run_text.chain_cells(chain) for chain in chains[:16]])
         room, chosen = width - len(str(len(chains) - 1)), set()
         is_warming = not any(chain.draws for chain in chains)
-        for heading in _WARMUP_NEEDS if is_warming else _SAMPLING_NEEDS:
+        for heading in _WARMUP_ORDER if is_warming else _SAMPLING_ORDER:
             if heading in known and room > _CHAIN_COLUMNS[heading][1]:
                 chosen.add(heading)
                 room -= _CHAIN_COLUMNS[heading][1] + 1
@@ -419,6 +419,7 @@ class _ChainLines(Sequence[Text]):
 
     def _cells(self, chain: ChainStatus) -> Cells:
         cells = run_text.chain_cells(chain) | {"phase": _state(chain.phase)}
+        cells |= {"warm-up": short_count(chain.warmup), "draws/s": _rate(chain.draws_per_second)}
         # With no room for both counts, a chain in warm-up shows that one.
         has_both = "warm-up" in self._columns
         cells["draws"] = short_count(chain.draws or (0 if has_both else chain.warmup))
@@ -433,7 +434,7 @@ def _chains(status: RunStatus, width: int, height: int) -> Drawing:
 
 
 def _in_brief(event: Event) -> Event:
-    """The panel above has the findings that still hold, with today's figures."""
+    """The panel above has the findings that still hold, with their latest figures."""
     if isinstance(event, Trouble) and event.finding:
         message = f"Found at {plural(event.draws, 'draw')}: {event.kind.replace('_', ' ')}."
         return event.model_copy(update={"message": message})

@@ -171,7 +171,7 @@ class TopScreen(Screen[None], inherit_bindings=False):
         self.app.pop_screen()
 
     def action_help(self) -> None:
-        self.app.push_screen(TextScreen("help", _help))
+        self.app.push_screen(TextScreen(self, "help", _help))
 
     def action_quit(self) -> None:
         self.app.exit()
@@ -184,13 +184,14 @@ class TextScreen(TopScreen):
 
     def __init__(
         self,
+        opened_from: TopScreen,
         title: str,
         lines: Callable[[int], Sequence[Text]],
         poll: Poll | None = None,
         headed: bool = False,
     ) -> None:
         super().__init__(title)
-        self._poll = poll
+        self._opened_from, self._poll = opened_from, poll
         self._panel = ScrollingPanel(lines, headed)
         self._panel.border_title = line((title, "bold"))
 
@@ -199,6 +200,10 @@ class TextScreen(TopScreen):
 
     def polls(self) -> tuple[Poll | None, None]:
         return self._poll, None
+
+    def current_run(self) -> RunOverview | None:
+        """That of the screen from which this one was opened."""
+        return self._opened_from.current_run()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return (action, self.title) != ("help", "help") and super().check_action(action, parameters)

@@ -61,7 +61,7 @@ class WarmupScreen(TopScreen):
     def __init__(self, run: WatchedRun) -> None:
         super().__init__("warm-up")
         self._run, self._warmup = run, Warmup(run)
-        self._page = 0  # the usual traces come before the parameters
+        self._page = 0  # the log density and the tuning; later pages have the parameters
 
     def compose(self) -> ComposeResult:
         yield self.header
