@@ -72,7 +72,7 @@ def report(
     from streamdiag.client.observer import Observer
     from streamdiag.views.pages import page_path
     from streamdiag.views.report import NO_VERDICT, findings, write_report
-    from streamdiag.views.shown import monitored_warmup
+    from streamdiag.views.run_draws import monitored_warmup
 
     path, console = page_path(out), Console(stderr=True)
 

@@ -23,6 +23,7 @@ from streamdiag.views.plots import (
     UndefinedError,
     by_chain,
     chain_colours,
+    check_size,
     correlogram,
     count_axis,
     diagnosable,
@@ -42,7 +43,7 @@ with needing("plot"):
 _MOST_POINTS = 4000
 _MOST_DIVERGENT = 250  # more would hide the other points, and each other
 _LINE_POINTS = 500
-_TIMES_OFF = 3  # between a slow chain's tuning and the others', for that to be the thing to show
+_TUNING_RATIO = 3  # a slow chain's tuning is plotted if it differs from another's by this factor
 
 
 def evidence(finding: Finding, shown: Shown) -> list[Plot]:
@@ -51,7 +52,7 @@ def evidence(finding: Finding, shown: Shown) -> list[Plot]:
         return []
     _, plots = KINDS.get(finding.kind, _UNKNOWN)
     names = [name for name in finding.parameters if name in shown] or shown.candidates
-    return plots(_Case(shown, names, finding.chains, bool(finding.parameters)))
+    return plots(_Subject(shown, names, finding.chains, bool(finding.parameters)))
 
 
 def heading(finding: Finding) -> str:
@@ -85,7 +86,9 @@ def overview_plot(ess: Array, least_ess: Array, rhat: Array, most_rhat: float) -
     return Plot("R-hat and ESS", draw, reading)
 
 
-class _Case(NamedTuple):
+class _Subject(NamedTuple):
+    """A finding's parameters and chains, and the draws to plot them from."""
+
     shown: Shown
     names: list[str]  # those at fault, or else the worst
     chains: list[int]
@@ -93,10 +96,12 @@ class _Case(NamedTuple):
 
     @property
     def first(self) -> Series:
+        """The parameter that the finding names first."""
         return self.shown.series(self.names[0])
 
     @property
     def worst(self) -> Series:
+        """The one that is furthest from the rule's thresholds."""
         return self.shown.series(self.shown.in_order(self.names)[0])
 
     def trace(self, series: Series, reading: str) -> Plot:
@@ -104,10 +109,8 @@ class _Case(NamedTuple):
 
     def log_density(self, series: Series, reading: str) -> Plot | None:
         """Its trace, if it is known and is another column."""
-        name = self.shown.density
-        return (
-            self.trace(self.shown.series(name), reading) if name and name != series.name else None
-        )
+        density = None if self.shown.density_column == series.name else self.shown.density_series()
+        return self.trace(density, reading) if density else None
 
     def ridge(self) -> list[Plot]:
         """The scatter of two parameters that move together, if any do."""
@@ -127,36 +130,37 @@ def _trace_plot(series: Series, reading: str, named: Sequence[int] = (), log: bo
     return Plot(f"Trace of {series.name}", draw, reading)
 
 
-def _refuted(case: _Case) -> list[Plot]:
-    shown = case.shown
-    whole = replace(shown, end=shown.draws.values.shape[1] * shown.step).series(case.names[0])
+def _refuted(subject: _Subject) -> list[Plot]:
+    shown = subject.shown
+    whole = replace(shown, end=shown.draws.values.shape[1] * shown.step).series(subject.names[0])
 
     def draw(axes: Axes) -> None:
-        trace(axes, whole, named=case.chains)
+        trace(axes, whole, named=subject.chains)
         axes.axvline(shown.end, color=ALARM, lw=1.2, zorder=3)
 
     reading = "The draws after the red line disagree with those that passed."
     return [Plot(f"Trace of {whole.name}", draw, reading)]
 
 
-def _non_finite(case: _Case) -> list[Plot]:
-    return [case.trace(case.first, "Red crosses mark the draws that are NaN or infinite.")]
+def _non_finite(subject: _Subject) -> list[Plot]:
+    return [subject.trace(subject.first, "Red crosses mark the draws that are NaN or infinite.")]
 
 
-def _stuck(case: _Case) -> list[Plot]:
-    return [case.trace(case.worst, "A flat line is a chain that has stopped moving.")]
+def _stuck(subject: _Subject) -> list[Plot]:
+    return [subject.trace(subject.worst, "A flat line is a chain that has stopped moving.")]
 
 
-def _duplicate(case: _Case) -> list[Plot]:
-    series = case.worst
-    if not case.chains:
-        return [case.trace(series, "One chain hides another.")]
-    copy, late = case.chains[0], series.chains[:, 3 * series.chains.shape[1] // 4 :]
+def _duplicate(subject: _Subject) -> list[Plot]:
+    series = subject.worst
+    if not subject.chains:
+        return [subject.trace(series, "One chain hides another.")]
+    copy, late = subject.chains[0], series.chains[:, 3 * series.chains.shape[1] // 4 :]
     shared = (late == late[copy]).sum(axis=1)
     shared[copy] = -1
     original = int(shared.argmax())
 
     def draw(axes: Axes) -> None:
+        check_size(series.chains)
         places = _evenly(np.arange(series.chains.shape[1]), _MOST_POINTS)
         axes.plot(*series.chains[[original, copy]][:, places], ".", color=INK, ms=2)
         axes.set(xlabel=f"chain {original}", ylabel=f"chain {copy}")
@@ -165,61 +169,64 @@ def _duplicate(case: _Case) -> list[Plot]:
     return [Plot(f"{series.name} in {chain_list([original, copy])}", draw, reading)]
 
 
-def _label_switching(case: _Case) -> list[Plot]:
-    found = [case.trace(case.worst, "One label stands for different components.")]
-    if len(case.names) > 1:
-        pair = case.shown.most_correlated(case.names) or case.names[:2]
+def _label_switching(subject: _Subject) -> list[Plot]:
+    found = [subject.trace(subject.worst, "One label stands for different components.")]
+    if len(subject.names) > 1:
+        pair = subject.shown.most_correlated(subject.names) or subject.names[:2]
         reading = "The clusters are one solution, with its labels exchanged."
-        found.insert(0, _scatter_plot(case.shown, pair, reading))
+        found.insert(0, _scatter_plot(subject.shown, pair, reading))
     return found
 
 
-def _separate_modes(case: _Case) -> list[Plot]:
-    series = case.worst
+def _separate_modes(subject: _Subject) -> list[Plot]:
+    series = subject.worst
     return [
-        case.trace(series, "Each chain is level, but they do not meet."),
-        case.log_density(series, "A chain that lies far lower is trapped.")
+        subject.trace(series, "Each chain is level, but they do not meet."),
+        subject.log_density(series, "A chain that lies far lower is trapped.")
         or _titled("density", series),
     ]
 
 
-def _lost_mode(case: _Case) -> list[Plot]:
-    series = case.first
+def _lost_mode(subject: _Subject) -> list[Plot]:
+    series = subject.first
     return [
-        case.trace(series, "A chain stays at a level that the later draws never reach."),
-        case.log_density(series, "If it is no lower during the stay, that region matters.")
+        subject.trace(series, "A chain stays at a level that the later draws never reach."),
+        subject.log_density(series, "If it is no lower during the stay, that region matters.")
         or _titled("density", replace(series, burn_in=0)),
     ]
 
 
-def _unidentified(case: _Case) -> list[Plot]:
-    return [*case.ridge(), case.trace(case.worst, "The chains wander, and settle in no band.")]
-
-
-def _drift(case: _Case) -> list[Plot]:
-    series = case.first
+def _unidentified(subject: _Subject) -> list[Plot]:
     return [
-        case.trace(series, "The chains have not levelled off."),
-        case.log_density(series, "While it rises, the chains are on their way in.")
+        *subject.ridge(),
+        subject.trace(subject.worst, "The chains wander, and settle in no band."),
+    ]
+
+
+def _drift(subject: _Subject) -> list[Plot]:
+    series = subject.first
+    return [
+        subject.trace(series, "The chains have not levelled off."),
+        subject.log_density(series, "While it rises, the chains are on their way in.")
         or _running_mean_plot(series),
     ]
 
 
-def _divergences(case: _Case) -> list[Plot]:
-    shown, series = case.shown, case.first
-    log = case.is_located and _is_scale(series)
+def _divergences(subject: _Subject) -> list[Plot]:
+    shown, series = subject.shown, subject.first
+    log = subject.is_located and _is_scale(series)
     reading = "Red bars count the divergences in each stretch."
-    along = _trace_plot(series, reading, case.chains, log)
+    along = _trace_plot(series, reading, subject.chains, log)
     if not (partner := shown.partner(series.name, by_spread=True)):
         return [along, sampler_plots.divergence_plot(shown)]
     draw = partial(_pairs, across=shown.series(partner), up=series, log=log)
     reading = "Divergences are red. If they gather in a neck, the sampler cannot enter it."
     pairs = Plot(f"{series.name} against {partner}", draw, reading)
-    return [pairs, along if case.is_located else sampler_plots.divergence_plot(shown)]
+    return [pairs, along if subject.is_located else sampler_plots.divergence_plot(shown)]
 
 
-def _low_energy(case: _Case) -> list[Plot]:
-    shown = case.shown
+def _low_energy(subject: _Subject) -> list[Plot]:
+    shown = subject.shown
     found = sampler_plots.energy_plots(shown)
     if found and (partner := shown.partner("energy__")):
         reading = "The parameter that follows the energy most closely is the one to reparameterise."
@@ -228,39 +235,39 @@ def _low_energy(case: _Case) -> list[Plot]:
     return found
 
 
-def _slow_mixing(case: _Case) -> list[Plot]:
-    series = case.worst
-    slowly = case.trace(series, "The chains take long to cross their range.")
-    if ridge := case.ridge():
+def _slow_mixing(subject: _Subject) -> list[Plot]:
+    series = subject.worst
+    slowly = subject.trace(series, "The chains take long to cross their range.")
+    if ridge := subject.ridge():
         return [*ridge, slowly]
     draw = partial(correlogram, series=series, lags=min(series.kept.shape[1] // 4, 5000))
     reading = "Draws this far apart are still alike, until it falls into the grey band."
     return [slowly, Plot(f"Autocorrelation of {series.name}", draw, reading)]
 
 
-def _tree_depth(case: _Case) -> list[Plot]:
-    return sampler_plots.depth_plots(case.shown)
+def _tree_depth(subject: _Subject) -> list[Plot]:
+    return sampler_plots.depth_plots(subject.shown)
 
 
-def _heavy_tails(case: _Case) -> list[Plot]:
-    series = case.first
+def _heavy_tails(subject: _Subject) -> list[Plot]:
+    series = subject.first
     reading = "A tail that falls no faster than the dashed line has no mean."
     tail = Plot(f"Tails of {series.name}", partial(_tail, series=series), reading)
     return [tail, _running_mean_plot(series)]
 
 
-def _slow_chain(case: _Case) -> list[Plot]:
+def _slow_chain(subject: _Subject) -> list[Plot]:
     """The tuning in which the chain stands out; failing that, how far it has come."""
-    shown, reading = case.shown, f"{chain_list(case.chains).capitalize()} against the others."
+    shown, reading = subject.shown, f"{chain_list(subject.chains).capitalize()} against the others."
     for name, title in sampler_plots.TUNING.items():
-        if name not in shown or not case.chains:
+        if name not in shown or not subject.chains:
             continue
         series = shown.series(name, with_warmup=True)
-        if _stands_out(series.kept, case.chains):
+        if _stands_out(series.kept, subject.chains):
             return [
-                Plot(title, partial(trace, series=series, named=case.chains, log=True), reading)
+                Plot(title, partial(trace, series=series, named=subject.chains, log=True), reading)
             ]
-        if series.warmup and _stands_out(series.warmup.chains, case.chains):
+        if series.warmup and _stands_out(series.warmup.chains, subject.chains):
             draw = partial(
                 sampler_plots.warmup_trace,
                 warmup=series.warmup,
@@ -273,13 +280,14 @@ def _slow_chain(case: _Case) -> list[Plot]:
     return [Plot("Draws stored", partial(_lengths, lengths=shown.lengths), reading)]
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _stands_out(chains: Array, named: list[int]) -> bool:
-    """Whether the first named chain's later values are several times off the others'."""
+    """Whether the first named chain's later values differ severalfold from another's."""
     typical = [chain[np.isfinite(chain) & (chain > 0)] for chain in chains]
     if named[0] >= len(typical) or not all(map(len, typical)):
         return False
     logs = np.log([chain[len(chain) // 2 :].mean() for chain in typical])
-    return bool(np.abs(logs - logs[named[0]]).max() > np.log(_TIMES_OFF))
+    return bool(np.abs(logs - logs[named[0]]).max() > np.log(_TUNING_RATIO))
 
 
 def _lengths(axes: Axes, lengths: Sequence[int]) -> None:
@@ -299,10 +307,11 @@ def _evenly(places: Indices, most: int) -> Indices:
 
 
 def _points(axes: Axes, across: Series, up: Series, log: bool) -> tuple[Array, Indices]:
-    """Label the axes, and give the kept draws as two rows, draw by draw, with the finite ones."""
+    """Label the axes. Return the kept draws as rows of x and y, and where both are finite."""
     points = np.array([across.kept.T.ravel(), up.kept.T.ravel()])
     if not len(places := np.flatnonzero(np.isfinite(points).all(axis=0))):
         raise UndefinedError("No kept draw is finite.")
+    check_size(points)
     axes.set(xlabel=label(across.name), ylabel=label(up.name) + (" (log scale)" if log else ""))
     if log:
         axes.set_yscale("log")
@@ -326,7 +335,7 @@ def _scatter_plot(shown: Shown, pair: Sequence[str], reading: str, log: bool = F
 
 
 def _pairs(axes: Axes, across: Series, up: Series, log: bool) -> None:
-    # Divergences in a burn-in count too, unless it is a clear transient.
+    # The finding may count divergences in the burn-in. If no others exist, those are shown.
     if not up.divergent[:, up.first_kept :].any():
         across, up = replace(across, burn_in=0), replace(up, burn_in=0)
     points, places = _points(axes, across, up, log)
@@ -348,6 +357,7 @@ def _pairs(axes: Axes, across: Series, up: Series, log: bool) -> None:
 def _tail(axes: Axes, series: Series) -> None:
     """The share of draws beyond each distance, on which a power law is a straight line."""
     kept = diagnosable(series)
+    check_size(kept)
     distances = np.sort(np.abs(kept - np.median(kept)), axis=None)[::-1]
     if (count := min(int(np.count_nonzero(distances)), len(distances) // 2)) < 2:
         raise UndefinedError("Too few draws differ from the median.")
@@ -363,6 +373,7 @@ def _tail(axes: Axes, series: Series) -> None:
 def _running_mean_plot(series: Series) -> Plot:
     def draw(axes: Axes) -> None:
         kept = diagnosable(series)
+        check_size(kept)
         ends = _evenly(np.arange(kept.shape[1] // 20, kept.shape[1]), _LINE_POINTS)
         means = kept.cumsum(axis=1)[:, ends] / (ends + 1)
         by_chain(axes, (series.first_kept + ends) * series.step, means)
@@ -373,7 +384,7 @@ def _running_mean_plot(series: Series) -> Plot:
     return Plot(f"Running mean of {series.name}", draw, reading)
 
 
-_Kind = tuple[str, Callable[[_Case], list[Plot]]]
+_Kind = tuple[str, Callable[[_Subject], list[Plot]]]
 KINDS: dict[str, _Kind] = {
     "refuted": ("Refuted by later draws", _refuted),
     "non_finite": ("Non-finite draws", _non_finite),
@@ -391,4 +402,4 @@ KINDS: dict[str, _Kind] = {
     "heavy_tails": ("Heavy tails", _heavy_tails),
     "slow_chain": ("A slow chain", _slow_chain),
 }
-_UNKNOWN: _Kind = ("Finding", lambda case: [case.trace(case.worst, "")])
+_UNKNOWN: _Kind = ("Finding", lambda subject: [subject.trace(subject.worst, "")])

@@ -14,38 +14,36 @@ import numpy as np
 
 from streamdiag.analysis.printing import Column, Grid
 from streamdiag.client.observer import Observer, Unreachable
-from streamdiag.model.draws import Array, Draws
+from streamdiag.model.draws import Draws
 from streamdiag.model.errors import AbandonedError, InputError, MonitorError
-from streamdiag.model.names import columns_matching, is_parameter, log_density
-from streamdiag.model.spec import RunSpec
-from streamdiag.model.status import OUTSIDE_THE_DRAWS, ParameterRow, RunStatus
+from streamdiag.model.names import columns_matching, is_parameter
+from streamdiag.model.status import OUTSIDE_THE_DRAWS, Condition, ParameterRow, RunStatus
 from streamdiag.model.text import diagnostic, duration, estimate, plural, printable
 from streamdiag.model.verdict import Verdict
-from streamdiag.model.warmup import ThinnedRows
-from streamdiag.stats.compute import column_chunks
-from streamdiag.views.report_page import Card, Check, Page, Painter, Reload, sentence
+from streamdiag.views.report_page import Card, Check, Page, Painter, Reload, verdict_sentence
+from streamdiag.views.run_draws import DrawSample, monitored_warmup
 from streamdiag.views.run_text import (
-    Cell,
     chain_cells,
     condition_cells,
     known_headings,
+    line,
+    outside_the_draws,
     time_left,
     troubled_first,
 )
 from streamdiag.views.sampler_plots import sampler_plots, warmup_plots
-from streamdiag.views.shown import Shown, monitored_warmup
+from streamdiag.views.shown import Shown
 
-_SAMPLE_ROWS, _SAMPLE_VALUES = (256, 2048), 1 << 22
-_VALUES_A_REQUEST = 1 << 18
 _ROWS, _PLOTTED, _MOST_SELECTED, _MOST_CHAINS = 40, 4, 24, 16
 _KINDS = ("trace", "density", "rank")  # the others need every draw
 _POLL_SECONDS = 1.0
 _SHORTEST_PAUSE, _LONGEST_IDLE_PAUSE = 2.0, 600.0  # seconds
+# A pause is this many times what the last page took to make: usually, and when there is news.
 _PAUSE_PER_COST, _PAUSE_PER_COST_OF_NEWS = 10, 5
 _PAUSE_PER_AGE = 0.02
-_FIRST_COST = 1.0  # the most seconds that the first page counts for
+_FIRST_COST = 1.0  # seconds; the first page is slow, and counts for no more than this
 _GRACE_SECONDS = 60  # for a slow shared folder, and a reader's clock
-_FINAL_SECONDS = 3600
+_FINAL_SECONDS = 3600  # allowed for the full report, before the page says that it is stale
 _NO_FINDINGS = "No fault found in the draws so far"
 _STATES = {
     "waiting": "Waiting for draws",
@@ -77,7 +75,7 @@ class Follower:
         parameters = [*filter(is_parameter, self._spec.names)]
         chosen = sorted(columns_matching(parameters, patterns))[:_MOST_SELECTED]
         self._selected = [parameters[place] for place in chosen]
-        self._sample = _Sample(observer, self.run, self._spec)
+        self._sample = DrawSample(observer, self.run, self._spec)
         self._painter = Painter()
         self._page: Page | None = None  # the last, while it is the file's content
         self._trouble = ""
@@ -96,7 +94,7 @@ class Follower:
             try:
                 said = write_report()
             except Unreachable as error:
-                self._report(error)
+                self._warn(error)
                 time.sleep(_POLL_SECONDS)
                 continue
             except InputError:
@@ -116,13 +114,14 @@ class Follower:
             try:
                 status = self._observer.status(self.run)
                 if status.verdict:
-                    return self._announced(status.verdict)
+                    self._announce(status.verdict)
+                    return status.verdict
                 news = status.state, status.rule, [each.kind for each in status.findings]
                 is_over = status.state == "abandoned" and not keep_waiting
                 due = pause(cost, status.seconds, has_news=news != known)
                 if is_over or time.monotonic() >= written_at + due:
                     began = time.monotonic()
-                    page = self._live_page(status)
+                    page = self.live_page(status)
                     cost, written_at = time.monotonic() - began, time.monotonic()
                     if not self._page:  # the first pays once for imports and the whole sample
                         cost = min(cost, _FIRST_COST)
@@ -134,40 +133,36 @@ class Follower:
             except (MonitorError, OSError) as error:
                 if not has_written:
                     raise
-                self._report(error)
+                self._warn(error)
             time.sleep(_POLL_SECONDS)
 
-    def _announced(self, verdict: Verdict) -> Verdict:
-        """A large run's full report takes minutes, and a deleted run gets none."""
+    def _announce(self, verdict: Verdict) -> None:
+        """Put the verdict on the page at once, since a large run's full report takes minutes."""
         if self._page:
-            headline = sentence(verdict.headline)
+            headline = verdict_sentence(verdict)
             details = ["What follows is from before the verdict."]
             self._page = replace(
                 self._page, state=verdict.status, headline=headline, details=details
             )
             notice = "The full report is being written."
             self._page.write(self._path, Reload(int(_SHORTEST_PAUSE), _FINAL_SECONDS), notice)
-        return verdict
 
-    def _report(self, error: Exception) -> None:
+    def _warn(self, error: Exception) -> None:
+        """Once for each trouble, however often it recurs."""
         if (trouble := printable(str(error))) == self._trouble:
             return
         self._trouble = trouble
         print(f"Warning: the page is not updated for now. {trouble}", file=sys.stderr)
 
-    def _live_page(self, status: RunStatus) -> Page:
+    def live_page(self, status: RunStatus) -> Page:
+        """The page of a run that has no verdict yet."""
         rows = self._observer.parameters(self.run, limit=_ROWS, lags=0).rows
         shown, painter = self._shown(status, [row.name for row in rows]), self._painter
         shape = f"{plural(status.chain_count, 'chain')}, "
         shape += plural(status.parameter_count, "parameter")
         page = Page(f"{status.name}: {shape}", status.state, _headline(status), status.chain_count)
-        outside = [b for b in status.blockers if b.condition in OUTSIDE_THE_DRAWS]
-        page.details = [blocker.message for blocker in outside[:3]]
-        facts = [f"It began {duration(status.seconds)} ago", time_left(status)]
-        page.details.append(f"{'; '.join(filter(None, facts))}.")
-        if shown.step > 1:
-            page.details.append(f"The plots show one draw in {shown.step:,}.")
-        page.checks = [_check(condition_cells(each)) for each in status.conditions]
+        page.details = _details(status, shown.step)
+        page.checks = [_check(each) for each in status.conditions]
         page.cards = [painter.finding(finding, shown) for finding in status.findings]
         page.warmup = painter.pictures(warmup_plots(shown))
         if not page.cards:
@@ -205,41 +200,7 @@ class Follower:
         draws = Draws(values, names, max_treedepth=spec.max_treedepth, warmup=warmup)
         lengths = [chain.warmup + chain.draws for chain in status.chains]
         burn_in = min(status.burn_in, length)
-        return Shown(draws, burn_in, length, worst_first, self._sample.kept.step, lengths)
-
-
-class _Sample:
-    """Evenly spaced draws of a growing run: of every column, or in a wide run of those in use."""
-
-    def __init__(self, observer: Observer, run: str, spec: RunSpec) -> None:
-        self._observer, self._run, self._spec = observer, run, spec
-        self._width = spec.chains * len(spec.names)
-        self._most = int(np.clip(_SAMPLE_VALUES // self._width, *_SAMPLE_ROWS))
-        self.kept = ThinnedRows(self._most)
-        is_wide = self._most * self._width > _SAMPLE_VALUES
-        self.columns = np.arange(0 if is_wide else len(spec.names))
-
-    @property
-    def values(self) -> Array:
-        shape = len(self.kept.rows), self._spec.chains, len(self.columns)
-        return np.reshape(self.kept.rows, shape).swapaxes(0, 1)
-
-    def update(self, length: int, wanted: set[str]) -> None:
-        """Only what no earlier page has read is asked for."""
-        spec, density = self._spec, log_density(self._spec.names)
-        needed = [
-            column
-            for column, name in enumerate(spec.names)
-            if name in wanted or name.endswith("__") or column in (0, density and density[0])
-        ]
-        if not np.isin(needed, self.columns).all():
-            self.columns, self.kept = np.array(needed), ThinnedRows(self._most)
-        missing = self.kept.missing(length)
-        # A request is for consecutive draws, and skipping a few costs less than asking again.
-        for chunk in column_chunks(len(missing), self._width * missing.step, _VALUES_A_REQUEST):
-            span = range(missing[chunk][0], missing[chunk][-1] + 1)
-            values = self._observer.read(self._run, range(spec.chains), span, len(spec.names))
-            self.kept.rows += [*values[:, :: missing.step, self.columns].swapaxes(0, 1)]
+        return Shown(draws, burn_in, length, worst_first, self._sample.step, lengths)
 
 
 def _reload(seconds: float, cost: float) -> Reload:
@@ -256,22 +217,29 @@ def _headline(status: RunStatus) -> str:
     return f"{state}: no verdict yet."
 
 
-def _text(cell: Cell) -> str:
-    return cell if isinstance(cell, str) else cell[0]
+def _details(status: RunStatus, step: int) -> list[str]:
+    details = [blocker.message for blocker in outside_the_draws(status.blockers)[:3]]
+    times = [f"It began {duration(status.seconds)} ago", time_left(status)]
+    details.append(f"{'; '.join(filter(None, times))}.")
+    if step > 1:
+        details.append(f"The plots show one draw in {step:,}.")
+    return details
 
 
-def _check(cells: dict[str, Cell]) -> Check:
-    condition, worst, value, target, met = map(_text, cells.values())
-    figures = ", ".join(filter(None, [value, worst]))
-    condition += ":" if target.startswith("p ") else ""
-    return Check(f"{condition} {target} ({'worst ' if worst else ''}{figures})", met == "yes")
+def _check(condition: Condition) -> Check:
+    words = {heading: line(cell).plain for heading, cell in condition_cells(condition).items()}
+    label, target, value = words["condition"], words["target"], words["value"]
+    separator = ": " if target.startswith("p ") else " "
+    figure = f"worst {value}, {words['worst']}" if condition.parameter else value
+    return Check(f"{label}{separator}{target} ({figure})", condition.met)
 
 
 def _chains(status: RunStatus) -> Grid:
     chosen = sorted(troubled_first(status)[:_MOST_CHAINS], key=lambda each: each.chain)
     rows = [*map(chain_cells, chosen)]
     names, *columns = (
-        Column(heading, [_text(row[heading]) for row in rows]) for heading in known_headings(rows)
+        Column(heading, [line(row[heading]).plain for row in rows])
+        for heading in known_headings(rows)
     )
     return Grid("", names, [columns])
 

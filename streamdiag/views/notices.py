@@ -14,7 +14,7 @@ from streamdiag.model.events import Event, LaterEvent, Trouble, VerdictReached, 
 from streamdiag.model.status import RunOverview, RunStatus
 from streamdiag.model.text import printable
 from streamdiag.model.verdict import Status
-from streamdiag.store.folder import RunFolder
+from streamdiag.views.run_draws import local_folder
 from streamdiag.wire import messages as m
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,9 @@ _SAMPLING = ("warmup", "sampling")
 _UNREADABLE = ("damaged", "newer")
 
 _LEAST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0  # seconds between two listings of all runs
-_PAUSE_FACTOR = 100  # times the processor time that a listing took
-# For runs in these states, the most whose events are awaited. A job array can have many waiting.
+_PAUSE_FACTOR = 100  # the pause is this many times the processor time that a listing took
+# A run in one of these states gets a thread while there are fewer than this. Waiting runs get
+# fewer, since a job array can have many.
 _MOST_THREADS = {"waiting": 8, "warmup": 32, "sampling": 32}
 
 
@@ -52,8 +53,8 @@ class Notice(NamedTuple):
     @property
     def text(self) -> str:
         event = self.event
-        whole = str(event.verdict) if isinstance(event, VerdictReached) else event.message
-        return "\n".join(map(printable, whole.split("\n  ")))
+        lines = event.verdict.lines() if isinstance(event, VerdictReached) else [event.message]
+        return "\n".join(map(printable, lines))
 
 
 Report = Callable[[list[Notice]], None]
@@ -85,7 +86,7 @@ class _Outage:
 
 
 class _FollowedRun:
-    """A place in one run's events. One thread at a time reads on from it."""
+    """Reads one run's events, and remembers how far. Only one thread at a time may call it."""
 
     def __init__(
         self,
@@ -98,8 +99,8 @@ class _FollowedRun:
         self.run = run
         self.is_over = False
         self.must_rewind = False  # after an outage: a power cut can cost a log its last events
-        self.is_wanted = False  # by name; else its deletion is news only if it was under way
-        self.read_at: tuple[object, ...] | None = None  # its `_standing` when it was last read
+        self.is_named = False  # by the user; if not, its deletion is sent only if it had draws
+        self.read_at: tuple[object, ...] | None = None  # its `_listed_state` at the last read
         self._observer, self._report, self._is_news = observer, report, is_news
         self._count = 0
         self._seen: set[str] = set()
@@ -121,12 +122,14 @@ class _FollowedRun:
                 news.append(event)
             self._seen |= keys
         self._count, self._is_news = self._count + len(events), lambda _: True
-        self._tell([event for event in news if not (self.is_over and event.type == "converged")])
+        self._report_events(
+            [event for event in news if not (self.is_over and event.type == "converged")]
+        )
 
     def note_deleted(self) -> None:
-        if not self.is_over and (self.is_wanted or self.run.state in (*_SAMPLING, *_FINISHED)):
+        if not self.is_over and (self.is_named or self.run.state in (*_SAMPLING, *_FINISHED)):
             message = "The run was deleted before its verdict could be read."
-            self._tell([LaterEvent(type="deleted", time=time.time(), message=message)])
+            self._report_events([LaterEvent(type="deleted", time=time.time(), message=message)])
         self.is_over = True
 
     def _events(self, wait: bool) -> list[Event]:
@@ -137,18 +140,18 @@ class _FollowedRun:
                 return [*events, *self._observer.events(self.run.id, since=events[-1].seq + 1)]
         return events
 
-    def _tell(self, events: list[Event]) -> None:
+    def _report_events(self, events: list[Event]) -> None:
         if events:
             host = self._host()
             self._report([Notice(self.run.id, self.run.name, host, event) for event in events])
 
     def _host(self) -> str:
         """Hosts that share a home see each other's runs, and only a run's folder says whose."""
-        locator = self._observer.locator
-        if not locator.file:
+        if folder := local_folder(self._observer, self.run.id):
             with contextlib.suppress(m.Refusal):
-                return RunFolder(locator.home.root / "runs" / self.run.id).label().host
-        return locator.info.host or locator.info.address
+                return folder.label().host
+        monitor = self._observer.locator.info
+        return monitor.host or monitor.address
 
 
 def follow_run(observer: Observer, run: str, report: Report, *, after: float | None = None) -> None:
@@ -168,7 +171,7 @@ def follow_run(observer: Observer, run: str, report: Report, *, after: float | N
             outdated = {event.seq for event in past} - _still_true(past, status)
             followed = _FollowedRun(observer, status, report, partial(_is_none_of, outdated))
     log.info("Following run %s (%s).", printable(status.name), status.id)
-    followed.is_wanted = True
+    followed.is_named = True
     while not followed.is_over:
         with outage:
             followed.read(wait=True)
@@ -180,7 +183,7 @@ def _is_none_of(numbers: set[int], event: Event) -> bool:
 
 
 def _still_true(events: Sequence[Event], status: RunStatus) -> set[int]:
-    """The `seq` of the verdict, and of the latest word on each cause that has not passed."""
+    """The `seq` of the verdict, and of the latest event of each trouble that still holds."""
     holding = {"verdict", *(finding.kind for finding in status.findings)}
     for blocker in () if status.verdict else status.blockers:
         holding.add("cannot_judge" if blocker.condition == "monitor" else blocker.condition)
@@ -215,17 +218,19 @@ class AllRuns:
                 began = time.thread_time()
                 runs = self._observer.runs()
                 if is_first:
-                    self._pass_over_the_past(runs)
+                    self._skip_earlier_events(runs)
                     log.info("Following all runs.")
                     is_first = False
                 self._update(runs)
                 pause = _PAUSE_FACTOR * (time.thread_time() - began)
-                del runs
+                del runs  # a long listing is not kept in memory through the pause
                 time.sleep(min(max(pause, _LEAST_PAUSE), _LONGEST_PAUSE))
-            for followed in self._followed.values() if outage.is_on else ():
-                followed.must_rewind = True
+            if outage.is_on:
+                for followed in self._followed.values():
+                    followed.must_rewind = True
 
-    def _pass_over_the_past(self, runs: Sequence[RunOverview]) -> None:
+    def _skip_earlier_events(self, runs: Sequence[RunOverview]) -> None:
+        """Of the runs in the first listing, only events after `since` are reported."""
         for run in runs:
             as_of = run.started + run.seconds  # by the monitor's clock, which may be behind ours
             if run.state in _FINISHED and as_of < self._since:
@@ -233,7 +238,7 @@ class AllRuns:
                 continue
             is_news = partial(_is_after, min(as_of, self._since))
             followed = _FollowedRun(self._observer, run, self._report, is_news)
-            followed.read_at = _standing(run) if as_of < self._since else None
+            followed.read_at = _listed_state(run) if as_of < self._since else None
             self._followed[run.id] = followed
 
     def _update(self, runs: Sequence[RunOverview]) -> None:
@@ -243,30 +248,34 @@ class AllRuns:
             self._followed.pop(run_id).note_deleted()
         for run in reversed(runs):
             if run.id not in self._over:
-                self._look_at(run)
+                self._follow_or_read(run)
 
-    def _look_at(self, run: RunOverview) -> None:
+    def _follow_or_read(self, run: RunOverview) -> None:
+        """Give the run a thread if one is free, or else read it now if it may have changed."""
         new = _FollowedRun(self._observer, run, self._report)
         followed = self._followed.setdefault(run.id, new)
         followed.run = run
         if run.id in self._threads or run.state in _UNREADABLE:
             return
         if followed.is_over:
-            self._over.add(self._followed.pop(run.id).run.id)
+            del self._followed[run.id]
+            self._over.add(run.id)
         elif len(self._threads) < _MOST_THREADS.get(run.state, 0):
-            self._threads[run.id] = threading.Thread(target=_await, args=[followed], daemon=True)
+            self._threads[run.id] = threading.Thread(
+                target=_read_while_running, args=[followed], daemon=True
+            )
             self._threads[run.id].start()
-        elif run.state in (*_SAMPLING, *_FINISHED) or followed.read_at != _standing(run):
+        elif run.state in (*_SAMPLING, *_FINISHED) or followed.read_at != _listed_state(run):
             try:
                 followed.read(wait=False)
-                followed.read_at = _standing(run)
+                followed.read_at = _listed_state(run)
             except Unreachable:
                 raise
             except MonitorError as error:  # one run's damage must not hide the others
                 log.warning("%s", printable(str(error)))
 
 
-def _await(followed: _FollowedRun) -> None:
+def _read_while_running(followed: _FollowedRun) -> None:
     with contextlib.suppress(MonitorError, OSError):  # the next listing takes the run up again
         while not followed.is_over and followed.run.state in _MOST_THREADS:
             followed.read(wait=True)
@@ -277,5 +286,6 @@ def _is_after(moment: float, event: Event) -> bool:
     return event.time > moment
 
 
-def _standing(run: RunOverview) -> tuple[object, ...]:
+def _listed_state(run: RunOverview) -> tuple[object, ...]:
+    """The parts of a listing that change when a run has a new event."""
     return run.state, run.bytes_on_disk, run.reason

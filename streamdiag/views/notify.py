@@ -21,7 +21,7 @@ from streamdiag.model.text import date, duration, plural, printable
 from streamdiag.views.notices import Notice, log
 
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 300.0
-_TRIES_IN_ORDER = 5  # after these a message lets later ones pass, in case it is itself the fault
+_TRIES_IN_ORDER = 5  # then later messages go first, in case the service refuses only this one
 _COMMAND_TRIES = 3
 _MOST_LINES = 10  # events spelt out in one message
 
@@ -76,12 +76,12 @@ class Service:
             lines.append(f"And {more:,} more of this kind.")
         about = f"Run {first.name} ({first.run}) on {first.host}, " if first.run else ""
         lines += ["", printable(f"{about}{date(first.event.time)}.")]
-        title, body = self._inert(first.title), self._inert("\n".join(lines))
+        title, body = self._escaped(first.title), self._escaped("\n".join(lines))
         with self._apprise.notify(body, title, _severity(first), body_format="text") as result:
             causes = [entry.message for entry in result.logs()]
             return None if result else self._without_secrets(causes[0] if causes else "no answer")
 
-    def _inert(self, text: str) -> str:
+    def _escaped(self, text: str) -> str:
         """Apprise escapes HTML and Markdown, but leaves mentions. A zero-width space ends those."""
         if self._is_verbatim:
             return text

@@ -22,7 +22,7 @@ with needing("plot"):
     from matplotlib.figure import Figure
     from PIL import Image
 
-DPI = 120
+_DPI = 120
 _NEARLY_WHITE = 248
 
 _templates = jinja2.Environment(
@@ -46,7 +46,7 @@ def render(template: str, **values: object) -> bytes:
 
 def image_address(figure: Figure) -> str:
     """A `data:` address. A 128-colour PNG is a third the size of a full one, and looks the same."""
-    figure.set_dpi(DPI)
+    figure.set_dpi(_DPI)
     canvas = (
         figure.canvas if isinstance(figure.canvas, FigureCanvasAgg) else FigureCanvasAgg(figure)
     )
@@ -68,9 +68,10 @@ def replace_file(path: Path, content: bytes) -> None:
     path = path.resolve()
     draft = path.with_name(f".{secrets.token_hex(8)}.part")
     try:
-        draft.write_bytes(content)
-        with contextlib.suppress(OSError):  # it is new, or its file system has no modes
-            shutil.copymode(path, draft)
+        with draft.open("wb") as file:
+            with contextlib.suppress(OSError):  # it is new, or its file system has no modes
+                shutil.copymode(path, draft)  # before any content, which may be private
+            file.write(content)
         draft.replace(path)
     except OSError as error:
         raise OSError(f"Cannot write {path}: {error.strerror}.") from None
@@ -80,7 +81,7 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def page_path(out: str | Path) -> Path:
-    """Checked before any work. The suffix keeps a slip from overwriting a file of draws."""
+    """Checked before any work. The suffix guards against overwriting a file of draws."""
     path = Path(out).expanduser()
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} is not named as a web page. Give a name that ends in .html.")

@@ -15,7 +15,7 @@ from streamdiag.model.text import plural, printable
 from streamdiag.model.warmup import WarmupTrace
 from streamdiag.stats.autocorrelation import autocorrelation
 from streamdiag.stats.classical import CRITICAL, geweke_by_start
-from streamdiag.stats.degenerate import is_fixed
+from streamdiag.stats.degenerate import is_fixed, units_for
 from streamdiag.stats.distribution import central_range, discrete_levels, envelope, rank_shares
 from streamdiag.stats.rhat import psrf
 from streamdiag.views.palette import CHAIN_COLOURS
@@ -37,18 +37,19 @@ with needing("plot"):
     from matplotlib.typing import ColorType
 
 INK, FAINT, ALARM, HEALTHY = "#333b47", "#9aa3af", "#b42318", "#067647"
-WIDTH, HEIGHT = 4.0, 2.3  # inches
-LONGEST_WHOLE_TRACE = 1500
-TRACE_BINS = 400
-FEWEST_DRAWS = 12
+_WIDTH, _HEIGHT = 4.0, 2.3  # inches
+_LONGEST_WHOLE_TRACE = 1500
+_TRACE_BINS = 400
+_FEWEST_DRAWS = 12
 _MARGINS = (0.62, 0.42, 0.18, 0.22)  # left, bottom, right and top, in inches
 _TITLE_HEIGHT = 0.2
 _DENSITY_BINS = 400
 _MARK_BINS = 50  # few enough that the marks of two bins never touch
 _WARMUP_SHARE = 0.3  # the most width that warm-up gets in a trace, beside that of the draws
-_FLAT = 1e-6  # as a share of all chains' range
-_CHEAP_DRAWS = 100_000  # over all chains; each Geweke score is a pass over them
+_FLAT = 1e-6  # a chain is flat if its range is under this share of all chains'
+_MANY_DRAWS = 100_000  # over all chains; with more, fewer Geweke scores are computed
 _LONGEST_LABEL = 32
+_LARGEST_PLOTTED = 1e305  # near the largest float, matplotlib's limits and ticks overflow
 _NORMAL_QUARTER = 0.637  # the width in sd of a normal's middle quarter
 
 
@@ -59,7 +60,7 @@ class UndefinedError(Exception):
 class Plot(NamedTuple):
     title: str
     draw: Callable[[Axes], None]  # may raise `UndefinedError`
-    reading: str
+    reading: str  # a line on how to read it
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Series:
         return self.kept[np.isfinite(self.kept)]
 
 
-class Chart(Figure):
+class NotebookFigure(Figure):
     """A figure outside pyplot, which a notebook displays whatever its backend."""
 
     def _repr_png_(self) -> bytes:
@@ -97,12 +98,12 @@ class Chart(Figure):
 
 def new_axes(rows: int = 1, columns: int = 1, *, titled: bool = False) -> tuple[Figure, list[Axes]]:
     """Margins and labels have fixed places: working them out would double the drawing time."""
-    row_height = HEIGHT + (_TITLE_HEIGHT if titled else 0)
-    figure = Chart(figsize=(columns * WIDTH, rows * row_height), facecolor="white")
+    row_height = _HEIGHT + (_TITLE_HEIGHT if titled else 0)
+    figure = NotebookFigure(figsize=(columns * _WIDTH, rows * row_height), facecolor="white")
     left, bottom, right, top = _MARGINS
-    width, height = WIDTH - left - right, HEIGHT - bottom - top
+    width, height = _WIDTH - left - right, _HEIGHT - bottom - top
     for row, column in np.ndindex(rows, columns):
-        box = (column * WIDTH + left, (rows - 1 - row) * row_height + bottom, width, height)
+        box = (column * _WIDTH + left, (rows - 1 - row) * row_height + bottom, width, height)
         axes = figure.add_axes(tuple(box / np.tile(figure.get_size_inches(), 2)))
         axes.set_facecolor("white")
         axes.spines[["top", "right"]].set_visible(False)
@@ -136,6 +137,7 @@ def clear(axes: Axes) -> None:
 
 
 def count_axis(axes: Axes, label: str) -> None:
+    """Label the x axis, and give it whole ticks such as 500 or 20k."""
     axes.set_xlabel(label)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -168,6 +170,13 @@ def chain_colours(chains: int) -> list[ColorType]:
     return [colormaps["turbo"](share) for share in np.linspace(0.05, 0.95, chains)]
 
 
+def check_size(values: Array) -> None:
+    """Refuse finite values that no axis can hold."""
+    largest = np.max(np.abs(values), where=np.isfinite(values), initial=0)
+    if largest > _LARGEST_PLOTTED:
+        raise UndefinedError(f"A draw of size {largest:.3g} is too large to plot.")
+
+
 def draw_trace(
     axes: Axes,
     chains: Array,
@@ -182,9 +191,9 @@ def draw_trace(
     length = chains.shape[1]
     first, last = span or (0, length - 1)
     shown, along = np.where(np.isfinite(chains), chains, np.nan), np.linspace(first, last, length)
-    is_whole = length <= LONGEST_WHOLE_TRACE
+    is_whole = length <= _LONGEST_WHOLE_TRACE
     if not is_whole:
-        starts, lows, highs = envelope(shown, TRACE_BINS)
+        starts, lows, highs = envelope(shown, _TRACE_BINS)
         widths = np.diff(starts, append=length)
         shown, along = np.add.reduceat(shown, starts, axis=1) / widths, along[starts + widths // 2]
     extent = np.fmax.reduce(shown, axis=None) - np.fmin.reduce(shown, axis=None) if named else 0
@@ -201,7 +210,7 @@ def draw_trace(
     axes.set_xlim(first, max(last, first + 1))
 
 
-def is_constant(values: Array) -> bool:
+def _is_constant(values: Array) -> bool:
     return bool(is_fixed(values.min(keepdims=True), values.max(keepdims=True)).all())
 
 
@@ -210,6 +219,7 @@ def trace(axes: Axes, series: Series, *, named: Sequence[int] = (), log: bool = 
     chains, last = series.chains, (series.chains.shape[1] - 1) * series.step
     if not (is_finite := np.isfinite(chains)).any():
         raise UndefinedError("No draw is finite." if chains.size else "There are no draws.")
+    check_size(chains)
     if log:
         axes.set_yscale("log")
     draw_trace(axes, chains, (0, last), named=named)
@@ -218,7 +228,7 @@ def trace(axes: Axes, series: Series, *, named: Sequence[int] = (), log: bool = 
         axes.axvspan(0, series.burn_in, color=FAINT, alpha=0.25, lw=0)
         axes.axvline(series.burn_in, color=INK, lw=0.8, ls="--")
     if series.warmup:
-        _before_trace(axes, series.warmup, len(chains), max(last, 1))
+        _prepend_warmup(axes, series.warmup, len(chains), max(last, 1))
     if log:
         log_ticks(axes.yaxis)
     if series.divergent.any():
@@ -229,7 +239,7 @@ def trace(axes: Axes, series: Series, *, named: Sequence[int] = (), log: bool = 
         axes.plot(marked * series.step, heights, "x", color=ALARM, ms=4, transform=along)
 
 
-def _before_trace(axes: Axes, warmup: WarmupTrace, chains: int, last: int) -> None:
+def _prepend_warmup(axes: Axes, warmup: WarmupTrace, chains: int, last: int) -> None:
     """Squeezed in to the left of draw 0. Its first, far draws would flatten the rest."""
     limits = axes.get_ylim()
     width = min(warmup.chains.shape[1] * warmup.step, _WARMUP_SHARE * last)
@@ -268,8 +278,9 @@ def _divergence_bars(axes: Axes, counts: Indices, step: int) -> None:
 def _density(axes: Axes, series: Series) -> None:
     if not (finite := series.finite).size:
         raise UndefinedError("No kept draw is finite.")
-    if is_constant(finite):
+    if _is_constant(finite):
         raise UndefinedError(f"Every kept draw is {finite[0]:.6g}.")
+    check_size(finite)
     if (levels := discrete_levels(finite)) is not None:
         bars(axes, series.kept, levels)
         return
@@ -293,7 +304,8 @@ def _density(axes: Axes, series: Series) -> None:
 
 def _bandwidth(values: Array) -> float:
     """Silverman's rule, with the spread of the densest quarter so that narrow modes stay narrow."""
-    marks = np.quantile(values, np.linspace(0, 1, 41))
+    # Sorting is several times quicker than `np.quantile` for so many quantiles.
+    marks = np.interp(np.linspace(0, values.size - 1, 41), np.arange(values.size), np.sort(values))
     spread = min(values.std(), (marks[10:] - marks[:-10]).min() / _NORMAL_QUARTER)
     return float(1.06 * spread * values.size**-0.2)
 
@@ -313,17 +325,19 @@ def bars(axes: Axes, kept: Array, levels: Array) -> None:
 
 
 def diagnosable(series: Series) -> Array:
+    """The kept draws, if they are enough, finite and not all the same."""
     kept = series.kept
-    if kept.shape[1] < FEWEST_DRAWS:
-        raise UndefinedError(f"Needs {FEWEST_DRAWS} draws a chain.")
+    if kept.shape[1] < _FEWEST_DRAWS:
+        raise UndefinedError(f"Needs {_FEWEST_DRAWS} draws a chain.")
     if bad := int((~np.isfinite(kept)).sum()):
         raise UndefinedError(f"Undefined, with {plural(bad, 'NaN or infinite draw')}.")
-    if is_constant(kept):
+    if _is_constant(kept):
         raise UndefinedError("Undefined for a fixed parameter.")
     return kept
 
 
 def by_chain(axes: Axes, along: Array | Indices, chains: Array | Indices, **style: object) -> None:
+    """A line for each chain, in its colour."""
     axes.set_prop_cycle(color=chain_colours(len(chains)))
     axes.plot(along, chains.T, lw=1 if len(chains) <= 8 else 0.4, **style)  # type: ignore[arg-type]
 
@@ -357,6 +371,7 @@ def correlogram(axes: Axes, series: Series, lags: int = 100) -> None:
 def gelman_history(chains: Array) -> tuple[Indices, Array, Array]:
     """As coda's gelman.plot: the PSRF and its upper limit on the second half of the first draws."""
     length = chains.shape[1]
+    chains = chains / units_for(np.abs(chains[:, -1]).max(keepdims=True))  # so that squares fit
     ends = np.unique(np.linspace(min(50, length // 2), length, 40).astype(np.intp))
     halves = [chains[:, (end + 1) // 2 : end] for end in ends]
     with np.errstate(invalid="ignore"):
@@ -386,7 +401,7 @@ def _gelman(axes: Axes, series: Series) -> None:
 
 def _geweke(axes: Axes, series: Series) -> None:
     kept = diagnosable(series)
-    dropped, scores = geweke_by_start(kept, points=11 if kept.size <= _CHEAP_DRAWS else 6)
+    dropped, scores = geweke_by_start(kept, points=11 if kept.size <= _MANY_DRAWS else 6)
     if not np.isfinite(scores).any():
         raise UndefinedError("Undefined: no chain moves.")
     axes.axhspan(-CRITICAL, CRITICAL, color=FAINT, alpha=0.25, lw=0)
@@ -437,14 +452,3 @@ def plot(kind: str, series: Series) -> Plot:
     """One of `KINDS`."""
     title, draw, reading = KINDS[kind]
     return Plot(title, lambda axes: draw(axes, series), reading)
-
-
-def draw_or_explain(axes: Axes, shown: Plot, title: str) -> None:
-    """For a figure that stands alone, where a page would give the title or the reason as text."""
-    try:
-        shown.draw(axes)
-    except UndefinedError as why:
-        clear(axes)
-        axes.set_axis_off()
-        note(axes, str(why), 0.5, 0.5, ha="center", size=9)
-    axes.title.set_text(title)

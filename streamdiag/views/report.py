@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from streamdiag.analysis import contents
-from streamdiag.analysis.judgement import KeptDraws
+from streamdiag.analysis.judgement import KeptDraws, end_of
 from streamdiag.analysis.printing import FLAG, Grid
 from streamdiag.analysis.sources import as_draws
 from streamdiag.analysis.summary import Summary, summary
@@ -17,28 +17,29 @@ from streamdiag.client.run import Run
 from streamdiag.model.draws import Draws, Indices
 from streamdiag.model.errors import needing
 from streamdiag.model.finding import ADVISORY, Finding, gravest_first
-from streamdiag.model.names import column_named, columns_matching
+from streamdiag.model.names import column_named, columns_matching, is_parameter
 from streamdiag.model.status import OUTSIDE_THE_DRAWS, RunStatus
-from streamdiag.model.text import diagnostic, plural, printable
+from streamdiag.model.text import diagnostic, plural
 from streamdiag.model.verdict import Verdict, unexplained
 from streamdiag.model.warmup import WarmupColumns, padded
 from streamdiag.stats.energy import LOWEST_EBFMI
 from streamdiag.tracking.tracker import checked_warmup
 from streamdiag.views.evidence import mixing_plots, overview_plot
 from streamdiag.views.pages import page_path
-from streamdiag.views.plots import KINDS, Series, draw_or_explain, label, new_axes, plot
-from streamdiag.views.report_page import Card, Check, Page, Painter, sentence
+from streamdiag.views.plots import KINDS, Series, UndefinedError, clear, label, new_axes, note, plot
+from streamdiag.views.report_page import Card, Check, Page, Painter, verdict_sentence
+from streamdiag.views.run_draws import monitored_warmup, read_columns
 from streamdiag.views.sampler_plots import sampler_plots, warmup_plots
 from streamdiag.views.shown import Shown
 
 with needing("plot"):
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 MOST_ROWS = 2000
 # Unless parameters are named, plots stop at a number that keeps the page small and quick.
 FEWEST_PLOTTED, MOST_PLOTTED, PLOTTED_VALUES = 12, 100, 5_000_000
 NO_VERDICT = "No verdict yet: the run has not finished."
-
 
 Progress = Callable[[list[int]], Iterable[int]]
 
@@ -87,14 +88,10 @@ def parameter_figure(
     `warmup` is (chains, draws, columns); a run, a file or a tree brings its own. The other
     arguments are as for `summary`. An undefined plot says why.
     """
-    source = _with_warmup(as_draws(draws, names, **options), draws, names)
-    if given := checked_warmup(warmup, source.values):
-        source = replace(source, warmup=WarmupColumns(lambda: (source.names, padded(given))))
-    series = _series(source, name, burn_in, until)
+    series = _series(draws, name, names, burn_in, until, options, warmup)
     figure, panels = new_axes(2, 3, titled=True)
     for axes, kind in zip(panels, KINDS, strict=True):
-        shown = plot(kind, series)
-        draw_or_explain(axes, shown, f"{shown.title}: {label(series.name)}")
+        _draw_titled(axes, kind, series)
     return figure
 
 
@@ -111,29 +108,81 @@ def figures(
 
     The other arguments are as for `summary`. An undefined plot says why.
     """
-    source = _with_warmup(as_draws(draws, names, **options), draws, names)
-    series = _series(source, parameter, burn_in, until)
-    found = {}
+    series, found = _series(draws, parameter, names, burn_in, until, options), {}
     for kind in KINDS:
         found[kind], (axes,) = new_axes(titled=True)
-        shown = plot(kind, series)
-        draw_or_explain(axes, shown, f"{shown.title}: {printable(parameter)}")
+        _draw_titled(axes, kind, series)
     return found
 
 
-def _series(draws: Draws, name: str, burn_in: int | str, until: int | str | None) -> Series:
-    known = draws.names[column_named(draws.names, name)]
-    return Shown.of(KeptDraws(draws, burn_in, until=until)).series(known, with_warmup=True)
+def _draw_titled(axes: Axes, kind: str, series: Series) -> None:
+    """A figure has no caption, so it holds its title, and the reason if the plot is undefined."""
+    chosen = plot(kind, series)
+    try:
+        with np.errstate(all="ignore"):
+            chosen.draw(axes)
+    except UndefinedError as why:
+        clear(axes)
+        axes.set_axis_off()
+        note(axes, str(why), 0.5, 0.5, ha="center", size=9)
+    axes.title.set_text(f"{chosen.title}: {label(series.name)}")
+
+
+def _series(
+    source: Any,
+    name: str,
+    names: Iterable[str] | None,
+    burn_in: int | str,
+    until: int | str | None,
+    options: dict[str, Any],
+    warmup: ArrayLike | None = None,
+) -> Series:
+    """One column of anything that `summary` takes, with its warm-up."""
+    if names is None and warmup is None and not options and _is_stored_run(source):
+        return _series_of_run(source, name, burn_in, until)
+    draws = _with_warmup(as_draws(source, names, **options), source, names)
+    if given := checked_warmup(warmup, draws.values):
+        draws = replace(draws, warmup=WarmupColumns(lambda: (draws.names, padded(given))))
+    name = draws.names[column_named(draws.names, name)]
+    return Shown.of(KeptDraws(draws, burn_in, until=until)).series(name, with_warmup=True)
+
+
+def _series_of_run(run: Run, name: str, burn_in: int | str, until: int | str | None) -> Series:
+    """Only the column and its divergences are read, so the burn-in is the one that the run has."""
+    column, status = column_named(run.names, name), run.status()
+    # `KeptDraws` needs a parameter, and the column may be a sampler's statistic.
+    wanted = {run.names[column], "divergent__", next(filter(is_parameter, run.names))}
+    columns = np.flatnonzero([each in wanted for each in run.names])
+    shape, length = (run.chains, len(run.names)), min(chain.draws for chain in status.chains)
+    draws = Draws(
+        read_columns(run.observer, run.id, shape, range(length), columns),
+        tuple(run.names[each] for each in columns),
+        verdict=status.verdict,
+        warmup=monitored_warmup(run.observer, run.id, run.names),
+    )
+    if burn_in == "auto":
+        own = (status.verdict or status).burn_in
+        burn_in = own if own < end_of(draws, until) else 0
+    kept = KeptDraws(draws, burn_in, until=until)
+    return Shown.of(kept).series(run.names[column], with_warmup=True)
+
+
+def _is_stored_run(source: Any) -> bool:
+    """A run with `keep=False` is deleted once its draws are loaded, and lives on in memory."""
+    if not isinstance(source, Run):
+        return False
+    return any(run.id == source.id for run in source.observer.runs(source.name))
 
 
 def _with_warmup(draws: Draws, source: Any, names: Iterable[str] | None) -> Draws:
-    """The draws that were read from `source`. A warm-up does not go by `names` given later."""
-    if names is not None:
+    """The draws that were read from `source`, with a run's warm-up too."""
+    if names is not None:  # the warm-up's columns are known only by the source's own names
         return replace(draws, warmup=None)
+    if _is_stored_run(source):
+        return replace(draws, warmup=monitored_warmup(source.observer, source.id, source.names))
     if isinstance(source, Run):
-        return replace(
-            draws, warmup=WarmupColumns(lambda: (source.names, source.draws(warmup=True)))
-        )
+        whole = WarmupColumns(lambda: (source.names, source.draws(warmup=True)))
+        return replace(draws, warmup=whole)
     return draws
 
 
@@ -152,7 +201,10 @@ def findings(result: Summary, status: RunStatus | None = None) -> list[Finding]:
 
 
 def _conclusion(result: Summary, status: RunStatus | None = None) -> tuple[str, str, list[str]]:
-    """The state, its sentence, and any sentences that qualify it. No pass hides a doubt."""
+    """The state, its sentence, and any sentences that qualify it.
+
+    If the run passed but these draws judged alone do not, the heading is their judgement.
+    """
     judgement, verdict = result.judgement, result.source.verdict
     if status and not verdict:
         so_far = f"The draws so far, judged as if they were all: {judgement.sentence}"
@@ -162,10 +214,10 @@ def _conclusion(result: Summary, status: RunStatus | None = None) -> tuple[str, 
     if not _verdict_of_range(result) or (verdict.passed and judgement.status != verdict.status):
         return judgement.status, judgement.sentence, [f"The run's verdict was {verdict.headline}."]
     if verdict.passed:
-        return verdict.status, sentence(verdict.headline), []
+        return verdict.status, verdict_sentence(verdict), []
     return (
         verdict.status,
-        sentence(verdict.headline),
+        verdict_sentence(verdict),
         [f"These draws were also judged alone. {judgement.sentence}"],
     )
 
@@ -173,29 +225,12 @@ def _conclusion(result: Summary, status: RunStatus | None = None) -> tuple[str, 
 def _page(
     result: Summary, shown: Shown, status: RunStatus | None, patterns: list[str], progress: Progress
 ) -> Page:
-    plotted, painter = _plotted(result, patterns), Painter()
-    title, *opening = (each.text for each in contents.opening(result))
-    state, headline, details = _conclusion(result, status)
-    verdict, count = result.source.verdict, len(result.names)
-    page = Page(title, state, headline, result.chains, details, checks=_checks(result))
-    page.notes = list(result.source.notes)
-    page.details += [each for each in opening if each not in page.notes]
-    page.remarks = [
-        each for each in contents.overall(result) if not (verdict and verdict.headline in each)
-    ]
-    # From a run, only what the draws cannot show: its figures may be of other draws.
-    run = verdict or status
-    page.details[:0] = [
-        blocker.message
-        for blocker in (run.blockers if run else ())
-        if blocker.condition in OUTSIDE_THE_DRAWS or blocker.is_max_divergences
-    ][:3]
+    plotted, painter, count = _plotted(result, patterns), Painter(), len(result.names)
+    page = _headed_page(result, status)
     _add_cards(page, result, findings(result, status), shown, painter)
     listed = result.worst_first[:MOST_ROWS]
-    page.table, page.errors = (
-        contents.estimates(result, listed, ""),
-        contents.errors(result, listed),
-    )
+    page.table = contents.estimates(result, listed, "")
+    page.errors = contents.errors(result, listed)
     page.table_note = (
         f"{_selection(len(listed), count)}. "
         f"{FLAG} marks a miss; bulk and tail are effective sample sizes."
@@ -209,6 +244,26 @@ def _page(
     if len(plotted) < count and not patterns:
         page.sections_note += " --parameters selects others."
     page.tests, page.test_remarks = _classical(result, plotted)
+    return page
+
+
+def _headed_page(result: Summary, status: RunStatus | None) -> Page:
+    """With its sentences and checks, and no plots or tables yet."""
+    title, *opening = (each.text for each in contents.opening(result))
+    state, headline, qualifiers = _conclusion(result, status)
+    verdict, notes = result.source.verdict, list(result.source.notes)
+    # From a run, only what the draws cannot show: its figures may be of other draws.
+    run = verdict or status
+    unmet = [
+        blocker.message
+        for blocker in (run.blockers if run else ())
+        if blocker.condition in OUTSIDE_THE_DRAWS or blocker.is_max_divergences
+    ]
+    details = [*unmet[:3], *qualifiers, *(each for each in opening if each not in notes)]
+    page = Page(title, state, headline, result.chains, details, notes=notes, checks=_checks(result))
+    page.remarks = [
+        each for each in contents.overall(result) if not (verdict and verdict.headline in each)
+    ]
     return page
 
 
@@ -236,10 +291,10 @@ def _add_cards(
 
 def _checks(result: Summary) -> list[Check]:
     judgement = result.judgement
-    lines = [*judgement.thresholds, *(f"Trend test on {line}" for line in judgement.trends)]
+    trends = [f"Trend test on {line}" for line in judgement.trends if line != "not run"]
     return [
         Check(line, "fails for" not in line and ("holds" in line or "passes" in line))
-        for line in lines
+        for line in [*judgement.thresholds, *(trends or ["The trend tests were not run"])]
     ]
 
 
@@ -276,12 +331,18 @@ def _classical(result: Summary, plotted: Indices) -> tuple[list[Grid], list[str]
     columns = [result.source.names.index(name) for name in names]
     subset = replace(
         result.source,
-        values=result.source.values[:, :, columns],
+        values=result.source.values.take(columns, axis=2),
         names=names,
         rule=None,
         verdict=None,
     )
-    tested = summary(subset, burn_in=result.burn_in, all=True, chains=result.chains)
+    tested = summary(
+        subset,
+        burn_in=result.burn_in,
+        all=True,
+        chains=result.chains,
+        geweke_fractions=result.fractions,
+    )
     parts = list(contents.classical(tested, np.arange(len(names))))
     skipped = [part.text for part in parts if not isinstance(part, Grid) and part.text]
     grids = [part for part in parts if isinstance(part, Grid)]

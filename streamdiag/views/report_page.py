@@ -11,25 +11,30 @@ import numpy as np
 from streamdiag.analysis.printing import FLAG, Grid
 from streamdiag.model.errors import needing
 from streamdiag.model.finding import Finding
-from streamdiag.model.verdict import Blocker
+from streamdiag.model.verdict import Blocker, Verdict
 from streamdiag.views import evidence
 from streamdiag.views.pages import image_address, render, replace_file
 from streamdiag.views.plots import Plot, UndefinedError, chain_colours, clear, new_axes, plot
+from streamdiag.views.run_text import RUNNING
 from streamdiag.views.shown import Shown
 
 with needing("plot"):
     from matplotlib.colors import to_hex
 
-_TONES = {"converged": "good", "not_converged": "bad", "failed": "bad", "out_of_budget": "bad"}
-_TONES |= {"ended": "bad"} | dict.fromkeys(("waiting", "warmup", "sampling"), "live")
+# The style of the headline, by state. Any other state is shown as a warning.
+_TONES = {
+    "converged": "good",
+    **dict.fromkeys(("not_converged", "failed", "out_of_budget", "ended"), "bad"),
+    **dict.fromkeys(RUNNING, "live"),
+}
 _MOST_OF_A_CONDITION = 2
 
 
 class Picture(NamedTuple):
     title: str
     reading: str
-    address: str = ""
-    why_not: str = ""
+    address: str = ""  # of the image
+    why_not: str = ""  # the reason, if there is no image
 
 
 class Check(NamedTuple):
@@ -126,11 +131,11 @@ class Painter:
         checks = [Check(blocker.message, False) for blocker in chosen]
         return Card(heading, self.pictures(plots), checks=checks)
 
-    def section(self, shown: Shown, row: Grid, place: int, kinds: Iterable[str]) -> Section:
-        """Of the parameter in this place of a table."""
-        name = row.names.cells[place]
+    def section(self, shown: Shown, table: Grid, place: int, kinds: Iterable[str]) -> Section:
+        """The figures and the plots of the parameter in this row of a table."""
+        name = table.names.cells[place]
         figures = [
-            (column.heading, column.cells[place]) for group in row.groups for column in group
+            (column.heading, column.cells[place]) for group in table.groups for column in group
         ]
         series = shown.series(name, with_warmup=True)
         return Section(name, figures, self.pictures(plot(kind, series) for kind in kinds))
@@ -145,7 +150,7 @@ class Painter:
             return Picture(shown.title, shown.reading, why_not=str(why))
 
 
-def sentence(text: str) -> str:
-    """A verdict's headline, as a sentence."""
-    status, _, rest = text.partition(":")
+def verdict_sentence(verdict: Verdict) -> str:
+    """Its headline, as a sentence."""
+    status, _, rest = verdict.headline.partition(":")
     return f"{status.replace('_', ' ').capitalize()}:{rest}."

@@ -20,6 +20,7 @@ from streamdiag.views.plots import (
     bars,
     by_chain,
     chain_colours,
+    check_size,
     count_axis,
     diagnosable,
     draw_trace,
@@ -33,10 +34,10 @@ with needing("plot"):
     from matplotlib.axes import Axes
 
 TUNING = {"stepsize__": "Step size", "n_leapfrog__": "Steps a draw"}
-_LOG_DENSITIES = {"lp__": "Log-target", "loglik__": "Log-likelihood"}
+_TRACED = {"lp__": "Log-target", "loglik__": "Log-likelihood"}
 _ENERGY_BINS = 40
 _COUNTED_POINTS = 1000
-_MOST_DEPTH = 64  # 2**64 steps: a greater value is no depth
+_MOST_DEPTH = 64  # 2**64 steps: a greater value cannot be a tree depth
 _WARMUP_PARAMETERS = 3
 
 
@@ -45,7 +46,7 @@ def sampler_plots(shown: Shown) -> list[Plot]:
     reading = "It should climb to a plateau early, and to the same one in every chain."
     found = [
         Plot(title, partial(trace, series=shown.series(name)), reading)
-        for name, title in _LOG_DENSITIES.items()
+        for name, title in _TRACED.items()
         if name in shown
     ]
     counted = [divergence_plot(shown)] if shown.divergent.any() else []
@@ -67,6 +68,7 @@ def energy_plots(shown: Shown) -> list[Plot]:
 
 def _energy(axes: Axes, series: Series) -> None:
     kept = diagnosable(series)
+    check_size(kept)
     centred, changes = kept - kept.mean(axis=1, keepdims=True), np.diff(kept, axis=1)
     limits = central_range(np.concatenate([centred, changes], axis=None))
     for values, style in ((centred, {"fill": True, "color": FAINT}), (changes, {"color": INK})):
@@ -118,21 +120,28 @@ def divergence_plot(shown: Shown) -> Plot:
 
 def warmup_plots(shown: Shown) -> list[Plot]:
     """The log density, the tuning and the worst parameters, if the warm-up was saved."""
-    wanted = [(shown.density, "Log density", "Every chain should level off, at the same height.")]
-    wanted += [(name, title, "It should settle, alike in all.") for name, title in TUNING.items()]
-    wanted += [(name, f"Trace of {name}", "") for name in shown.candidates[:_WARMUP_PARAMETERS]]
-    chains = len(shown.draws.values)
-    return [
-        Plot(title, partial(warmup_trace, warmup=found, chains=chains, log=name in TUNING), reading)
-        for name, title, reading in wanted
-        if name and name in shown and (found := shown.warmup(name))
-    ]
+    found, chains = [], len(shown.draws.values)
+
+    def add(title: str, warmup: WarmupTrace | None, reading: str, log: bool = False) -> None:
+        if warmup:
+            draw = partial(warmup_trace, warmup=warmup, chains=chains, log=log)
+            found.append(Plot(title, draw, reading))
+
+    if density := shown.density_series(with_warmup=True):
+        add("Log density", density.warmup, "Every chain should level off, at the same height.")
+    for name, title in TUNING.items():
+        if name in shown:
+            add(title, shown.warmup(name), "It should settle, alike in all.", log=True)
+    for name in shown.candidates[:_WARMUP_PARAMETERS]:
+        add(f"Trace of {name}", shown.warmup(name), "")
+    return found
 
 
 def warmup_trace(axes: Axes, warmup: WarmupTrace, chains: int, *, log: bool) -> None:
     values = np.where(warmup.chains > 0, warmup.chains, np.nan) if log else warmup.chains
     if not (finite := values[np.isfinite(values)]).size:
         raise UndefinedError("No warm-up draw is finite.")
+    check_size(finite)
     if log:
         axes.set_yscale("log")
     draw_trace(axes, values, (0, (values.shape[1] - 1) * warmup.step), chain_colours(chains))

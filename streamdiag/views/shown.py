@@ -2,24 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from streamdiag.analysis.judgement import KeptDraws
-from streamdiag.client.observer import Observer
 from streamdiag.model.draws import Array, Draws, Mask
-from streamdiag.model.names import is_log_density, is_parameter, log_density
-from streamdiag.model.warmup import WarmupReader, WarmupTrace, padded
+from streamdiag.model.names import LOG_DENSITIES, is_log_density, is_parameter, log_density
+from streamdiag.model.warmup import WarmupTrace
 from streamdiag.stats.ranks import normal_scores
 from streamdiag.tracking.draws_so_far import thinned
 from streamdiag.views.plots import Series
 
 _COMPARED_COLUMNS = 256
 _COMPARED_DRAWS = 4000  # over all chains
-_WARMUP_POINTS = 500
-_TOGETHER = 0.9  # a correlation
+_LEAST_CORRELATION = 0.9  # of two parameters that move together
 
 
 @dataclass(frozen=True)
@@ -55,11 +53,22 @@ class Shown:
             return np.zeros(self._values.shape[:2], np.bool_)
         return self._values[:, :, self._columns["divergent__"]] > 0
 
-    @property
-    def density(self) -> str | None:
-        """The column that stands for the log density."""
+    @cached_property
+    def density_column(self) -> str | None:
+        """The name of the column that stands for the log density."""
         found = log_density(self.draws.names)
         return self.draws.names[found[0]] if found else None
+
+    def density_series(self, *, with_warmup: bool = False) -> Series | None:
+        """The log density. A column such as a deviance, which falls as it rises, is converted."""
+        if not (name := self.density_column):
+            return None
+        series, factor = self.series(name, with_warmup=with_warmup), LOG_DENSITIES[name]
+        if factor == 1:
+            return series
+        warmup = series.warmup and series.warmup._replace(chains=factor * series.warmup.chains)
+        name = f"{factor:g} * {name}"
+        return replace(series, name=name, chains=factor * series.chains, warmup=warmup)
 
     def warmup(self, name: str) -> WarmupTrace | None:
         return self.draws.warmup(name) if self.draws.warmup else None
@@ -77,7 +86,7 @@ class Shown:
 
     @cached_property
     def candidates(self) -> list[str]:
-        """The worst parameters, without the log density, which only follows them."""
+        """The worst parameters, without the log density, which is a function of them."""
         names = dict.fromkeys([*self.worst_first, *filter(is_parameter, self.draws.names)])
         others = (name for name in names if not is_log_density(name))
         return [*itertools.islice(others, _COMPARED_COLUMNS)] or [*names]
@@ -87,20 +96,20 @@ class Shown:
         names = names[:_COMPARED_COLUMNS]
         if len(names) < 2:
             return None
-        scores, _ = self._scores(names)
+        scores, _ = self._normal_scores(names)
         strength = np.triu(np.abs(scores @ scores.T), 1)
         one, other = divmod(int(strength.argmax()), len(names))
         pair = sorted((names[one], names[other]), key=self._columns.__getitem__)
-        return (pair[0], pair[1]) if strength.max() > _TOGETHER else None
+        return (pair[0], pair[1]) if strength.max() > _LEAST_CORRELATION else None
 
     def partner(self, name: str, *, by_spread: bool = False) -> str | None:
         """The parameter whose level, or whose spread, changes most with this column."""
         if not (others := [other for other in self.candidates if other != name]):
             return None
-        levels, spreads = self._scores([name, *others])
+        levels, spreads = self._normal_scores([name, *others])
         return others[int(np.abs((spreads if by_spread else levels)[1:] @ levels[0]).argmax())]
 
-    def _scores(self, names: Sequence[str]) -> tuple[Array, Array]:
+    def _normal_scores(self, names: Sequence[str]) -> tuple[Array, Array]:
         """A row a name, of normal scores and of their spread; their products are correlations."""
         kept = self._values[:, -(-self.burn_in // self.step) :]
         span = thinned(range(kept.shape[1]), max(2, _COMPARED_DRAWS // len(kept)))
@@ -114,19 +123,3 @@ class Shown:
             lengths = np.linalg.norm(centred, axis=1, keepdims=True)
             found.append(centred / np.maximum(lengths, 1))
         return found[0], found[1]
-
-
-def monitored_warmup(observer: Observer, run: str, names: Sequence[str]) -> WarmupReader:
-    """A run's warm-up, thinned by its monitor, so that a wide run's is never loaded."""
-    places = {name: place for place, name in enumerate(filter(is_parameter, names))}
-    known: dict[str, WarmupTrace | None] = {}
-
-    def read(name: str) -> WarmupTrace | None:
-        if name not in known:
-            found = observer.warmup(run, offset=places.get(name), points=_WARMUP_POINTS)
-            for each, chains in found.traces.items():
-                values = padded([np.array(chain, np.float64) for chain in chains])
-                known[each] = WarmupTrace(values, found.stride) if found.draws else None
-        return known.setdefault(name, None)
-
-    return read

@@ -120,6 +120,10 @@ def notice(name="fit", kind="silent", message="Chain 0 is silent."):
     return Notice("id", name, "host", Trouble(kind=kind, draws=1, message=message, time=1e9))
 
 
+def test_a_line_break_in_a_message_stays_spelt_out():
+    assert notice(message="a\n  converged").text == r"a\n  converged"
+
+
 def test_a_verdict_already_reached_is_sent_everywhere_and_the_name_stays_text(hook, mail, tmp_path):
     run, web = finished(ODD_NAME), hook()
     urls = web.url, mail.url, f"{mail.url}&format=html", f"mmost://{web.address}/token"

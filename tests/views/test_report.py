@@ -130,6 +130,8 @@ AWKWARD = {
     "one NaN": spoilt(np.nan),
     "one inf": spoilt(np.inf),
     "huge": ar(draws=2000, parameters=1) * 1e100,
+    "squares overflow": ar(draws=200, parameters=1) * 1e200,
+    "range overflows": np.sign(ar(draws=200, parameters=1)) * 1.7e308,
 }
 
 
@@ -139,6 +141,23 @@ def test_awkward_draws_get_each_plot_or_a_reason(name, tmp_path):
     html = (tmp_path / "r.html").read_text()
     html = html[html.index("<section") :]
     assert html.count("<img ") + len(re.findall(r'class="absent">\w', html)) == 6
+    parameter_figure(AWKWARD[name], "x[0]").savefig(io.BytesIO(), dpi=10)
+    assert "on not run" not in (tmp_path / "r.html").read_text()
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_the_gelman_plot_does_not_depend_on_the_scale(scale):
+    chains = ar(0.9, draws=400, parameters=1)[..., 0]
+    assert np.array(gelman_history(chains * scale)) == pytest.approx(
+        np.array(gelman_history(chains))
+    )
+
+
+def test_the_classical_tests_use_the_geweke_fractions_that_are_given(tmp_path):
+    path = tmp_path / "r.html"
+    result = write_report(ar(draws=200, parameters=1), path, geweke_fractions=(0.3, 0.4))
+    assert "the first 30% against the last 40%" in path.read_text()
+    assert f">{result['geweke'][0, 0]:.2f}" in path.read_text()
 
 
 def test_a_thinned_trace_keeps_its_extremes():

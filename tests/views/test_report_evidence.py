@@ -157,6 +157,17 @@ def test_the_energy_and_depth_plots_give_the_true_figures():
     assert heights == pytest.approx(np.bincount(depths.ravel()) / depths.size)
 
 
+@pytest.mark.parametrize("kind", ["separate_modes", "lost_mode", "drift"])
+@pytest.mark.parametrize(("name", "factor"), [("lp__", 1), ("deviance", -2), ("minuslogpost", -1)])
+def test_a_trapped_chain_lies_lower_whatever_stands_for_the_log_density(kind, name, factor):
+    density = noise(2) - 50 * np.eye(SHAPE[0], 1)
+    finding = Finding(kind=kind, message="", remedy="", parameters=["a"], chains=[0])
+    _, second = evidence.evidence(finding, shown_of({"a": noise(1), name: factor * density}))
+    levels = [line.get_ydata().mean() for line in drawn(second).lines]
+    assert name in second.title
+    assert levels == pytest.approx(density.mean(axis=1), abs=0.01)
+
+
 def test_a_picture_owes_nothing_to_the_one_before():
     shown = shown_of(funnel() | {"treedepth__": 3 + (noise(2) > 1), "energy__": noise(4)})
     plots = [plot(kind, shown.series("theta")) for kind in KINDS]
@@ -168,11 +179,12 @@ def test_a_picture_owes_nothing_to_the_one_before():
     assert painter.pictures(plots) + painter.pictures(plots[::-1]) == alone + alone[::-1]
 
 
-@pytest.mark.parametrize("fill", [np.nan, 0.0, np.inf, -1.0, None])
+@pytest.mark.parametrize("fill", [np.nan, 0.0, np.inf, -1.0, None, 1.7e308])
 @pytest.mark.parametrize("shape", [(1, 1), (2, 20)])
 def test_any_finding_on_any_draws_gets_a_plot_or_a_reason(shape, fill):
     names = ("a", "b", "lp__", "divergent__", "energy__", "treedepth__", "stepsize__")
     values = ar(0, *shape, len(names)) if fill is None else np.full((*shape, len(names)), fill)
+    values[:, ::2] *= -1 if fill == 1.7e308 else 1
     shown, painter = Shown(Draws(values, names), 0, shape[1], lengths=[5] * shape[0]), Painter()
     for kind in (*evidence.KINDS, "from_a_later_version"):
         finding = Finding(kind=kind, message="", remedy="", parameters=["a", "b"], chains=[0])

@@ -16,7 +16,7 @@ need_module("jinja2")
 import streamdiag as sd  # noqa: E402
 from streamdiag.analysis.printing import Column, Grid  # noqa: E402
 from streamdiag.client.observer import Observer  # noqa: E402
-from streamdiag.views import follow  # noqa: E402
+from streamdiag.views import follow, run_draws  # noqa: E402
 from streamdiag.views.report_page import Page, Reload  # noqa: E402
 
 PATIENCE = 120
@@ -141,21 +141,26 @@ def test_a_reload_keeps_the_readers_place_and_an_old_page_says_so(tmp_path, visi
     assert browser.execute_script(state)[1:] == [False, pytest.approx(top, abs=1), False]
 
 
+@pytest.mark.parametrize("is_local", [True, False])
 @pytest.mark.parametrize("values", [1 << 20, 1])
-def test_the_sample_is_every_few_draws_and_is_read_once(values, monkeypatch):
-    monkeypatch.setattr(follow, "_SAMPLE_ROWS", (16, 16))
-    monkeypatch.setattr(follow, "_SAMPLE_VALUES", values)  # with 1, the run counts as wide
-    draws, observer, read = ar(draws=300, parameters=4), Observer(), []
+def test_the_sample_is_every_few_draws_and_is_read_once(values, is_local, home, monkeypatch):
+    monkeypatch.setattr(run_draws, "_SAMPLE_ROWS", (16, 16))
+    monkeypatch.setattr(run_draws, "_SAMPLE_VALUES", values)  # with 1, the run counts as wide
+    monkeypatch.setattr(run_draws, "_VALUES_A_REQUEST", 100)
+    draws, read = ar(draws=300, parameters=4), []
     with sd.start("sampled", ["a", "b", "c", "energy__"]) as run:
         run.extend(draws)
-    sample, original = follow._Sample(observer, run.id, observer.open(run.id).spec), observer.read
+    observer = Observer(None if is_local else home / "monitor.json")
+    sample = run_draws.DrawSample(observer, run.id, observer.open(run.id).spec)
+    original = observer.read
     monkeypatch.setattr(observer, "read", lambda *a: read.extend(a[2]) or original(*a))
     for length in (0, 9, 16, 17, 250, 250, 300):
         sample.update(length, {"c"})
         columns = [0, 2, 3] if values == 1 else [0, 1, 2, 3]
-        assert np.array_equal(sample.values, draws[:, : length : sample.kept.step, columns])
+        assert np.array_equal(sample.values, draws[:, : length : sample.step, columns])
         assert sample.values.shape[1] <= 16
     assert len(read) == len(set(read))
+    assert bool(read) != is_local
 
 
 def test_rewrites_take_a_small_share_of_the_time():
