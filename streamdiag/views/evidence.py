@@ -46,6 +46,7 @@ _LINE_POINTS = 500
 _TUNING_RATIO = 3  # a slow chain's tuning is plotted if it differs from another's by this factor
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def evidence(finding: Finding, shown: Shown) -> list[Plot]:
     """A kind from a later version gets its worst parameter's trace."""
     if not (shown.end or finding.kind == "slow_chain"):
@@ -280,7 +281,6 @@ def _slow_chain(subject: _Subject) -> list[Plot]:
     return [Plot("Draws stored", partial(_lengths, lengths=shown.lengths), reading)]
 
 
-@np.errstate(over="ignore", invalid="ignore")
 def _stands_out(chains: Array, named: list[int]) -> bool:
     """Whether the first named chain's later values differ severalfold from another's."""
     typical = [chain[np.isfinite(chain) & (chain > 0)] for chain in chains]
