@@ -21,7 +21,8 @@ from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.observer import Observer
 from streamdiag.client.run import Run
 from streamdiag.formats.files import WRITTEN_WHOLE, Parser, check_format
-from streamdiag.formats.options import ReadOptions
+from streamdiag.formats.options import WALKERS_ARE_NOT_SEQUENTIAL, ReadOptions
+from streamdiag.formats.paths import in_natural_order
 from streamdiag.formats.reader import Block, Label, Reader
 from streamdiag.model.errors import AbandonedError, InputError
 from streamdiag.model.names import checked_names, split_names
@@ -31,7 +32,13 @@ from streamdiag.model.status import RunStatus
 from streamdiag.model.text import listing, plural, printable
 from streamdiag.model.verdict import Verdict
 
-SIBLING_SECONDS = 3.0  # pipes that are launched together reach the monitor within this
+_SIBLING_SECONDS = 3.0  # pipes that are launched together reach the monitor within this
+_STDIN, _STDOUT = 0, 1
+_CHUNK_BYTES = 1 << 20
+_LISTEN_SECONDS = 0.05
+# A sampler has this long to end by itself, or this many of its longest pauses between rows.
+_GRACE_SECONDS, _GRACE_PAUSES = 2.0, 3
+_PAUSE_DECAY = 0.99  # at each read, so that a long pause is forgotten in time
 
 
 class PipeOptions(NamedTuple):
@@ -42,11 +49,11 @@ class PipeOptions(NamedTuple):
     sequential: bool
     start: int | None
     key: str | None
-    continue_from: str | None = None
+    continue_from: str | None
 
 
-def join(observer: Observer, options: PipeOptions, reader: Reader, walkers: int) -> Run:
-    """`walkers` is 1 unless each of the run's chains is an ensemble."""
+def _joined_run(observer: Observer, options: PipeOptions, reader: Reader, walkers: int) -> Run:
+    """Start or find this pipe's run. `walkers` is 1 unless each chain is an ensemble."""
     chains = options.chains * walkers
     spec = RunSpec.checked(
         reader.names or (),
@@ -80,9 +87,9 @@ def _started(observer: Observer, spec: RunSpec, options: PipeOptions, *seed: str
 def _shared(observer: Observer, spec: RunSpec, options: PipeOptions, chain: int) -> str:
     """The newest run of the name if it lacks this chain, or else the run that follows it."""
     newest = _newest(observer, spec.name)
-    if newest and _lacks(newest, chain) and newest.seconds > SIBLING_SECONDS:
-        # It may be left from a failed launch; if so, a sibling is about to start the next.
-        time.sleep(SIBLING_SECONDS)
+    if newest and _lacks(newest, chain) and newest.seconds > _SIBLING_SECONDS:
+        # It may be left from a failed launch; if so, another pipe is about to start the next.
+        time.sleep(_SIBLING_SECONDS)
         newest = _newest(observer, spec.name)
     if newest and _lacks(newest, chain):
         return newest.id
@@ -123,6 +130,8 @@ def _check_same(found: RunSpec, wanted: RunSpec, options: PipeOptions) -> None:
 
 
 class PipedChains:
+    """The run's chains that this pipe carries, and which of them each label in the rows means."""
+
     def __init__(
         self, run: Run, observer: Observer, options: PipeOptions, warmup: int, walkers: int
     ) -> None:
@@ -141,7 +150,7 @@ class PipedChains:
     def add(self, block: Block) -> None:
         if block.restart:
             raise InputError("A second run starts on standard input. Give each run its own pipe.")
-        chain = self._chain(block.label)
+        chain = self.chain(block.label)
         rows = len(block.values) if block.warmup else self._warmup_left[chain]
         warmup, draws = np.split(block.values, [rows])
         if len(warmup):
@@ -160,7 +169,8 @@ class PipedChains:
             chain.extend([])  # a chain that was given no row is ended too
         self.run.close()
 
-    def _chain(self, label: Label) -> Chain:
+    def chain(self, label: Label) -> Chain:
+        """A label that is new gets the next chain that has none."""
         walkers = self._by_label.setdefault(label.chain, {})
         if label.walker in walkers:
             return walkers[label.walker]
@@ -179,18 +189,10 @@ class PipedChains:
         return walkers.setdefault(label.walker, ensemble[len(walkers)])
 
 
-_STDIN, _STDOUT = 0, 1
-_CHUNK_BYTES = 1 << 20
-_LISTEN_SECONDS = 0.05
-# A sampler has this long to end by itself, or this many of its longest pauses between rows.
-_GRACE_SECONDS, _GRACE_PAUSES = 2.0, 3
-_PAUSE_DECAY = 0.99  # a pause long ago says little of the next
-
-
 def run_pipe(
     options: PipeOptions, names: str | None, warmup: int, monitor: MonitorArgument, **given: Any
 ) -> Verdict | None:
-    """`given` are `ReadOptions`."""
+    """Read rows with the `ReadOptions` given. None means that the verdict awaits other chains."""
     if not (sys.stdin and sys.stdout):  # a socket would take the closed descriptor's number
         raise InputError("Standard input or output is closed. Use /dev/null for one not needed.")
     if options.chain is not None and options.chain >= options.chains:
@@ -227,6 +229,8 @@ def _given_names(text: str) -> tuple[str, ...]:
 
 
 class _InputLoop:
+    """Reads standard input, and says `stop` on standard output."""
+
     def __init__(
         self, observer: Observer, options: PipeOptions, parser: Parser, warmup: int
     ) -> None:
@@ -234,7 +238,7 @@ class _InputLoop:
         self._parser, self._warmup = parser, warmup
         self._said: list[str] = []
         self._piped: PipedChains | None = None
-        self._heard: float | None = None
+        self._last_read: float | None = None
         self._longest_pause = 0.0
         self._ended = False
         self._signal = 0
@@ -287,9 +291,9 @@ class _InputLoop:
         if not select.select([_STDIN], [], [], _LISTEN_SECONDS)[0]:
             return None
         now = time.monotonic()
-        if self._piped and self._heard:
-            self._longest_pause = max(_PAUSE_DECAY * self._longest_pause, now - self._heard)
-        self._heard = now if self._piped else None
+        if self._piped and self._last_read:
+            self._longest_pause = max(_PAUSE_DECAY * self._longest_pause, now - self._last_read)
+        self._last_read = now if self._piped else None
         data = os.read(_STDIN, _CHUNK_BYTES)
         self._ended = not data
         return data
@@ -316,10 +320,14 @@ class _InputLoop:
             )
         walkers = reader.options.walkers or max(Counter(chain for chain, _ in labels).values())
         if walkers > 1 and options.sequential:
-            raise InputError("Walkers move together, so they cannot be --sequential. Drop it.")
+            raise InputError(WALKERS_ARE_NOT_SEQUENTIAL)
         self._say_notes()
-        run = join(self._observer, options, reader, walkers)
-        return PipedChains(run, self._observer, options, self._warmup, walkers)
+        run = _joined_run(self._observer, options, reader, walkers)
+        piped = PipedChains(run, self._observer, options, self._warmup, walkers)
+        # By label and not by arrival, so that a rejoined or continued run gets the same chains.
+        for label in in_natural_order(labels):
+            piped.chain(label)
+        return piped
 
     def _say_notes(self) -> None:
         for note in self._parser.notes():
@@ -336,7 +344,7 @@ class _InputLoop:
 
 def _verdict(observer: Observer, piped: PipedChains, sequential: bool) -> Verdict | None:
     """Wait for the other chains while they run; those yet to start may be waiting for this one."""
-    deadline = time.monotonic() + (0 if sequential else 2 * SIBLING_SECONDS)
+    deadline = time.monotonic() + (0 if sequential else 2 * _SIBLING_SECONDS)
     while not (status := observer.status(piped.run.id)).verdict:
         idle = any(chain.phase in ("waiting", "silent") for chain in status.chains)
         if idle and time.monotonic() > deadline:

@@ -22,7 +22,9 @@ def signal_named(name: str) -> signal.Signals:
 
 
 class Samplers:
-    def __init__(self, pids: Sequence[int] = (), command: Sequence[str] = ()) -> None:
+    """The processes given by --pid, and the command that `watch` launches with its children."""
+
+    def __init__(self, pids: Sequence[int], command: Sequence[str]) -> None:
         # psutil remembers when each began, so a pid that is reused is not taken for a sampler.
         self._given = [_process(pid) for pid in dict.fromkeys(pids)]
         self.command = list(command)

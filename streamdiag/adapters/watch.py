@@ -21,9 +21,9 @@ from streamdiag.analysis.sources import reading
 from streamdiag.client.chain import Chain
 from streamdiag.client.observer import Observer
 from streamdiag.client.run import Run, start
+from streamdiag.formats.delimited import Advance, no_progress
 from streamdiag.formats.files import (
     WRITTEN_WHOLE,
-    Advance,
     check_format,
     ensemble_numbers,
     is_companion,
@@ -32,7 +32,7 @@ from streamdiag.formats.files import (
     without_companions,
 )
 from streamdiag.formats.follower import Follower, Replaced
-from streamdiag.formats.options import ReadOptions
+from streamdiag.formats.options import WALKERS_ARE_NOT_SEQUENTIAL, ReadOptions
 from streamdiag.formats.paths import (
     check_distinct,
     in_natural_order,
@@ -40,7 +40,7 @@ from streamdiag.formats.paths import (
     matches,
     uncompressed,
 )
-from streamdiag.formats.reader import Block, Label
+from streamdiag.formats.reader import Block, Label, Reader
 from streamdiag.formats.stan import StanReader
 from streamdiag.model.errors import InputError, StreamdiagError
 from streamdiag.model.rule import Rule
@@ -48,9 +48,18 @@ from streamdiag.model.spec import DrawSpec
 from streamdiag.model.text import listing, plural
 from streamdiag.model.verdict import Verdict
 
+_CHAIN_SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".dat", ".p", ".trace", ".ext", ".m")
+_WHOLE_SUFFIXES = (".zip", ".json", ".npy", ".nc", ".h5", ".hdf5")
+_CLOCK_SLACK = 5.0  # seconds by which a file's time may be behind that of its writer's start
+_PAUSE = 0.05  # seconds between reads of files that have nothing new
+_SEARCH_PAUSE = 0.5  # seconds between looks for new files
+_START_SECONDS = 3.0  # for the other files to follow the first, before the run starts anyway
+_EXIT_SECONDS = 5.0  # for a sampler to end after the signal
+Say = Callable[[str], None]
+
 
 class Backlog:
-    """One file's blocks."""
+    """The blocks that a file gives before its run starts. Beyond 4 MB they wait on disk."""
 
     def __init__(self) -> None:
         self.draws: Counter[Label] = Counter()  # after warm-up, by chain
@@ -76,6 +85,8 @@ class Backlog:
 
 
 class ChainFile:
+    """One followed file, and the run's chains that its rows go to."""
+
     def __init__(self, follower: Follower, *, is_from_start: bool) -> None:
         """`is_from_start` says that watching began before the sampler did."""
         self.follower = follower
@@ -86,13 +97,13 @@ class ChainFile:
         self._backlog = Backlog()
         self._columns: list[int] | slice = slice(None)
         self._begun: set[Chain] = set()  # those past their warm-up
-        self._is_over = False
+        self._is_read_to_end = False
 
     @property
     def labels(self) -> list[Label]:
         return in_natural_order(self._backlog.draws) or [Label()]
 
-    def gather(self, is_last: bool, advance: Advance) -> None:
+    def read_ahead(self, is_last: bool, advance: Advance) -> None:
         """Set aside what the file holds now, but not all that a fast sampler adds meanwhile."""
         follower = self.follower
         size, before = follower.size(), follower.position
@@ -104,7 +115,7 @@ class ChainFile:
         if is_last:
             self._backlog.add(self._rest())
         if self.present is None and follower.names and (is_last or not follower.is_repeating):
-            # Even a file that comes late may be a copy of a long one.
+            # A file that appears after the run began may also arrive with many draws.
             held = max(self._backlog.draws.values(), default=0)
             self.present = follower.repeated if self._is_from_start else held
 
@@ -117,9 +128,9 @@ class ChainFile:
         self.is_joined, self._repeats = True, repeats
         self._push(self._backlog.drain())
 
-    def pump(self, is_last: bool) -> bool:
+    def push_new(self, is_last: bool) -> bool:
         """Pass on what is new, and say whether there was any."""
-        if not self._is_over or (self.is_closed and not is_last):
+        if not self._is_read_to_end or (self.is_closed and not is_last):
             blocks = self.follower.poll()
             if blocks and self.is_closed:
                 raise Replaced(self.follower.path)
@@ -134,7 +145,7 @@ class ChainFile:
     def confirm(self) -> None:
         """Rows that came after the verdict may show that the file was read wrongly."""
         follower, size = self.follower, self.follower.size()
-        if not self.is_joined or self._is_over or isinstance(follower.reader, StanReader):
+        if not self.is_joined or self._is_read_to_end or isinstance(follower.reader, StanReader):
             return
         while follower.position < size and (blocks := follower.poll()) is not None:
             if any(block.label not in self.chains for block in blocks):
@@ -148,7 +159,7 @@ class ChainFile:
             chain.close()
 
     def _rest(self) -> list[Block]:
-        was_over, self._is_over = self._is_over, True
+        was_over, self._is_read_to_end = self._is_read_to_end, True
         return [] if was_over else self.follower.finish()
 
     def _push(self, blocks: Iterable[Block]) -> None:
@@ -164,11 +175,6 @@ class ChainFile:
                 chain.extend(rows, warmup=block.warmup)
 
 
-_CHAIN_SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".dat", ".p", ".trace", ".ext", ".m")
-_WHOLE_SUFFIXES = (".zip", ".json", ".npy", ".nc", ".h5", ".hdf5")
-_CLOCK_SLACK = 5.0  # seconds by which a file's time may be behind that of its writer's start
-
-
 class Search:
     """The files that globs or folders come to hold, but not those of earlier runs."""
 
@@ -179,13 +185,13 @@ class Search:
         self._since = samplers.began() - _CLOCK_SLACK
         # A launched command may go on with a file that is there, but then it changes it.
         self._earlier = {
-            path: (_version(path), Follower(path, self._options, skip_present=True))
+            path: (_size_and_time(path), Follower(path, self._options, skip_present=True))
             for path in (self._matches() if samplers.command else ())
         }
 
     @staticmethod
     def takes(path: Path, options: ReadOptions) -> bool:
-        """Whether a path is a glob or a folder. Where it does not exist, --chains may tell."""
+        """Whether this is a glob or a folder. With --chains, an absent path with no suffix is."""
         if path.exists() or options.chains is None:
             return path.is_dir() or (is_pattern(path) and bool({"*", "?"} & set(str(path))))
         return is_pattern(path) or not path.suffix
@@ -225,22 +231,16 @@ class Search:
         return [] if all(map(is_companion, found)) else without_companions(found)
 
     def _is_written(self, path: Path) -> bool:
-        version = _version(path)
+        version = _size_and_time(path)
         is_earlier = path in self._earlier and self._earlier[path][0] == version
         return version is not None and version[1] >= self._since and not is_earlier
 
 
-def _version(path: Path) -> tuple[int, float] | None:
+def _size_and_time(path: Path) -> tuple[int, float] | None:
     with contextlib.suppress(FileNotFoundError):
         status = path.stat()
         return status.st_size, status.st_mtime
     return None
-
-
-_PAUSE = 0.05
-_PATIENCE = 3.0  # seconds for the other files to follow the first, before the run starts anyway
-_SEARCH_PAUSE = 0.5  # seconds between looks for new files
-Say = Callable[[str], None]
 
 
 class Watcher:
@@ -272,8 +272,8 @@ class Watcher:
             followers = [Follower(self._search.unknown) for _ in range(options.chains)]
         else:
             check_distinct(paths)
-            paths, self._chains = without_companions(paths), options.chains
-            each = options if len(paths) == 1 else replace(options, chains=None)
+            paths, self._chains = without_companions(paths, options.format), options.chains
+            each = options.for_each_of(len(paths))
             for path in paths:
                 _check_followable(path, options)
             followers = [Follower(p, each, skip_present=bool(samplers.command)) for p in paths]
@@ -303,27 +303,28 @@ class Watcher:
             self._said.add(sentence)
             self._say(sentence)
 
-    def _look_around(self, *, now: bool) -> None:
+    def _poll_paths(self, *, now: bool) -> None:
+        """Look for new files, and say what has happened to those that are followed."""
         if self._search and (now or time.monotonic() > self._next_search):
             self._search.fill(self.files)
             self._next_search = time.monotonic() + _SEARCH_PAUSE
         for file in self.files:
-            while file.follower.news:
-                self._say(file.follower.news.pop(0))
+            while file.follower.messages:
+                self._say(file.follower.messages.pop(0))
 
     def _attach(self) -> ChainFile:
         """Read what is there, until the columns are known. Returns a file that has shown them."""
         files, has_told, due = self.files, False, None
         while True:
             is_last = self._samplers.ended()
-            self._look_around(now=is_last)
+            self._poll_paths(now=is_last)
             unread = sum(file.follower.size() - file.follower.position for file in files)
             with reading(unread) as advance:
                 for file in files:
-                    self._gather(file, is_last, advance)
+                    self._read_ahead(file, is_last, advance)
             ready = [file for file in files if file.present is not None]
             if not self._lacks_chains(is_last and bool(ready)) and ready:
-                due = due or time.monotonic() + _PATIENCE
+                due = due or time.monotonic() + _START_SECONDS
                 repeats = any(f.follower.is_repeating and f.follower.position for f in files)
                 is_due = (self._sequential or time.monotonic() > due) and not (repeats or is_last)
                 if len(ready) == len(files) or is_due:
@@ -331,12 +332,12 @@ class Watcher:
             if is_last:
                 raise self._unwritten()
             if not has_told:
-                self._say(f"Waiting for {self._silent() or 'the other chains'}.")
+                self._say(f"Waiting for {self._files_without_draws() or 'the other chains'}.")
                 has_told = True
             time.sleep(_PAUSE)
 
-    def _gather(self, file: ChainFile, is_last: bool, advance: Advance) -> None:
-        file.gather(is_last, advance)
+    def _read_ahead(self, file: ChainFile, is_last: bool, advance: Advance) -> None:
+        file.read_ahead(is_last, advance)
         if (reader := file.follower.reader) and reader.is_long_form and not is_last:
             whole = f"{reader.path} has a row for each value, so it can only be read whole."
             if not self._samplers.are_given:
@@ -356,9 +357,8 @@ class Watcher:
             )
         return True
 
-    def _feed(
-        self, first: ChainFile, name: str, rule: Rule, monitor: str | Path | None
-    ) -> tuple[Run, Verdict]:
+    def _chain_sources(self, first: ChainFile) -> list[tuple[ChainFile, Label]]:
+        """The file and label of each of the run's chains, in order."""
         if self._search:
             paths = in_natural_order({file.follower.path for file in self.files})
             unknown = self._search.unknown
@@ -367,17 +367,27 @@ class Watcher:
             )
         # A file that is yet to come is expected to have the walkers that the first has.
         expected = first.labels if first.labels[0].walker else [Label()]
-        sources = [
+        return [
             (file, label)
             for file in self.files
             for label in (expected if file.present is None else file.labels)
         ]
+
+    def _most_draws(self, reader: Reader, present: int) -> int | None:
+        """What the sampler is set to make, with the held draws. A longer file disproves that."""
+        most = reader.most_draws
+        return self._held + most if most and most >= present else None
+
+    def _feed(
+        self, first: ChainFile, name: str, rule: Rule, monitor: str | Path | None
+    ) -> tuple[Run, Verdict]:
+        sources = self._chain_sources(first)
         groups = ensemble_numbers([label.walker and (file, label.chain) for file, label in sources])
         if groups and self._sequential:
-            raise InputError("Walkers move together, so they cannot be --sequential. Drop it.")
-        if (silent := self._silent()) and not self._sequential:
+            raise InputError(WALKERS_ARE_NOT_SEQUENTIAL)
+        if (lacking := self._files_without_draws()) and not self._sequential:
             self._say(
-                f"There are no draws yet in {silent}; a verdict needs every chain. If the chains "
+                f"There are no draws yet in {lacking}; a verdict needs every chain. If the chains "
                 "run one after another, give --sequential."
             )
         self.say_notes()
@@ -388,7 +398,7 @@ class Watcher:
         soonest = rule.min_draws if self._held else spec.earliest_stop
         covered = max(present, soonest - self._held)
         if present:
-            rule = _covering(rule, self._held + present, soonest, self._say)
+            rule = _judging_all(rule, self._held + present, soonest, self._say)
         with start(
             name,
             reader.names,
@@ -398,6 +408,7 @@ class Watcher:
             groups=groups,
             max_treedepth=reader.max_treedepth,
             continue_from=self._earlier.run if self._earlier else None,
+            most_draws=self._most_draws(reader, present),
             monitor=monitor,
         ) as run:
             watched = plural(len(sources), "walker" if groups else "chain")
@@ -408,7 +419,7 @@ class Watcher:
             if verdict.status != "stopped":
                 for file in self.files:
                     file.confirm()
-                self._look_around(now=True)
+                self._poll_paths(now=True)
             return run, verdict
 
     def _follow(self, run: Run, first: Follower, covered: int, observer: Observer) -> Verdict:
@@ -416,10 +427,10 @@ class Watcher:
         repeats = RepeatCheck(run, observer)
         while not all(file.is_closed for file in self.files):
             is_last, is_busy = self._samplers.ended(), False
-            self._look_around(now=is_last)
+            self._poll_paths(now=is_last)
             for file in self.files:
                 if file.present is None:
-                    self._gather(file, is_last, lambda count: None)
+                    self._read_ahead(file, is_last, no_progress)
                 if file.present is None:
                     if is_last:
                         raise self._unwritten()
@@ -428,12 +439,12 @@ class Watcher:
                     if file.present > covered:
                         raise Replaced(file.follower.path)
                     file.join(first, repeats)
-                is_busy |= file.pump(is_last)
+                is_busy |= file.push_new(is_last)
             with contextlib.suppress(TimeoutError):
                 return run.wait(timeout=0 if is_busy else _PAUSE)
         return run.wait()
 
-    def _silent(self) -> str:
+    def _files_without_draws(self) -> str:
         paths = Counter(file.follower.path for file in self.files if file.present is None)
         unknown = self._search and self._search.unknown
         return listing(
@@ -446,13 +457,15 @@ class Watcher:
     def _unwritten(self) -> InputError:
         return InputError(
             f"The sampler ended{self._samplers.exit_remark()} without writing draws to "
-            f"{self._silent()}. Check its output, and that these are the files it writes."
+            f"{self._files_without_draws()}. Check its output, and that these are the files "
+            "it writes."
         )
 
 
-def _covering(rule: Rule, present: int, soonest: int, say: Say) -> Rule:
-    """Early draws may pass where later ones, already written, would not.
+def _judging_all(rule: Rule, present: int, soonest: int, say: Say) -> Rule:
+    """A rule that gives no verdict on fewer than the `present` draws.
 
+    Early draws may pass where later ones, already written, would not.
     `soonest` is the fewest draws at which the rule could pass.
     """
     for setting in ("max_draws", "min_draws"):
@@ -462,26 +475,24 @@ def _covering(rule: Rule, present: int, soonest: int, say: Say) -> Rule:
     return rule.changed(count_warmup=False) if present > soonest else rule
 
 
-_GRACE = 5.0  # seconds
-
-
 def watch(
     paths: Sequence[Path],
     samplers: Samplers,
     rule: Rule,
     *,
-    stop_with: signal.Signals = signal.SIGTERM,
-    name: str | None = None,
-    sequential: bool = False,
-    options: ReadOptions | None = None,
-    continue_from: str | None = None,
-    monitor: str | Path | None = None,
-    say: Say = print,
+    stop_with: signal.Signals,
+    name: str | None,
+    sequential: bool,
+    options: ReadOptions,
+    continue_from: str | None,
+    monitor: str | Path | None,
+    say: Say,
 ) -> Verdict:
+    """Launch the command, if there is one, follow the files, and signal at the verdict."""
     earlier = None if continue_from is None else EarlierRun(continue_from, monitor)
-    watcher = Watcher(paths, samplers, options or ReadOptions(), sequential, say, earlier)
+    watcher = Watcher(paths, samplers, options, sequential, say, earlier)
     if samplers.command:
-        Observer(monitor).runs()  # with no monitor to be had, nothing should be launched
+        Observer(monitor).runs()  # fails before the launch if there is no monitor
         samplers.launch()
         _pass_on_interrupts(samplers)
     try:
@@ -532,7 +543,7 @@ def _stop(
         samplers.wait(1.0)  # they may be closing their other files
     if samplers.send(stop_with):
         runs = ", which still runs. End it yourself; next time, give --signal HUP or KILL"
-        say(f"Sent {stop_with.name} to the sampler{'' if samplers.wait(_GRACE) else runs}.")
+        say(f"Sent {stop_with.name} to the sampler{'' if samplers.wait(_EXIT_SECONDS) else runs}.")
     elif remark := samplers.exit_remark():
         say(f"The command ended{remark}.")
 

@@ -4,26 +4,25 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperGroup, TyperOption
+from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 
 from streamdiag.cli import clients, files, notify, rm, runs, visual
+from streamdiag.cli.options import Command
 from streamdiag.model.errors import StreamdiagError
 from streamdiag.model.spec import INTERFACE
 from streamdiag.model.text import printable
 
 
 def _tidy_help(command: TyperCommand | TyperGroup, context: Any) -> None:
-    """Typer shows `<bool>` after a flag, which takes no value, and `<list[str]>` for one text."""
-    for option in command.get_params(context):
-        if isinstance(option, TyperOption):
-            if option.is_flag or option.multiple:
-                option.metavar = option.metavar or ("" if option.is_flag else "<str>")
-            if command.name == "set":  # a setting that it is not given keeps the run's value
-                option.show_default = False
+    """Typer shows Python's types: `<bool>` after a flag, and `<list[str]>` after an argument."""
+    for parameter in command.get_params(context):
+        if isinstance(parameter, TyperArgument):
+            parameter.display_type_rich = lambda ctx: None  # type: ignore[method-assign]
+        elif isinstance(parameter, TyperOption) and parameter.is_flag:
+            parameter.metavar = ""
 
 
 class _Command(TyperCommand):
@@ -67,7 +66,7 @@ app = typer.Typer(
 )
 
 
-_PANELS: dict[str, list[Callable[..., None]]] = {
+_PANELS: dict[str, list[Command]] = {
     "Live runs": [
         *(runs.demo, runs.status, visual.top, runs.events, runs.wait),
         *(notify.notify, runs.set_rule, runs.stop, rm.rm),
@@ -95,4 +94,4 @@ def main() -> None:
         lines = map(printable, str(error).split("\n"))
         sys.exit("Error: " + "\n".join(lines))
     finally:
-        gc.freeze()  # spares the interpreter a last sweep of numba's objects
+        gc.freeze()  # so that exit does not wait for a garbage collection of numba's objects

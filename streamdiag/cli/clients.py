@@ -5,8 +5,16 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from streamdiag.cli.files import Reading, with_reading
-from streamdiag.cli.options import EXIT_CODES, TIMED_OUT, MonitorOption, with_rule
+from streamdiag.cli.options import (
+    EXIT_CODES,
+    TIMED_OUT,
+    ContinueFrom,
+    MonitorOption,
+    Reading,
+    Sequential,
+    with_reading,
+    with_rule,
+)
 from streamdiag.model.rule import Rule
 
 
@@ -15,27 +23,37 @@ from streamdiag.model.rule import Rule
 def pipe(
     rule: Rule,
     reading: Reading,
-    name: Annotated[str, Option(help="The run's name; pipes that share it share a run.")] = "pipe",
+    name: Annotated[
+        str,
+        Option("--name", metavar="NAME", help="The run's name; pipes that share it share a run."),
+    ] = "pipe",
     names: Annotated[
-        str | None, Option(help="The columns, such as mu,tau. Default: the header line.")
+        str | None,
+        Option(
+            metavar="NAME,NAME",
+            help="The columns' names, such as mu,tau. Default: the header line.",
+        ),
     ] = None,
-    chains: Annotated[int, Option(min=1, help="How many chains the run has.")] = 1,
+    chains: Annotated[int, Option(min=1, metavar="N", help="How many chains the run has.")] = 1,
     chain: Annotated[
-        int | None, Option(min=0, help="Which of them this pipe carries, from 0.")
+        int | None,
+        Option(min=0, metavar="N", help="Which chain this pipe carries, from 0. Default: all."),
     ] = None,
-    warmup: Annotated[int, Option(min=0, help="How many first rows of a chain are warm-up.")] = 0,
+    warmup: Annotated[
+        int, Option(min=0, metavar="N", help="How many first rows of a chain are warm-up.")
+    ] = 0,
     start: Annotated[
-        int | None, Option(min=0, help="Rejoin the run: the index of the first draw to come.")
+        int | None,
+        Option(min=0, metavar="N", help="Rejoin the run: the index of the first draw to come."),
     ] = None,
     key: Annotated[
-        str | None, Option(help="Share a run only with pipes given this text, such as a job id.")
+        str | None,
+        Option(
+            metavar="TEXT", help="Share a run only with pipes given this text, such as a job id."
+        ),
     ] = None,
-    sequential: Annotated[
-        bool, Option("--sequential", help="The chains run one after another.")
-    ] = False,
-    continue_from: Annotated[
-        str | None, Option(metavar="RUN", help="Begin with this run's draws; the rows go on.")
-    ] = None,
+    sequential: Sequential = False,
+    continue_from: ContinueFrom = None,
     monitor: MonitorOption = None,
 ) -> None:
     """Read draws as rows on standard input, and print the line `stop` when there are enough.

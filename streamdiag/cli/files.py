@@ -1,107 +1,70 @@
 """Commands on a sampler's files."""
 
 import functools
-import inspect
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from streamdiag.cli.options import EXIT_CODES, MonitorOption, finish, with_rule
+from streamdiag.cli.options import (
+    EXIT_CODES,
+    AsJson,
+    BurnIn,
+    Clear,
+    ContinueFrom,
+    MonitorOption,
+    Reading,
+    Sequential,
+    Sources,
+    Until,
+    finish,
+    settings_in,
+    with_reading,
+    with_rule,
+)
+from streamdiag.model.draws import Draws
 from streamdiag.model.errors import InputError
-from streamdiag.model.rule import Rule
-from streamdiag.model.spec import INTERFACE
+from streamdiag.model.names import matches
+from streamdiag.model.rule import PER_PATTERN, Rule
+from streamdiag.model.spec import INTERFACE, DrawSpec
 from streamdiag.model.text import printable
 
-Sources = Annotated[
-    list[str], typer.Argument(metavar="SOURCE", help="A run, or a sampler's files.")
-]
-BurnIn = Annotated[
-    str,
-    typer.Option(
-        metavar="auto|N",
-        help="Draws to drop from each chain. auto drops only a clear transient, "
-        "and takes a run's range from its verdict.",
-    ),
-]
-Until = Annotated[
-    str | None,
-    typer.Option(
-        "--draws",
-        metavar="N|all",
-        help="Where to cut each chain, burn-in included; by default at a run's verdict.",
-    ),
-]
-Reading = dict[str, Any]  # the fields of `ReadOptions`
-
-_COLUMN = "NAME|N|none"
-_READING_FLAGS: dict[str, tuple[type, str, str]] = {
-    "chains": (int, "N", "How many chains there are."),
-    "walkers": (int, "N", "How many walkers take turns in the rows; 1 for a single chain."),
-    "chain_column": (str, _COLUMN, "The column that labels the chains."),
-    "counter": (str, _COLUMN, "The column that counts iterations."),
-    "weights": (str, _COLUMN, "The column that says how often each row repeats."),
-    "delimiter": (str, "CHAR|tab|space", "What parts the cells."),
-    "decimal": (str, ".|,", "The decimal mark."),
-    "format": (str, "NAME", "The format, if it is not recognised, such as stan, coda or getdist."),
-}
 _SUMMARY_SETTINGS = ("rhat", "ess", "within", "mcse", "quantiles", "only", "ignore")
 # As for `wait`, where 7 says that the draws ended without passing.
 _JUDGEMENT_CODES = EXIT_CODES | {"not_converged": EXIT_CODES["ended"], "doubtful": 9}
 
 
-def with_reading(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's `reading` parameter with the flags that say how to read a table."""
-    own = dict(inspect.signature(command).parameters)
-    del own["reading"]
-    names = [name for name in _READING_FLAGS if name not in own]
-
-    @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
-        command(reading={name: given.pop(name) for name in names}, **given)
-
-    for name in names:
-        kind, metavar, help = _READING_FLAGS[name]
-        least = 1 if kind is int else None
-        flag = typer.Option(
-            metavar=metavar, help=help, min=least, rich_help_panel="Reading a table"
-        )
-        own[name] = inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[kind | None, flag],
-        )
-    wrapper.__signature__ = inspect.Signature(list(own.values()))  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {name: parameter.annotation for name, parameter in own.items()}
-    return wrapper
-
-
-@functools.partial(with_rule, names=_SUMMARY_SETTINGS)
+@functools.partial(with_rule, names=_SUMMARY_SETTINGS, panel="What is judged")
 @with_reading
 def summary(
     sources: Sources,
     reading: Reading,
     settings: dict[str, Any],
     all: Annotated[
-        bool, typer.Option("--all", help="Add classical and multivariate figures.")
+        bool, typer.Option("--all", help="Add coda's classical tests, and multivariate figures.")
     ] = False,
     burn_in: BurnIn = "auto",
     until: Until = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
+    as_json: AsJson = False,
     check: Annotated[
         bool,
         typer.Option(
             "--check", help="Exit with 0 converged, 3 suspect, 7 not converged, 9 doubtful."
         ),
     ] = False,
-    rows: Annotated[int, typer.Option(min=0, help="Most parameters to print; 0 for all.")] = 40,
+    rows: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Most parameters to print; 0 for all.")
+    ] = 40,
     max_treedepth: Annotated[
         int | None,
-        typer.Option(min=1, help="The sampler's limit, if it is not 10 and the files do not say."),
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="The sampler's limit on tree depth, if not 10 and not in the files.",
+        ),
     ] = None,
     geweke_fractions: Annotated[
         tuple[float, float],
@@ -109,22 +72,25 @@ def summary(
     ] = (0.1, 0.5),
     geweke_series: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Add this parameter's Geweke z against the start point."),
+        typer.Option(
+            metavar="NAME", help="Add this parameter's Geweke z at each of several burn-ins."
+        ),
     ] = None,
+    clear: Clear = None,
     monitor: MonitorOption = None,
     # R hands over its draws as an array, and their names as a list in JSON.
     names: Annotated[typer.FileBinaryRead | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Exact diagnostics of finished draws, and a judgement."""
+    """Print the diagnostics of finished draws, and say whether they have converged.
+
+    A run is judged by its own rule. --ignore and --ess tau=4000 add to that rule's patterns.
+    """
     from streamdiag.analysis.sources import advised_in_keywords, load
     from streamdiag.analysis.summary import summary as summarise
 
     read = functools.partial(load, sources, monitor=monitor, **reading)
     draws = advised_in_keywords(read) if INTERFACE.get() == "r" else read()
-    own = draws.rule or Rule()
-    is_precise = own.within or own.mcse or settings.keys() & {"within", "mcse"}
-    unjudged = () if is_precise else settings.pop("quantiles", ())
-    rule = own.changed(**settings) if settings else None
+    rule, unjudged = _summary_rule(draws, settings, settings_in(clear))
     result = summarise(
         draws,
         json.load(names) if names else None,
@@ -147,6 +113,37 @@ def summary(
         raise typer.Exit(_JUDGEMENT_CODES[result.judgement.status])
 
 
+def _summary_rule(
+    draws: Draws, settings: dict[str, Any], clear: list[str]
+) -> tuple[Rule | None, Sequence[float]]:
+    """The rule as `set` would change it, if at all, and the quantiles that are only printed."""
+    own = draws.rule or Rule()
+    edits = {name: value for name, value in settings.items() if name != "quantiles"}
+    # Unlike `set`, `--only mu` shows mu alone, whatever else the run judged.
+    clear = [*clear, "only"] if "only" in settings else clear
+    rule = own.edited(edits, [*clear, "quantiles"])
+    if draws.rule and edits.keys() & {"only", "ignore"}:
+        rule = _without_unjudged_targets(rule, draws.names, edits)
+    quantiles = settings.get("quantiles", () if "quantiles" in clear else own.quantiles)
+    if rule.within or rule.mcse:
+        return rule.changed(quantiles=quantiles) if settings or clear else None, ()
+    return rule if edits or clear else None, quantiles
+
+
+def _without_unjudged_targets(rule: Rule, names: Sequence[str], given: dict[str, Any]) -> Rule:
+    """Drop a run's own targets for parameters that are now left out, which would be an error."""
+    choice = Rule(only=rule.only, ignore=rule.ignore)
+    spec = DrawSpec.checked(names, choice, None, warn=False, chains=1)
+    judged = spec.named(spec.watched)
+    for setting in PER_PATTERN:
+        if isinstance(targets := getattr(rule, setting), dict):
+            reached = zip(targets.items(), matches(list(targets), judged), strict=True)
+            asked = given.get(setting, ())
+            kept = {pattern: x for (pattern, x), found in reached if found or pattern in asked}
+            rule = rule.changed(**{setting: kept or Rule.model_fields[setting].default})
+    return rule
+
+
 @with_reading
 def export(
     sources: Sources,
@@ -154,11 +151,17 @@ def export(
     out: Annotated[
         Path,
         typer.Option(
-            help="FILE.nc for NetCDF, FILE.csv for CSV, or a folder for mended Stan files."
+            metavar="PATH",
+            help="FILE.nc for NetCDF, FILE.csv for CSV, or a folder for mended Stan files.",
         ),
     ],
     burn_in: Annotated[
-        int | None, typer.Option(min=0, help="Draws to drop; by default a verdict's, or none.")
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Draws to drop from each chain. Default: a run's burn-in, else 0.",
+        ),
     ] = None,
     until: Until = None,
     force: Annotated[bool, typer.Option("--force", help="Replace what is at --out.")] = False,
@@ -167,15 +170,10 @@ def export(
     """Write draws for ArviZ, posterior or cmdstanpy."""
     from streamdiag.analysis.export import export as write
 
-    for sentence in write(
-        sources,
-        out,
-        burn_in=burn_in,
-        draws=until,
-        force=force,
-        monitor=monitor,
-        **reading,
-    ):
+    sentences = write(
+        sources, out, burn_in=burn_in, draws=until, force=force, monitor=monitor, **reading
+    )
+    for sentence in sentences:
         print(printable(sentence))
 
 
@@ -193,22 +191,29 @@ def watch(
     rule: Rule,
     reading: Reading,
     pid: Annotated[
-        list[int] | None, typer.Option(help="A process to signal at the verdict; may be repeated.")
+        list[int] | None,
+        typer.Option(
+            "--pid", metavar="PID", help="A process to signal at the verdict. May be repeated."
+        ),
     ] = None,
-    signal: Annotated[str, typer.Option(help="The signal to send.")] = "TERM",
-    name: Annotated[str | None, typer.Option(help="The run's name; by default the files'.")] = None,
-    sequential: Annotated[
-        bool, typer.Option("--sequential", help="The chains run one after another.")
-    ] = False,
-    continue_from: Annotated[
+    signal: Annotated[
+        str, typer.Option(metavar="NAME", help="The signal that ends the samplers.")
+    ] = "TERM",
+    name: Annotated[
         str | None,
-        typer.Option(metavar="RUN", help="Begin with this run's draws; the files go on."),
+        typer.Option(
+            "--name", metavar="NAME", help="The run's name. Default: from the files' names."
+        ),
     ] = None,
+    sequential: Sequential = False,
+    continue_from: ContinueFrom = None,
     monitor: MonitorOption = None,
 ) -> None:
     """Follow growing files, and stop their samplers at the verdict.
 
     Give the samplers by --pid, or launch one: streamdiag watch FILE... -- COMMAND
+
+    It exits with the same codes as `wait`.
     """
     from streamdiag.adapters.processes import Samplers, signal_named
     from streamdiag.adapters.watch import watch as follow

@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +11,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from streamdiag.cli.options import MonitorOption, seconds_in
+from streamdiag.cli.options import MonitorOption, NextRun, exit_cleanly_on, seconds_in
 from streamdiag.model.errors import InputError, StreamdiagError
 
 _VARIABLE = "STREAMDIAG_NOTIFY"
@@ -28,14 +27,15 @@ def notify(
     ] = None,
     commands: Annotated[
         list[str] | None,
-        Option("--exec", metavar="COMMAND", help="Run this, with the event as JSON on its input."),
+        Option(
+            "--exec", metavar="COMMAND", help="Run this for each event, with its JSON as input."
+        ),
     ] = None,
     urls_from: Annotated[
-        Path | None, Option(help="A file with a URL on each line, which `ps` does not show.")
+        Path | None,
+        Option(metavar="FILE", help="A file with a URL on each line. This keeps them out of `ps`."),
     ] = None,
-    next_run: Annotated[
-        bool, Option("--next", help="Follow a run of this name that has not begun yet.")
-    ] = False,
+    next_run: NextRun = False,
     retry_for: Annotated[
         str, Option(metavar="TIME", help="How long to keep trying a service that fails.")
     ] = "24h",
@@ -46,35 +46,39 @@ def notify(
 
     With no URL, --urls-from or --exec, the URLs are those in STREAMDIAG_NOTIFY.
     """
-    began = time.time() - time.thread_time()  # a script launched with it may be the quicker
+    # When this process began: a script that was launched with it may have started its run since.
+    began = time.time() - time.thread_time()
     from streamdiag.client.observer import Observer
-    from streamdiag.views import notify as told
+    from streamdiag.views import notify as sending
     from streamdiag.views.notices import AllRuns, Notice, follow_run, log
 
     given = arguments or []
     run = given.pop(0) if given and "://" not in given[0] else None
-    patience = seconds_in("--retry-for", retry_for)
+    retry_seconds = seconds_in("--retry-for", retry_for)
     if next_run and run is None:
         raise InputError("--next needs the name of the run to wait for.")
     urls = _urls(given, urls_from, has_command=bool(commands))
-    destinations: list[told.Destination] = [told.Service(*each) for each in urls.items()]
-    destinations += map(told.Command, commands or ())
+    destinations: list[sending.Destination] = [sending.Service(*each) for each in urls.items()]
+    destinations += map(sending.Command, commands or ())
     log.addHandler(handler := logging.StreamHandler())
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.setLevel(logging.INFO)
     if test:
-        trial = [told.trial_notice(socket.gethostname())]
-        causes = [(each.label, told.attempt(each, trial)) for each in destinations]
+        trial = [sending.trial_notice(socket.gethostname())]
+        causes = [(each.label, sending.attempt(each, trial)) for each in destinations]
         _fail_with([f"{label} did not get the test: {cause}." for label, cause in causes if cause])
         return
 
-    observer, senders = Observer(monitor), [told.Sender(each, patience) for each in destinations]
+    observer, senders = (
+        Observer(monitor),
+        [sending.Sender(each, retry_seconds) for each in destinations],
+    )
 
     def report(notices: list[Notice]) -> None:
         for sender in senders:
             sender.add(notices)
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    exit_cleanly_on(signal.SIGTERM)
     try:
         if run is None:
             AllRuns(observer, began, report).follow()
@@ -86,7 +90,7 @@ def notify(
             raise InputError("The first argument is neither a run nor a URL with ://.") from None
         raise
     finally:
-        _fail_with(told.unsent(senders))
+        _fail_with(sending.unsent(senders))
 
 
 def _urls(given: list[str], file: Path | None, *, has_command: bool) -> dict[str, str]:

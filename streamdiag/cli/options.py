@@ -1,16 +1,20 @@
-"""What commands share: the monitor option, the rule's flags, and exit codes."""
+"""What commands share: arguments, the flags of the rule and of reading a table, and exit codes."""
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection
+import re
+import signal
+import sys
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-from streamdiag.model.errors import InputError
+from streamdiag.model.errors import AbandonedError, InputError
 from streamdiag.model.rule import PER_PATTERN, Rule, as_seconds, parse_setting
+from streamdiag.model.text import printable
 from streamdiag.model.verdict import Verdict
 
 # 1 is any error, and 2 a wrong command line.
@@ -27,55 +31,141 @@ TIMED_OUT = 124
 
 MonitorOption = Annotated[
     Path | None,
-    typer.Option(help="A monitor's connection file. Default: STREAMDIAG_MONITOR, else your own."),
+    typer.Option(
+        metavar="FILE",
+        help="A monitor's connection file. Default: STREAMDIAG_MONITOR, else your local monitor.",
+    ),
 ]
-RunArgument = Annotated[str, typer.Argument(help="A run's name (the newest of that name) or id.")]
+RunArgument = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's name (the newest of that name) or id.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")]
+Sequential = Annotated[bool, typer.Option("--sequential", help="The chains run one after another.")]
+ContinueFrom = Annotated[
+    str | None,
+    typer.Option(metavar="RUN", help="Begin with an earlier run's draws, and add the new ones."),
+]
+KeepWaiting = Annotated[
+    bool, typer.Option("--keep-waiting", help="If all samplers have gone, wait for one to rejoin.")
+]
+NextRun = Annotated[
+    bool, typer.Option("--next", help="RUN is the name of a run that has not begun yet.")
+]
+Clear = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SETTING", help="First put this setting of the rule back to its default."),
+]
+Sources = Annotated[
+    list[str], typer.Argument(metavar="SOURCE", help="A run's name or id, or a sampler's files.")
+]
+BurnIn = Annotated[
+    str,
+    typer.Option(
+        metavar="auto|N",
+        help="Draws to drop from the start of each chain. auto drops only a clear approach from a "
+        "distant start, or a run's own burn-in.",
+    ),
+]
+Until = Annotated[
+    str | None,
+    typer.Option(
+        "--draws",
+        metavar="N|all",
+        help="Where each chain ends, counting its burn-in. Default: a run's verdict, else all.",
+    ),
+]
+Reading = dict[str, Any]  # the fields of `ReadOptions`
 
-_LISTS = ("only", "ignore", "quantiles", *PER_PATTERN)
-_FLAG_TYPES: dict[str, Any] = dict.fromkeys(_LISTS, list[str]) | {"max_time": str}
-_METAVARS = dict.fromkeys(PER_PATTERN, "[PATTERN=]VALUE") | {"quantiles": "P,P"}
+Command = Callable[..., None]
+
+_COLUMN = "NAME|N|none"
+_READING_FLAGS: dict[str, tuple[type, str, str]] = {
+    "chains": (int, "N", "How many chains there are."),
+    "walkers": (int, "N", "How many walkers take turns in the rows; 1 for a single chain."),
+    "chain_column": (str, _COLUMN, "The column that labels the chains."),
+    "counter": (str, _COLUMN, "The column that counts iterations."),
+    "weights": (str, _COLUMN, "The column that says how often each row repeats."),
+    "delimiter": (str, "CHAR|tab|space", "The character between cells."),
+    "decimal": (str, ".|,", "The decimal mark."),
+    "format": (str, "NAME", "The format, such as stan or coda, if it is not recognised."),
+}
+# The type and metavar of each setting whose flag takes text. Others have the setting's own type.
+_TEXT_FLAGS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(PER_PATTERN, (list[str], "[PATTERN=]VALUE")),
+    **dict.fromkeys(("only", "ignore"), (list[str], "PATTERN")),
+    "quantiles": (list[str], "P,P"),
+    "max_time": (str, "TIME"),
+}
+
+
+def with_reading(command: Command) -> Command:
+    """Replace a command's `reading` parameter with the flags that say how to read a table."""
+    flags = {}
+    for name, (kind, metavar, help) in _READING_FLAGS.items():
+        if name not in inspect.signature(command).parameters:
+            least, panel = 1 if kind is int else None, "Reading a table"
+            option = typer.Option(metavar=metavar, help=help, min=least, rich_help_panel=panel)
+            flags[name] = Annotated[kind | None, option]
+    return _with_flags(command, "reading", flags, dict)
 
 
 def with_rule(
-    command: Callable[..., None], names: Collection[str] = tuple(Rule.model_fields)
-) -> Callable[..., None]:
+    command: Command,
+    names: Collection[str] = tuple(Rule.model_fields),
+    *,
+    panel: str = "Stop rule",
+    show_defaults: bool = True,
+) -> Command:
     """Replace a command's `rule` or `settings` parameter with a flag for each setting of `Rule`.
 
     `names` narrows the flags to some settings. `settings` gets only those that were given.
     """
-    parameters = inspect.signature(command).parameters
+
+    def settings(given: dict[str, Any]) -> dict[str, Any]:
+        return {name: _setting(name, value) for name, value in given.items() if value is not None}
+
+    flags = {name: _rule_flag(name, panel, show_defaults) for name in names}
+    if "rule" in inspect.signature(command).parameters:
+        return _with_flags(command, "rule", flags, lambda given: Rule(**settings(given)))
+    return _with_flags(command, "settings", flags, settings)
+
+
+def _with_flags(
+    command: Command,
+    replaced: str,
+    flags: Mapping[str, Any],
+    combine: Callable[[dict[str, Any]], object],
+) -> Command:
+    """Show Typer these annotated `flags` in place of one parameter, which gets them combined."""
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
-        flags = {name: given.pop(name) for name in names}
-        settings = {name: _setting(name, x) for name, x in flags.items() if x is not None}
-        if "rule" in parameters:
-            command(rule=Rule(**settings), **given)
-        else:
-            command(settings=settings, **given)
+        combined = combine({name: given.pop(name) for name in flags})
+        command(**given, **{replaced: combined})
 
-    flags = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[
-                (_FLAG_TYPES.get(name) or field.annotation or str) | None,
-                typer.Option(
-                    help=field.description,
-                    metavar=_METAVARS.get(name),
-                    rich_help_panel="Stop rule",
-                    show_default=str(field.default) if field.default else False,
-                ),
-            ],
-        )
-        for name, field in Rule.model_fields.items()
-        if name in names
+    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != replaced]
+    parameters += [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in flags.items()
     ]
-    taken = [p for p in parameters.values() if p.name not in ("rule", "settings")] + flags
-    wrapper.__signature__ = inspect.Signature(taken)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in taken}
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def _rule_flag(name: str, panel: str, show_default: bool) -> Any:
+    field = Rule.model_fields[name]
+    number = "N" if field.annotation in (int, int | None) else "VALUE"
+    kind, metavar = _TEXT_FLAGS.get(name, (field.annotation, number))
+    help = re.sub(r"\b(min_draws|within|mcse)\b", r"--\1", field.description or "").replace(
+        "_", "-"
+    )
+    if metavar == "PATTERN":
+        help += " May be repeated."
+    if show_default and field.default:
+        help += " On by default." if field.default is True else f" Default: {field.default:g}."
+    option = typer.Option(help=help, metavar=metavar, rich_help_panel=panel)
+    return Annotated[kind | None, option]
 
 
 def _setting(name: str, given: Any) -> Any:
@@ -83,6 +173,11 @@ def _setting(name: str, given: Any) -> Any:
     if name in PER_PATTERN and not any("=" in text for text in given):
         return given[-1]
     return parse_setting(name, ", ".join(given)) if name in ("quantiles", *PER_PATTERN) else given
+
+
+def settings_in(clear: list[str] | None) -> list[str]:
+    """The settings that `--clear` names, each spelt as a flag or as in Python."""
+    return [name.strip("- ").replace("-", "_") for text in clear or () for name in text.split(",")]
 
 
 def seconds_in(flag: str, given: str) -> float:
@@ -97,3 +192,15 @@ def finish(verdict: Verdict) -> NoReturn:
     """Print a verdict and exit with its code."""
     print(verdict)
     raise typer.Exit(EXIT_CODES[verdict.status])
+
+
+def finish_abandoned(error: AbandonedError) -> NoReturn:
+    print(f"abandoned: {printable(str(error))}")
+    raise typer.Exit(ABANDONED) from None
+
+
+def exit_cleanly_on(*signals: signal.Signals) -> None:
+    """Make these signals raise `SystemExit`, so that `finally` blocks run. nohup is respected."""
+    for number in signals:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda caught, _: sys.exit(128 + caught))

@@ -14,16 +14,19 @@ from streamdiag.model.status import RunOverview
 from streamdiag.model.text import listing, plural, printable, size
 from streamdiag.model.verdict import Status
 
-_AT_REST = (*get_args(Status), "abandoned", "damaged")  # any other run may have samplers
+_NOT_LIVE = (*get_args(Status), "abandoned", "damaged")  # any other run may have samplers
 
 
 def rm(
     runs: Annotated[
         list[str] | None,
-        typer.Argument(help="Ids, names (the newest of each), or quoted globs such as 'fit-*'."),
+        typer.Argument(
+            metavar="RUN", help="Ids, names (the newest of each), or quoted globs such as 'fit-*'."
+        ),
     ] = None,
     older_than: Annotated[
-        str | None, Option(metavar="TIME", help="Only runs that ended this long ago, such as 7d.")
+        str | None,
+        Option(metavar="TIME", help="Only runs that ended at least this long ago, such as 7d."),
     ] = None,
     keep: Annotated[
         int | None, Option(min=0, metavar="N", help="Spare the newest N runs that are not live.")
@@ -47,8 +50,8 @@ def rm(
     named, matched = meant(runs or [], stored, every_of_a_name=is_filtered)
     chosen = [run for run in stored if not runs or run.id in named or run.id in matched]
     chosen = filtered(chosen, keep, None if age is None else time.time() - age, force=force)
-    live = [] if force else [run for run in chosen if run.state not in _AT_REST]
-    # Of one run the monitor is the judge: it lets go one that can never get a verdict.
+    live = [] if force else [run for run in chosen if run.state not in _NOT_LIVE]
+    # For a single named run the monitor decides, as it also deletes one that cannot get a verdict.
     if len(chosen) == 1 and chosen[0].id in named and not dry_run:
         live = []
     if refused := [run for run in live if run.id in named]:
@@ -109,10 +112,10 @@ def filtered(
 ) -> list[RunOverview]:
     """The runs, newest first, that neither limit spares.
 
-    A live or damaged run takes none of the `keep` places, so it pushes out no result. Age counts
-    from the end, or a week's run would be old on the day that it finished.
+    Live and damaged runs do not count towards `keep`. Age counts from a run's end, or a week's
+    run would be old on the day that it finished.
     """
-    whole = [run.id for run in runs if run.state in _AT_REST and run.state != "damaged"]
+    whole = [run.id for run in runs if run.state in _NOT_LIVE and run.state != "damaged"]
     kept = set(whole[: keep or 0])
     if force:  # which would delete a live run that is newer than those kept
         kept.update(run.id for run in runs[: keep or 0])

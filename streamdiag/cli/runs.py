@@ -1,5 +1,6 @@
 """Commands for monitors and their runs."""
 
+import functools
 import json
 import time
 import warnings
@@ -10,12 +11,17 @@ import typer
 from typer import Option
 
 from streamdiag.cli.options import (
-    ABANDONED,
     EXIT_CODES,
     TIMED_OUT,
+    AsJson,
+    Clear,
+    KeepWaiting,
     MonitorOption,
+    NextRun,
     RunArgument,
     finish,
+    finish_abandoned,
+    settings_in,
     with_rule,
 )
 from streamdiag.model.errors import AbandonedError
@@ -29,11 +35,16 @@ def demo(
     rule: Rule,
     data: Annotated[
         Path | None,
-        Option(help="The UCI credit default data as a CSV, in place of simulated rows."),
+        Option(
+            metavar="FILE", help="The UCI credit default data as a CSV, in place of simulated rows."
+        ),
     ] = None,
-    seed: Annotated[int, Option(min=0, help="Seeds the data and the chains.")] = 1,
-    pace: Annotated[float, Option(min=0, help="Seconds to rest after each draw, to watch.")] = 0,
-    name: Annotated[str, Option(help="The run's name.")] = "demo",
+    seed: Annotated[int, Option(min=0, metavar="N", help="Seeds the data and the chains.")] = 1,
+    pace: Annotated[
+        float,
+        Option(min=0, metavar="SECONDS", help="Pause after each draw, to give time to watch."),
+    ] = 0,
+    name: Annotated[str, Option("--name", metavar="NAME", help="The run's name.")] = "demo",
     monitor: MonitorOption = None,
 ) -> None:
     """Sample a logistic regression in four processes until the monitor stops them."""
@@ -44,16 +55,21 @@ def demo(
 
 def serve(
     bind: Annotated[
-        str | None, Option(help="Also listen here, encrypted, such as tcp://0.0.0.0:5557.")
+        str | None,
+        Option(metavar="ADDRESS", help="Also listen here, encrypted, such as tcp://0.0.0.0:5557."),
     ] = None,
     advertise: Annotated[
-        str | None, Option(help="The host name to put in the connection files.")
+        str | None, Option(metavar="HOST", help="The host name to put in the connection files.")
     ] = None,
     silent_after: Annotated[
-        float, Option(min=0, help="Seconds without a draw before a chain is called silent.")
+        float,
+        Option(
+            min=0, metavar="SECONDS", help="Call a chain silent after this long without a draw."
+        ),
     ] = Settings.silent_after,
     keep_free: Annotated[
-        int, Option(min=0, help="Stop recording when the disk has fewer megabytes free.")
+        int,
+        Option(min=0, metavar="MB", help="Stop recording when the disk has fewer megabytes free."),
     ] = Settings.keep_free_mb,
 ) -> None:
     """Run a monitor in the foreground."""
@@ -65,15 +81,25 @@ def serve(
 
 
 def status(
-    run: Annotated[str | None, typer.Argument(help="A run's name or id. Default: all.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    run: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="A run's name or id. Default: all.")
+    ] = None,
+    as_json: AsJson = False,
     everything: Annotated[
         bool, Option("--all", help="List every run, not only the latest and the live ones.")
     ] = False,
-    rows: Annotated[int, Option(min=0, help="How many parameters to show, worst first.")] = 10,
-    match: Annotated[str, Option(help="Show only parameters whose name has this.")] = "",
-    window: Annotated[int, Option(help="Latest draws used for autocorrelation.")] = 1024,
-    lags: Annotated[int, Option(help="Largest lag of autocorrelation in the JSON.")] = 100,
+    rows: Annotated[
+        int, Option(min=0, metavar="N", help="How many parameters to show, worst first.")
+    ] = 10,
+    match: Annotated[
+        str, Option(metavar="TEXT", help="Show only parameters whose name contains this.")
+    ] = "",
+    window: Annotated[
+        int, Option(metavar="N", help="Compute autocorrelation from the last N draws.")
+    ] = 1024,
+    lags: Annotated[
+        int, Option(metavar="N", help="Largest lag of autocorrelation in the JSON.")
+    ] = 100,
     monitor: MonitorOption = None,
 ) -> None:
     """Show all runs, or one run's figures beside their targets and what blocks its stop."""
@@ -114,16 +140,14 @@ def events(
 
 def wait(
     run: RunArgument,
-    timeout: Annotated[float | None, Option(min=0, help="Exit with 124 after this long.")] = None,
-    next_run: Annotated[
-        bool, Option("--next", help="Wait for a run of this name that has not begun yet.")
-    ] = False,
-    keep_waiting: Annotated[
-        bool, Option("--keep-waiting", help="If the run is abandoned, wait for it to be rejoined.")
-    ] = False,
+    timeout: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="Exit with 124 after this long.")
+    ] = None,
+    next_run: NextRun = False,
+    keep_waiting: KeepWaiting = False,
     monitor: MonitorOption = None,
 ) -> None:
-    """Block until the verdict.
+    """Wait for a run's verdict, and print it.
 
     Exits with 0 converged, 3 suspect, 4 out_of_budget, 5 failed, 6 stopped, 7 ended or 8 abandoned.
     """
@@ -132,7 +156,8 @@ def wait(
 
     observer, began, run_id = Observer(monitor), time.monotonic(), None
     try:
-        if next_run:  # a script launched together with this command may have been the quicker
+        if next_run:
+            # A script that was launched with this process may have started its run already.
             run_id = observer.next_run(run, timeout, since=time.thread_time())
             timeout = timeout and max(0.0, timeout - (time.monotonic() - began))
         else:
@@ -144,19 +169,15 @@ def wait(
         typer.echo("\n  ".join([str(error), *findings]), err=True)
         raise typer.Exit(TIMED_OUT) from None
     except AbandonedError as error:
-        print(f"abandoned: {printable(str(error))}")
-        raise typer.Exit(ABANDONED) from None
+        finish_abandoned(error)
     finish(verdict)
 
 
-@with_rule
+@functools.partial(with_rule, show_defaults=False)
 def set_rule(
     run: RunArgument,
     settings: dict[str, Any],
-    clear: Annotated[
-        list[str] | None,
-        Option(metavar="SETTING", help="First put this setting back to its default."),
-    ] = None,
+    clear: Clear = None,
     monitor: MonitorOption = None,
 ) -> None:
     """Change a live run's rule or budget.
@@ -172,8 +193,7 @@ def set_rule(
     observer = Observer(monitor)
     run_id = observer.open(run).run
     if settings or clear:
-        names = [name.strip("- ").replace("-", "_") for x in clear or () for name in x.split(",")]
-        reply = observer.set_rule(run_id, settings, names)
+        reply = observer.set_rule(run_id, settings, settings_in(clear))
         print(printable(reply.message))
         for warning in reply.warnings:
             warnings.warn(warning, stacklevel=1)
@@ -189,7 +209,12 @@ def stop(run: RunArgument, monitor: MonitorOption = None) -> None:
 
 
 def deliver(
-    folder: Annotated[Path, typer.Argument(help="The folder that close() named.")],
+    folder: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FOLDER", help="The folder that the sampler's error or warning named."
+        ),
+    ],
     monitor: MonitorOption = None,
 ) -> None:
     """Send the draws that a sampler left on disk while its monitor was away."""

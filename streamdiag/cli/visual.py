@@ -10,24 +10,40 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from streamdiag.cli.files import BurnIn, Reading, Sources, Until, with_reading
-from streamdiag.cli.options import ABANDONED, EXIT_CODES, MonitorOption
+from streamdiag.cli.options import (
+    EXIT_CODES,
+    AsJson,
+    BurnIn,
+    KeepWaiting,
+    MonitorOption,
+    Reading,
+    Sources,
+    Until,
+    exit_cleanly_on,
+    finish_abandoned,
+    with_reading,
+)
 from streamdiag.model.errors import AbandonedError, InputError
 from streamdiag.model.text import printable
 
 Out = Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")]
-Panels = Annotated[int, typer.Option("--panels", "-m", min=2, max=200, help="Panels in a lineup.")]
-Alpha = Annotated[float, typer.Option(help="The level of the test.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+Panels = Annotated[
+    int, typer.Option("--panels", "-m", min=2, max=200, metavar="N", help="Panels in a lineup.")
+]
+Alpha = Annotated[float, typer.Option(metavar="LEVEL", help="The significance level of the test.")]
 
-lineup = typer.Typer(help="Test whether a trace looks converged.", no_args_is_help=True)
+lineup = typer.Typer(
+    help="Test a trace by eye: can people find it among well-mixed ones?", no_args_is_help=True
+)
 
 
 def top(
-    run: Annotated[str | None, typer.Argument(help="Open this run, not the list of runs.")] = None,
+    run: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="Open this run, not the list of runs.")
+    ] = None,
     monitor: MonitorOption = None,
 ) -> None:
-    """Watch runs live. Leaving never affects them."""
+    """Show runs live, in the whole terminal. Quitting leaves them running."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InputError("top needs a terminal. Over ssh, pass -t; in a script, use `status`.")
     from streamdiag.views.top.app import Top
@@ -59,9 +75,7 @@ def report(
             help="Rewrite the page as a run goes, and exit with its verdict's code, as wait does.",
         ),
     ] = False,
-    keep_waiting: Annotated[
-        bool, typer.Option("--keep-waiting", help="Follow an abandoned run until it is rejoined.")
-    ] = False,
+    keep_waiting: KeepWaiting = False,
     monitor: MonitorOption = None,
 ) -> None:
     """Write the verdict, each finding beside its plot, and the tables, as one HTML file."""
@@ -124,16 +138,13 @@ def _follow(
     from streamdiag.client.observer import Observer
     from streamdiag.views.follow import Follower
 
-    for number in (signal.SIGTERM, signal.SIGHUP):  # these too leave a page that does not reload
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    exit_cleanly_on(signal.SIGTERM, signal.SIGHUP)  # so that the last page does not reload
     with Follower(Observer(monitor), run, path, patterns) as follower:
         print(printable(f"Following {run} in {path}. Ctrl-C leaves the run going."), flush=True)
         try:
             verdict = follower.until_verdict(keep_waiting=keep_waiting)
         except AbandonedError as error:
-            print(f"abandoned: {printable(str(error))}")
-            raise typer.Exit(ABANDONED) from None
+            finish_abandoned(error)
         said = follower.finish(lambda: write([follower.run]))
     print(said)
     raise typer.Exit(EXIT_CODES[verdict.status])
@@ -148,7 +159,8 @@ def make(
     out: Out,
     panels: Panels = 20,
     seed: Annotated[
-        int | None, typer.Option(help="Repeat a lineup. Whoever knows it can find the answer.")
+        int | None,
+        typer.Option(metavar="N", help="Repeat a lineup. Whoever knows it can find the answer."),
     ] = None,
     burn_in: BurnIn = "auto",
     monitor: MonitorOption = None,
@@ -165,27 +177,33 @@ def make(
     kept = KeptDraws(draws, burn_in)
     start, stop = kept.burn_in, kept.source.values.shape[1]
     why = f" ({kept.reason})" if kept.reason else ""
-    kept_in = write_page(hide(draws.values[:, start:stop, column], panels, seed), parameter, out)
+    answer_file = write_page(
+        hide(draws.values[:, start:stop, column], panels, seed), parameter, out
+    )
     for note in draws.notes:
         print(printable(note))
     print(printable(f"Wrote {out}, from draws {start:,} to {stop:,}{why}."))
-    print(printable(f"The answer is in {kept_in}: keep that from the judges."))
+    print(printable(f"The answer is in {answer_file}: keep that from the judges."))
     print("Score the lines that they send with: streamdiag lineup score PAGE LINE...")
 
 
 @lineup.command()
 def score(
-    page: Annotated[Path, typer.Argument(help="The page that the judges saw.")],
+    page: Annotated[Path, typer.Argument(metavar="PAGE", help="The page that the judges saw.")],
     picks: Annotated[
-        list[str], typer.Argument(metavar="PICK...", help="Each judge's line, or panel number.")
+        list[str],
+        typer.Argument(
+            metavar="PICK", help="For each judge, the line that the page gave, or a panel number."
+        ),
     ],
     answers: Annotated[
-        Path | None, typer.Option(help="The answer file, if it is not beside the page.")
+        Path | None,
+        typer.Option(metavar="FILE", help="The answer file, if it is not beside the page."),
     ] = None,
     alpha: Alpha = 0.05,
     as_json: AsJson = False,
 ) -> None:
-    """The p-value of judges' picks, the smallest level reachable, and the estimated power."""
+    """Print the p-value of judges' picks, the smallest level reachable, and the power."""
     from streamdiag.lineup import score as judged
     from streamdiag.lineup.page import look_up, read_picks
     from streamdiag.lineup.scoring import score_lines
@@ -198,7 +216,9 @@ def score(
 
 @lineup.command()
 def abilities(
-    table: Annotated[Path, typer.Argument(help="A CSV with the columns judge and correct.")],
+    table: Annotated[
+        Path, typer.Argument(metavar="TABLE", help="A CSV with the columns judge and correct.")
+    ],
     panels: Panels = 20,
     alpha: Alpha = 0.05,
     as_json: AsJson = False,

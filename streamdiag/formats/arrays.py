@@ -1,9 +1,10 @@
 """Draws that are already arrays: NumPy files, emcee's backend, JSON, and dicts of variables."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -19,17 +20,18 @@ from streamdiag.model.text import listing
 def read_npy(path: Path, chains: int | None = None, walkers: int | None = None) -> Draws:
     """(chains, draws, parameters), or one chain as (draws, parameters) or (draws,)."""
     try:
-        # Mapped, so that a large file is held only once; privately, since kernels take no array
-        # that is read-only.
+        # Mapped, so that a large file is held only once. Copy-on-write, since the compiled
+        # kernels take no read-only array.
         values = np.load(path, mmap_mode="c", allow_pickle=False)
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, TokenError) as error:
         raise InputError(f"{path} is not a whole array of numbers: {error}") from None
     if not isinstance(values, np.ndarray):
         raise InputError(f"{path} is an archive of arrays. Save one array with numpy.save.")
     if values.dtype.names:
         return from_variables({name: values[name] for name in values.dtype.names}, chains)
+    values = as_numbers(values, f"The values in {path}")
     if walkers and walkers > 1:
-        values = by_walker(as_numbers(values, f"The values in {path}"), walkers)
+        values = by_walker(values, walkers)
         return from_array(values, chains=len(values))
     if values.ndim == 2 and len(values) == chains:
         values = values[:, :, None]
@@ -38,7 +40,6 @@ def read_npy(path: Path, chains: int | None = None, walkers: int | None = None) 
             f"{path} has shape {values.shape}, which does not look like (chains, draws, "
             "parameters), nor (draws, parameters) for one chain. Save it with those axes."
         )
-    values = as_numbers(values, f"The values in {path}")
     if values.ndim < 3:
         draws = from_array(values.reshape(1, len(values), values[:1].size))
         if walkers is None:
@@ -64,7 +65,7 @@ def by_walker(values: Array, walkers: int) -> Array:
 
 
 def in_ensembles(draws: Draws, walkers: int | None) -> Draws:
-    """Group the chains, where each is a walker and the draws do not say so themselves."""
+    """Make each `walkers` successive chains one group, unless the draws have groups already."""
     chains = len(draws.values)
     if walkers in (None, 1) or draws.groups:
         return draws
@@ -90,11 +91,12 @@ def read_emcee(path: Path) -> Draws | None:
                     "get_chain() of one with numpy.save, and give that file with --walkers N."
                 )
             name = "mcmc" if "mcmc" in runs else runs[0]
-            steps = int(
-                file[name].attrs["iteration"]
-            )  # emcee grows its arrays before it fills them
+            # emcee grows its arrays before it fills them.
+            steps = int(file[name].attrs["iteration"])
             values = np.dstack([file[name][key][:steps] for key in ("chain", "log_prob")])
-            unread = [run for run in runs if run != name] + ["blobs"] * ("blobs" in file[name])
+            unread = [run for run in runs if run != name]
+            if "blobs" in file[name]:
+                unread.append("blobs")
     except (OSError, KeyError, RuntimeError):
         return None  # reading it as NetCDF reports the damage
     notes = (f"Left out of {path.name}: {listing(unread)}.",) if unread else ()
@@ -106,7 +108,7 @@ def read_json(path: Path) -> Draws:
     """A list of chains that each map names to values, as posteriordb writes."""
     with opened(path) as file:
         try:
-            chains = json.load(file)
+            chains = json.load(file, parse_int=float)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not whole JSON ({error}). Save it again.") from None
     if isinstance(chains, dict) and all(isinstance(each, dict) for each in chains.values()):
@@ -120,8 +122,21 @@ def read_json(path: Path) -> Draws:
             f"{path} is not a list of chains with the same names, as posteriordb writes: "
             '[{"mu": [0.1, 0.4], "tau": [2.0, 1.7]}, ...]. Save the draws so, or as CSV.'
         )
-    variables = {name: [chain[name] for chain in chains] for name in chains[0]}
-    return from_variables(variables, len(chains))
+    lengths = [max(map(len, chain.values()), default=0) for chain in chains]
+    variables = {name: [chain[name][: min(lengths)] for chain in chains] for name in chains[0]}
+    draws = from_variables(variables, len(chains))
+    return replace(draws, notes=(*draws.notes, *cut_notes(lengths)))
+
+
+def cut_notes(lengths: Sequence[int], shortest: str = "") -> list[str]:
+    """A note that chains of these lengths are cut to the shortest, if they differ."""
+    least, which = min(lengths), f" ({shortest})" if shortest else ""
+    if least == max(lengths):
+        return []
+    return [
+        f"Chains have {least:,}{which} to {max(lengths):,} draws; "
+        f"the first {least:,} of each are used."
+    ]
 
 
 def from_variables(variables: Mapping[Any, Any], chains: int | None = None) -> Draws:

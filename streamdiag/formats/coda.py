@@ -1,14 +1,14 @@
 """CODA, from JAGS and BUGS: an index of names, and a file a chain with one name after another."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from pathlib import Path
 
 import numpy as np
 
 from streamdiag.formats.delimited import (
-    CHUNK,
+    Advance,
     Dialect,
     Layout,
     Line,
@@ -17,7 +17,7 @@ from streamdiag.formats.delimited import (
     damaged,
     is_blank,
 )
-from streamdiag.formats.paths import in_natural_order, opened, uncompressed
+from streamdiag.formats.paths import in_natural_order, is_file, read_text, uncompressed
 from streamdiag.formats.reader import FileChain, Iterations
 from streamdiag.model.draws import Array
 from streamdiag.model.errors import InputError
@@ -50,13 +50,13 @@ def is_chain(path: Path, head: str) -> bool:
 def index_of(chain: Path) -> Path | None:
     root = _CHAIN_NUMBER.sub("", chain.stem)
     names = (f"{chain.stem}.ind", f"{root}.ind", f"{root}index.txt", f"{root}Index.txt")
-    return next((path for name in names if (path := chain.with_name(name)).is_file()), None)
+    return next((path for name in names if is_file(path := chain.with_name(name))), None)
 
 
 def read_coda(
-    indexes: list[Path], chains: list[Path], advance: Callable[[int], None], notes: list[str]
+    indexes: list[Path], chains: list[Path], advance: Advance, notes: list[str]
 ) -> list[FileChain]:
-    """An index serves every chain, or one each. Whichever kind is not given is looked for."""
+    """Takes one index, or one for each chain. A kind of file that is not given is looked for."""
     if not chains:
         found = (path for index in indexes for path in _chains_of(index))
         chains = list(dict.fromkeys(found))
@@ -85,9 +85,7 @@ def _chains_of(index: Path) -> list[Path]:
 
 
 def _entries(index: Path) -> Iterator[tuple[str, slice]]:
-    with opened(index) as file:
-        lines = file.read().decode("utf-8-sig", "backslashreplace").splitlines()
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(read_text(index).splitlines(), 1):
         if not is_blank(line):
             entry = _ENTRY.fullmatch(line)
             if not (entry and 0 < int(entry[2]) <= int(entry[3])):
@@ -96,24 +94,23 @@ def _entries(index: Path) -> Iterator[tuple[str, slice]]:
             yield entry[1], slice(int(entry[2]) - 1, int(entry[3]))
 
 
-def _rows(path: Path, advance: Callable[[int], None]) -> Array:
+def _rows(path: Path, advance: Advance) -> Array:
     """Each row's iteration, value and line number."""
     parser = RowParser(path, Layout(Dialect(None), 2, ["iteration", "value"], Line(0, "")))
     lines, seen, parts = Lines(path), 0, []
-    with opened(path) as file:
-        while True:
-            data = file.read(CHUNK)
-            texts = lines.feed(data) if data else [*lines.feed(b"", final=True), lines.rest]
-            numbers = [number for number, text in enumerate(texts, seen + 1) if text.strip()]
-            values = parser.parse(numbers, [texts[number - seen - 1] for number in numbers])
-            parts.append(np.column_stack([values, numbers]))
-            seen += len(texts)
-            advance(len(data))
-            if not data:
-                return np.concatenate(parts)
+
+    def parsed(texts: list[str]) -> Array:
+        numbers = [number for number, text in enumerate(texts, seen + 1) if text.strip()]
+        values = parser.parse(numbers, [texts[number - seen - 1] for number in numbers])
+        return np.column_stack([values, numbers])
+
+    for texts in lines.read(advance=advance):
+        parts.append(parsed(texts))
+        seen += len(texts)
+    return np.concatenate([*parts, parsed([lines.rest])])
 
 
-def _chain(path: Path, index: Path, advance: Callable[[int], None], notes: list[str]) -> FileChain:
+def _chain(path: Path, index: Path, advance: Advance, notes: list[str]) -> FileChain:
     entries = list(_entries(index))
     if not entries:
         raise InputError(f"{index} is empty. Give the index that was written with {path}.")
@@ -125,12 +122,12 @@ def _chain(path: Path, index: Path, advance: Callable[[int], None], notes: list[
             f"the file has {len(rows):,} values, but {index} lists {expected:,}. It is cut short "
             "or belongs to another index; write both again.",
         )
-    series = [_fresh(path, rows[span], notes) for _, span in entries]
+    series = [_without_repeats(path, rows[span], notes) for _, span in entries]
     names = checked_names(name for name, _ in entries)
     return FileChain(str(path), names, _aligned(path, series, notes))
 
 
-def _fresh(path: Path, rows: Array, notes: list[str]) -> Array:
+def _without_repeats(path: Path, rows: Array, notes: list[str]) -> Array:
     steps = np.diff(rows[:, 0])
     if len(steps) and steps.min() == steps.max() > 0:
         return rows
@@ -141,7 +138,7 @@ def _fresh(path: Path, rows: Array, notes: list[str]) -> Array:
 
 
 def _aligned(path: Path, series: Sequence[Array], notes: list[str]) -> Array:
-    """Monitors may start at different times, or thin differently."""
+    """The iterations that all nodes share. JAGS may start or thin each node differently."""
     counts = [rows[:, 0] for rows in series]
     if all(np.array_equal(count, counts[0]) for count in counts):
         return np.column_stack([rows[:, 1] for rows in series])

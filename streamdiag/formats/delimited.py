@@ -6,18 +6,20 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from streamdiag.formats.paths import opened
 from streamdiag.model.draws import Array
 from streamdiag.model.errors import InputError
 from streamdiag.model.text import plural
 
 CHUNK = 1 << 22  # bytes read at a time
+Advance = Callable[[int], None]  # is told how many more bytes have been read
 # A table's layout and roles are decided from its first rows, or from more where those leave doubt.
 FEWEST_ROWS, AMPLE_ROWS = 8, 32
 DELIMITERS = ("\t", ";", "|", ",", None)
@@ -27,8 +29,13 @@ _PLAIN = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:[ed][+-]?\d+)?|nan|inf(?:ini
 # "1,234" alone could be either of two numbers; with a fraction after it, it can be only one.
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:(?:,\d{3})+\.\d+|(?:['\u2019\s]\d{3})+(?:\.\d+)?)")
 _SWAP_MARKS = str.maketrans(",.", ".,")
+# A number with a unit, a currency or separators, such as "12%", "$3" or "1,234".
 _DECORATED = re.compile(r"[^\w{\[]{0,3}\d[\d.,'\s]*(?:[eE][+-]?\d+)?\W{0,2}")
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|[A-Z/0]+[!?])")
+
+
+def no_progress(count: int) -> None:
+    """An `Advance` that shows nothing."""
 
 
 class Lines:
@@ -39,7 +46,7 @@ class Lines:
         decoder = codecs.getincrementaldecoder("utf-8-sig")("backslashreplace")
         self._decoder = io.IncrementalNewlineDecoder(decoder, translate=True)
         self._begun = False
-        self.rest = ""
+        self.rest = ""  # what follows the last line end
 
     def feed(self, data: bytes, *, final: bool = False) -> list[str]:
         if not self._begun and b"\0" in data[:1024]:
@@ -51,6 +58,14 @@ class Lines:
         self._begun |= bool(data)
         *lines, self.rest = (self.rest + self._decoder.decode(data, final)).split("\n")
         return lines
+
+    def read(self, size: int = CHUNK, advance: Advance = no_progress) -> Iterator[list[str]]:
+        """The whole lines of the finished file, about `size` bytes of them at a time."""
+        with opened(self._path) as file:
+            while data := file.read(size):
+                yield self.feed(data)
+                advance(len(data))
+        yield self.feed(b"", final=True)
 
 
 class Dialect(NamedTuple):
@@ -113,6 +128,8 @@ class Line(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """How a table's lines are split into cells, and what its columns are called."""
+
     dialect: Dialect
     width: int
     labels: list[str] | None  # one a column, empty where unnamed; None without a header
@@ -140,6 +157,8 @@ class Layout(NamedTuple):
 
 
 class LineError(InputError):
+    """Made by `damaged`. It takes only a message, so that it can be pickled."""
+
     line = 0
 
 
@@ -153,17 +172,17 @@ class RowParser:
     """Parses rows in bulk, and cell by cell only where NumPy's parser refuses them."""
 
     def __init__(self, path: Path, layout: Layout) -> None:
-        """A cell of text reads as its place among its column's `texts`, or as 0 if it has none."""
+        """A cell of text reads as its index in its column's `texts`, or 0 if those are not kept."""
         self.path = path
         self.layout = layout
         self.texts: dict[int, dict[str, int]] = {column: {} for column in layout.text_columns}
         self._converters: dict[int | str, Callable[[str], float]] = {
             **{column: partial(self._code, column) for column in layout.text_columns},
-            **dict.fromkeys(layout.empty_columns, _nothing),
+            **dict.fromkeys(layout.empty_columns, _empty_cell),
         }
 
     def keep_texts(self, columns: Collection[int | None]) -> None:
-        """Only in these columns, since a tree or a time in every row would fill the memory."""
+        """Keep `texts` only for these columns: a new text in every row would fill the memory."""
         self.texts = {column: cells for column, cells in self.texts.items() if column in columns}
 
     def parse(self, numbers: Sequence[int], lines: Sequence[str]) -> Array:
@@ -224,7 +243,7 @@ class RowParser:
         return 0 if codes is None else codes.setdefault(cell.strip().strip('"'), len(codes))
 
 
-def _nothing(cell: str) -> float:
+def _empty_cell(cell: str) -> float:
     if cell.strip():
         raise ValueError("the cell is not empty")
     return 0.0

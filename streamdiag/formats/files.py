@@ -4,7 +4,7 @@ import io
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,36 +13,37 @@ from typing import IO, Any
 import numpy as np
 
 from streamdiag.formats import coda, queso
-from streamdiag.formats.arrays import in_ensembles, read_emcee, read_json, read_npy
-from streamdiag.formats.delimited import CHUNK, Lines, damaged, is_content
+from streamdiag.formats.arrays import cut_notes, in_ensembles, read_emcee, read_json, read_npy
+from streamdiag.formats.delimited import CHUNK, Advance, Lines, damaged, is_content, no_progress
 from streamdiag.formats.netcdf import read_netcdf
+from streamdiag.formats.nonmem import NONMEM_TITLE, NonmemReader
 from streamdiag.formats.options import ReadOptions
 from streamdiag.formats.paths import check_distinct, in_natural_order, members, opened, uncompressed
 from streamdiag.formats.programs import COMPANION, PROGRAMS
 from streamdiag.formats.reader import Block, FileChain, Label, Reader
-from streamdiag.formats.roles import role_line
+from streamdiag.formats.roles import role_notes
 from streamdiag.formats.stan import StanReader, is_stan
-from streamdiag.formats.tables import NONMEM_TITLE, NonmemReader, TableReader
+from streamdiag.formats.tables import FrameReader, TableReader
 from streamdiag.model.draws import Array, Draws
 from streamdiag.model.errors import InputError
 from streamdiag.model.record import LARGEST_FRAME
 from streamdiag.model.text import listing, plural, size
 from streamdiag.model.warmup import ThinnedRows, WarmupColumns, padded
 
-READERS: dict[str, type[Reader]] = {
+_READERS: dict[str, type[Reader]] = {
     **dict.fromkeys(("csv", "tsv", *PROGRAMS), TableReader),
     "stan": StanReader,
     "queso": queso.QuesoReader,
     "nonmem": NonmemReader,
 }
 WRITTEN_WHOLE = ("coda", "npy", "netcdf", "emcee", "json")
-SIGNATURES = {b"\x93NUMPY": "npy", b"\x89HDF": "netcdf"}
-Advance = Callable[[int], None]
-_WARMUP_ROWS, _WARMUP_VALUES = (64, 1024), 1 << 18  # what is kept of a chain's warm-up
+_SIGNATURES = {b"\x93NUMPY": "npy", b"\x89HDF": "netcdf"}
+# A chain's warm-up is thinned to about this many values, and to a count of rows in this range.
+_WARMUP_VALUES, _WARMUP_ROWS = 1 << 18, (64, 1024)
 
 
 def check_format(format: str | None) -> None:
-    choices = ["stan", *sorted({*READERS, *WRITTEN_WHOLE} - {"stan"})]
+    choices = ["stan", *sorted({*_READERS, *WRITTEN_WHOLE} - {"stan"})]
     if format is not None and format not in choices:
         raise InputError(f"There is no format {format!r}. Choose from {', '.join(choices)}.")
 
@@ -78,12 +79,13 @@ class Parser:
             self._ignored_lines = seen
         if self.reader is None:
             self._waiting += lines
-            if kind := READERS.get(self.options.format or "") or self._recognise(lines, final):
+            if kind := _READERS.get(self.options.format or "") or self._recognise(lines, final):
                 self.reader, lines, self._waiting = kind(self.path, self.options), self._waiting, []
         if self.reader:
             self.reader.ignored_lines = self._ignored_lines
             yield from self.reader.feed(lines)
-            yield from self.reader.finish(self._lines.rest) if final else ()
+            if final:
+                yield from self.reader.finish(self._lines.rest)
         if len(self._lines.rest) > LARGEST_FRAME:
             cause = f"it has no end within {size(LARGEST_FRAME)}. Write one draw a line."
             raise damaged(self.path, seen + 1, cause)
@@ -91,9 +93,10 @@ class Parser:
     def _recognise(self, lines: Sequence[str], ended: bool) -> type[Reader] | None:
         """From what comes up to the second line that is no comment; None until then."""
         for line in lines:
-            if is_stan([line]):
+            if is_stan(line):
                 return StanReader
-            self._content += [line] if is_content(line) else []
+            if is_content(line):
+                self._content.append(line)
             if line.startswith(NONMEM_TITLE):
                 return NonmemReader
             if len(self._content) == 2:
@@ -103,41 +106,45 @@ class Parser:
         return queso.QuesoReader if queso.is_queso(self._content) else TableReader
 
 
-def read_files(paths: Sequence[Path], advance: Advance = lambda count: None, **given: Any) -> Draws:
-    """Read one run, with the `ReadOptions` given. `advance` is told of each further byte read."""
+def read_files(paths: Sequence[Path], advance: Advance = no_progress, **given: Any) -> Draws:
+    """Read one run, with the `ReadOptions` given."""
     options = ReadOptions(**given)
     check_format(options.format)
     check_distinct(paths)
     named = [member for path in paths for member in members(path)]
-    files = without_companions(named)
+    files = without_companions(named, options.format)
     origin = listing([path.name for path in (files if named == paths else paths)], most=2)
     left_out = [path.name for path in named if path not in files and is_companion(path)]
     notes = [f"These files are no chains: {listing(left_out)}."] if left_out else []
     kinds = {path: whole_file_kind(path, options.format) for path in files}
-    chains: list[FileChain] = []
-    if list(kinds.values()) in (["netcdf"], ["emcee"]):
-        draws = _read_arrays(files[0], "netcdf", options)
-        return replace(draws, origin=origin, notes=(*notes, *draws.notes))
     if {"index", "coda"} & set(kinds.values()):
         options.refuse_all_but("CODA files", "walkers")
         indexes = [path for path in files if kinds[path] == "index"]
         chains = coda.read_coda(indexes, [p for p in files if p not in indexes], advance, notes)
-        return _with_roles(in_ensembles(combine(chains, origin, notes), options.walkers))
-    # The count of chains describes a lone file. With several, it confirms their total.
-    each = options if len(files) == 1 else replace(options, chains=None)
+        draws = _with_roles(in_ensembles(_combined(chains, notes), options.walkers))
+    else:
+        draws = _read_each(kinds, options, advance, notes)
+    return _confirmed(replace(draws, origin=origin), options)
+
+
+def _read_each(
+    kinds: dict[Path, str | None], options: ReadOptions, advance: Advance, notes: list[str]
+) -> Draws:
+    chains: list[FileChain] = []
+    each = options.for_each_of(len(kinds))
     for path, kind in kinds.items():
-        if kind:
-            draws = _read_arrays(path, kind, each)
-            notes += draws.notes
-            if len(files) == 1 and draws.values.shape[1]:  # a mapped file then needs no copy
-                return _confirmed(replace(draws, origin=origin, notes=tuple(notes)), options)
-            ensembles = [f"{group} of {path}" for group in draws.groups or ()]
-            for values, ensemble in itertools.zip_longest(draws.values, ensembles):
-                chains.append(FileChain(str(path), draws.names, values, ensemble))
-        else:
+        if kind is None:
             with opened(path) as file:
                 chains += _text_chains(Parser(path, each), file, advance, notes)
-    return _confirmed(combine(chains, origin, notes), options)
+            continue
+        draws = _read_arrays(path, kind, each)
+        notes += draws.notes
+        if len(kinds) == 1 and draws.values.shape[1]:  # a mapped file then needs no copy
+            return replace(draws, notes=tuple(notes))
+        ensembles = [f"{group} of {path}" for group in draws.groups or ()]
+        for values, ensemble in itertools.zip_longest(draws.values, ensembles):
+            chains.append(FileChain(str(path), draws.names, values, ensemble, draws.max_treedepth))
+    return _combined(chains, notes)
 
 
 def _confirmed(draws: Draws, options: ReadOptions) -> Draws:
@@ -152,15 +159,22 @@ def _confirmed(draws: Draws, options: ReadOptions) -> Draws:
 
 def from_frame(frame: Any, **given: Any) -> Draws:
     """A pandas or polars DataFrame, read as the CSV that it would save."""
+    headings = list(frame.columns)
     if hasattr(frame, "write_csv"):
-        text = frame.write_csv()
+        rows = frame.write_csv(include_header=False, null_value="nan")
     else:
-        headings = [str(heading) for heading in frame.columns]
-        text = frame.to_csv(header=headings, index=any(frame.index.names), na_rep="nan")
-    notes: list[str] = []
+        index = [name or "" for name in frame.index.names] if any(frame.index.names) else []
+        headings, rows = (
+            index + headings,
+            frame.to_csv(header=False, index=bool(index), na_rep="nan"),
+        )
+    text = ",".join(["column"] * len(headings)) + "\n" + rows
     options = replace(ReadOptions(**given), format="csv", delimiter=",", decimal=".")
-    parser, file = Parser(Path("the DataFrame"), options), io.BytesIO(text.encode())
-    return combine(_text_chains(parser, file, lambda count: None, notes), "", notes)
+    reader = FrameReader(options, [str(heading).strip() for heading in headings])
+    parser = Parser(reader.path, options)
+    parser.reader = reader
+    notes: list[str] = []
+    return _combined(_text_chains(parser, io.BytesIO(text.encode()), no_progress, notes), notes)
 
 
 def whole_file_kind(path: Path, format: str | None) -> str | None:
@@ -173,15 +187,13 @@ def whole_file_kind(path: Path, format: str | None) -> str | None:
         return None
     with opened(path) as file:
         head = file.read(4096)
-    for signature, kind in SIGNATURES.items():
+    for signature, kind in _SIGNATURES.items():
         if head.startswith(signature):
             if not path.is_file() or uncompressed(path) != path:
                 raise InputError(f"{path} is a packed file of arrays. Unpack it first.")
             return kind
-    suffix, text = (
-        uncompressed(path).suffix,
-        head.decode("utf-8-sig", "replace").replace("\r", "\n"),
-    )
+    suffix = uncompressed(path).suffix
+    text = head.decode("utf-8-sig", "replace").replace("\r", "\n")
     if suffix == ".json" or re.match(r'\s*\[\s*\{\s*"', text):
         return "json"
     if suffix == ".ind" or coda.is_index(text):
@@ -193,13 +205,19 @@ def is_companion(path: Path) -> bool:
     return bool(COMPANION.search(uncompressed(path).name))
 
 
-def without_companions(paths: Sequence[Path]) -> list[Path]:
-    """A wildcard also brings in the files that a sampler writes beside its chains."""
+def without_companions(paths: Sequence[Path], format: str | None = None) -> list[Path]:
+    """A wildcard also brings in the files that a sampler writes beside its chains.
+
+    If all have such names, a `format` says that they are chains after all.
+    """
     scalars = {path for chain in paths for path in queso.scalar_files(chain)}
     chains = [path for path in paths if path not in scalars and not is_companion(path)]
-    if not chains:
-        raise InputError(f"{paths[0]} describes a run but holds no draws. Give the chains' files.")
-    return chains
+    if not (chains or format):
+        raise InputError(
+            f"By its name, {paths[0]} describes a run but holds no draws. Give the chains' files, "
+            "or --format csv if it is a table of draws."
+        )
+    return chains or list(paths)
 
 
 def _read_arrays(path: Path, kind: str, options: ReadOptions) -> Draws:
@@ -214,7 +232,7 @@ def _read_arrays(path: Path, kind: str, options: ReadOptions) -> Draws:
 
 
 def _with_roles(draws: Draws) -> Draws:
-    return replace(draws, notes=(*filter(None, [role_line(draws.names)]), *draws.notes))
+    return replace(draws, notes=(*role_notes(draws.names), *draws.notes))
 
 
 def _text_chains(
@@ -271,7 +289,7 @@ def matching_columns(
     return [places[name] for name in wanted]
 
 
-def combine(chains: list[FileChain], origin: str, notes: list[str]) -> Draws:
+def _combined(chains: list[FileChain], notes: list[str]) -> Draws:
     """Cut to the shortest chain. Empties `chains` as it goes, so the draws are never held twice."""
     lengths = [len(chain.values) for chain in chains]
     length, shortest = min(lengths), chains[int(np.argmin(lengths))].label
@@ -279,12 +297,6 @@ def combine(chains: list[FileChain], origin: str, notes: list[str]) -> Draws:
         raise InputError(
             f"{shortest} holds no draws after warm-up. Wait for its sampler, or leave it out."
         )
-    if length < max(lengths):
-        notes = [
-            *notes,
-            f"Chains have {length:,} ({shortest}) to {max(lengths):,} draws; "
-            f"the first {length:,} of each are used.",
-        ]
     names, first = chains[0].names, chains[0].label
     groups = ensemble_numbers([chain.ensemble for chain in chains])
     depth = min((chain.max_treedepth for chain in chains if chain.max_treedepth), default=None)
@@ -297,10 +309,8 @@ def combine(chains: list[FileChain], origin: str, notes: list[str]) -> Draws:
             chain = chains.pop()
             columns = matching_columns(chain.names, chain.label, names, first)
             values[place] = chain.values[:length, columns]
-    notes = list(dict.fromkeys(notes))
-    return Draws(
-        values, names, origin, tuple(notes), groups=groups, max_treedepth=depth, warmup=warmup
-    )
+    said = tuple(dict.fromkeys([*notes, *cut_notes(lengths, shortest)]))
+    return Draws(values, names, notes=said, groups=groups, max_treedepth=depth, warmup=warmup)
 
 
 def _warmup_of(chains: list[FileChain]) -> WarmupColumns | None:
@@ -312,10 +322,10 @@ def _warmup_of(chains: list[FileChain]) -> WarmupColumns | None:
         rows = chain.warmup.rows[:: step // chain.warmup.step] if chain.warmup else []
         columns = matching_columns(chain.names, chain.label, first.names, first.label)
         kept.append(np.reshape(rows, (len(rows), len(chain.names)))[:, columns])
-    return WarmupColumns(partial(_named, first.names, kept), step)
+    return WarmupColumns(partial(_warmup_table, first.names, kept), step)
 
 
-def _named(names: Sequence[str], chains: list[Array]) -> tuple[Sequence[str], Array]:
+def _warmup_table(names: Sequence[str], chains: list[Array]) -> tuple[Sequence[str], Array]:
     return names, padded(chains)
 
 

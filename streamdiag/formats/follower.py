@@ -18,9 +18,9 @@ from streamdiag.model.errors import InputError
 
 _END_BYTES = 1024
 _KEPT_BYTES = 1 << 20
-# Seconds of NUL bytes before they are mentioned, and before they are given up on at the end.
-_NUL_NOTICE, _NUL_PATIENCE = 5.0, 10.0
-FileState = tuple[int, int, int]
+# Seconds that NUL bytes may last before a message says so, and before `finish` stops waiting.
+_NUL_NOTICE, _NUL_TIMEOUT = 5.0, 10.0
+_FileState = tuple[int, int, int]  # size, time of change and inode
 
 
 class Replaced(Exception):
@@ -28,7 +28,7 @@ class Replaced(Exception):
 
 
 class Prefix(NamedTuple):
-    """A file's first `size` bytes, known again by their two ends."""
+    """A file's first `size` bytes, which are recognised by their two ends."""
 
     size: int = 0
     head: bytes = b""
@@ -61,8 +61,8 @@ class OldContents(NamedTuple):
     """What a file held before its sampler was launched."""
 
     prefix: Prefix = Prefix()
-    opening: bytes = b""
-    is_intact: bool = True
+    opening: bytes = b""  # the first _KEPT_BYTES
+    is_intact: bool = True  # the file still starts with it
 
 
 class Follower(Parser):
@@ -80,7 +80,7 @@ class Follower(Parser):
         """
         super().__init__(path, options)
         self.repeated = 0
-        self.news: list[str] = []  # what a person should hear at once; the caller empties it
+        self.messages: list[str] = []  # for the user to see at once; the caller empties it
         self._file: _OpenFile | None = None
         self._is_gone = False
         self._nul_since: float | None = None
@@ -88,7 +88,7 @@ class Follower(Parser):
         self._read = Prefix()
         self._old = OldContents()
         self._differs = False  # from what the file held earlier
-        self._caught_up: FileState | None = None
+        self._caught_up: _FileState | None = None
         if skip_present and (size := self.size()):
             with path.open("rb") as file:
                 self._old = OldContents(Prefix.of(file, size), file.read(min(size, _KEPT_BYTES)))
@@ -140,14 +140,16 @@ class Follower(Parser):
         return [*blocks, *self.feed(data[same:], ignore=is_old)]
 
     def finish(self) -> list[Block]:
-        """The writer has gone: give what was held back, and what NULs still hide for a moment."""
+        """The last blocks, once the writer has gone. It waits a while for data to replace NULs."""
         blocks = []
-        while self._nul_since and time.monotonic() < self._nul_since + _NUL_PATIENCE:
+        while self._nul_since and time.monotonic() < self._nul_since + _NUL_TIMEOUT:
             time.sleep(0.05)
             while (more := self.poll()) is not None:
                 blocks += more
         if self._nul_since:
-            self.news.append(f"{self.path} is read only up to its NUL bytes, at {self.position:,}.")
+            self.messages.append(
+                f"{self.path} is read only up to its NUL bytes, at {self.position:,}."
+            )
         return [*blocks, *self.feed(b"", final=True)]
 
     def _own_size(self) -> int:
@@ -170,7 +172,9 @@ class Follower(Parser):
         elif not self._is_gone:
             self._is_gone = True
             how = "was renamed" if old.status().st_nlink else "is gone"
-            self.news.append(f"{self.path} {how}. Whatever its sampler still writes to it is read.")
+            self.messages.append(
+                f"{self.path} {how}. Whatever its sampler still writes to it is read."
+            )
 
     def _before_nuls(self, data: bytes) -> bytes:
         """A network file system may show a file's new size before its data, as NULs."""
@@ -180,7 +184,7 @@ class Follower(Parser):
             self._nul_since, self._is_nul_told = now if nul else None, False
         elif now > self._nul_since + _NUL_NOTICE and not self._is_nul_told:
             self._is_nul_told = True
-            self.news.append(
+            self.messages.append(
                 f"Waiting for data in place of the NUL bytes in {self.path}, at byte "
                 f"{self.position:,}. If they stay, the file is damaged or is not UTF-8 text."
             )
@@ -202,12 +206,12 @@ class Follower(Parser):
         return data
 
     def _same_length(self, data: bytes) -> int:
-        """How much of `data` is as it was. Past the opening that was kept, all is taken to be."""
+        """How many bytes of `data` repeat the old contents. Only their `opening` is compared."""
         expected = np.frombuffer(self._old.opening[self.position :][: len(data)], np.uint8)
         changes = np.flatnonzero(expected != np.frombuffer(data, np.uint8)[: len(expected)])
         self._differs = bool(len(changes))
         return int(changes[0]) if self._differs else self._old.prefix.size - self.position
 
 
-def _state(status: os.stat_result) -> FileState:
+def _state(status: os.stat_result) -> _FileState:
     return status.st_size, status.st_mtime_ns, status.st_ino

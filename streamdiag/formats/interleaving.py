@@ -1,5 +1,6 @@
 """Tests that the rows taken for one chain are not several chains, in turn or end to end."""
 
+import math
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -45,7 +46,7 @@ def interleaved(rows: Array) -> int | None:
         batch = np.array([_centred_ranks(column) for column in columns[first : first + width]])
         for ranks, lag in zip(batch, _closest_lags(batch).tolist(), strict=True):
             if lag:
-                votes[lag] += -1 if _swings(ranks, lag) else 1
+                votes[lag] += -1 if _is_antithetic(ranks, lag) else 1
     return next((lag for lag, count in votes.most_common(1) if count > 0), None)
 
 
@@ -64,7 +65,7 @@ def _closest_lags(series: Array) -> Indices:
     pairs, steps = count - lags, np.diff(series)
 
     def of_both_ends(terms: Array | Mask) -> Array:
-        """For each lag, the sum without that many last terms, and that without as many first."""
+        """For each lag, the sum of all but the last `lag` terms, plus all but the first."""
         sums = np.cumsum(terms, axis=1, dtype=np.float64)
         return np.asarray(sums[:, -2::-1][:, : len(lags)] + sums[:, -1:] - sums[:, : len(lags)])
 
@@ -79,8 +80,8 @@ def _closest_lags(series: Array) -> Indices:
     return np.where(margin.max(axis=1) > 0, lags[1 + margin.argmax(axis=1)], 0)
 
 
-def _swings(series: Array, lag: int) -> bool:
-    """An antithetic chain comes back too, but by way of the other side of its mean."""
+def _is_antithetic(series: Array, lag: int) -> bool:
+    """One chain can also resemble itself at a lag, if it is negatively correlated in between."""
     if 8 * lag > len(series):
         return False
     turns = series[: len(series) // lag * lag].reshape(-1, lag)
@@ -88,7 +89,7 @@ def _swings(series: Array, lag: int) -> bool:
     return bool(correlation[1:lag].min() < -max(0.4 * correlation[lag], 3 / len(series) ** 0.5))
 
 
-def _runs_on(rows: Array, walkers: int) -> bool:
+def _are_end_to_end(rows: Array, walkers: int) -> bool:
     """Whether each step starts far closer to the row before than to its own walker's last row."""
     firsts, lasts = rows[::walkers], rows[walkers - 1 : -1 : walkers]
     with np.errstate(all="ignore"):
@@ -99,8 +100,8 @@ def _runs_on(rows: Array, walkers: int) -> bool:
 
 def check_walkers(source: object, rows: Array, walkers: int | None = None) -> None:
     """Refuse rows in which chains take turns, unless they are the `walkers` already known."""
-    rows = rows[:_MOST_ROWS, :: -(-rows.shape[1] // _MOST_COLUMNS)]
-    if walkers and _runs_on(rows, walkers):
+    rows = rows[:_MOST_ROWS, :: math.ceil(rows.shape[1] / _MOST_COLUMNS)]
+    if walkers and _are_end_to_end(rows, walkers):
         raise InputError(
             f"The rows of {source} are not {walkers:,} walkers in turn, since each row follows on "
             "from the one before. Give --walkers 1 to read walkers that are joined end to end as "
@@ -130,7 +131,7 @@ class OneChainTest:
         """`drawn` are the columns of draws, and `labels` names those that could label chains."""
         self._path, self._labels, self._walkers = path, labels, walkers
         self._text = set(labels) - set(drawn)
-        self._drawn = list(drawn[:: -(-len(drawn) // _MOST_COLUMNS)])
+        self._drawn = list(drawn[:: math.ceil(len(drawn) / _MOST_COLUMNS)])
         self._cycling = list(labels)[:_MOST_COLUMNS]
         self._most = min(_MOST_ROWS, _MOST_VALUES // len(self._drawn))
         self._first: list[Array] = []  # the rows that are tested
@@ -153,7 +154,7 @@ class OneChainTest:
         for column, starts in self._starts.items():
             lengths = np.diff([*starts.values(), self._count])
             if _look_like_chains(lengths, is_text=column in self._text):
-                raise self._parted(column, f"{len(lengths):,} stretches", int(lengths[0]))
+                raise self._labels_error(column, f"{len(lengths):,} stretches", int(lengths[0]))
         if self._count:
             self._test_turns(self._count)
 
@@ -161,7 +162,7 @@ class OneChainTest:
         rows, labels = np.hsplit(np.concatenate(self._first)[:count], [len(self._drawn)])
         for column, values in zip(self._cycling, labels.T, strict=True):
             if len(values) >= _SHORTEST_CHAIN and (length := cycle(values)):
-                raise self._parted(column, f"{length:,} sets in turn", length)
+                raise self._labels_error(column, f"{length:,} sets in turn", length)
         check_walkers(self._path, rows, self._walkers)
 
     def _follow_stretches(self, rows: Array) -> None:
@@ -176,10 +177,10 @@ class OneChainTest:
                     break
                 starts[value] = start
 
-    def _parted(self, column: int, parts: str, walkers: int) -> InputError:
+    def _labels_error(self, column: int, parts: str, walkers: int) -> InputError:
         label = self._labels[column]
         return InputError(
-            f"The column {label} parts the rows of {self._path} into {parts}, so they may be "
+            f"The column {label} splits the rows of {self._path} into {parts}, so they may be "
             f"several chains. Give --chain-column {shlex.quote(label)} if it labels the chains, "
             f"--walkers {walkers} if each step of an ensemble takes that many rows, or "
             "--walkers 1 if it is one chain."
@@ -187,7 +188,7 @@ class OneChainTest:
 
 
 def _look_like_chains(lengths: Array, *, is_text: bool) -> bool:
-    """A parameter too may switch a time or two for good, but not at such even distances."""
+    """Whether stretches are about equally long, unlike those of a parameter that seldom moves."""
     if len(lengths) < 2:
         return False
     whole = lengths if len(lengths) == 2 else lengths[:-1]  # the last chain may be unfinished

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import compress
 from pathlib import Path
 
 from streamdiag.formats.delimited import (
@@ -57,13 +58,13 @@ class LayoutSearch:
         if self._found:
             is_ample = len(self.content) - self._found.first >= AMPLE_ROWS
             return self._found.layout() if is_ample else None
-        # A header has no numbers, or few. Later in a run, only plain rows are worth a look.
+        # Far into a run of lines with numbers, those that start with a word are settings.
         is_due = self._run <= FEWEST_ROWS + _NEAR or not _STARTS_WITH_A_WORD.match(line.text)
         if self._run >= FEWEST_ROWS and is_due:
             table = self._table(len(self.content))
-            if table and table.is_certain():
+            if table and table.is_table():
                 self._found = table
-                return table.layout() if table.is_clear() else None
+                return table.layout() if table.needs_no_more_rows() else None
         if self._options.names and len(self.content) > _MOST_BEFORE_NAMED_ROWS:
             row = plural(len(self._options.names), "number")
             raise damaged(
@@ -101,7 +102,7 @@ def _delimiter(texts: list[str], options: ReadOptions) -> str | None:
     for delimiter in DELIMITERS:
         rows = [Dialect(delimiter).split(text) for text in texts]
         rows = [cells for cells in rows if len(cells) > 1 and any(map(is_numeric, cells))]
-        is_mark = delimiter == options.decimal == "," and '"' not in texts[-1]
+        is_mark = delimiter == options.decimal == "," and '"' not in "".join(texts[-1:])
         if rows and 2 * len(rows) >= len(texts) - 2 and not is_mark:
             shares[delimiter] = max(
                 sum(Dialect(decimal=_own_mark(cell)).number(cell) is not None for cell in cells)
@@ -116,6 +117,7 @@ def _delimiter(texts: list[str], options: ReadOptions) -> str | None:
 
 
 def _own_mark(cell: str) -> str:
+    """The decimal mark that this cell alone suggests."""
     return "," if cell.rfind(",") > cell.rfind(".") and not cell.endswith(",") else "."
 
 
@@ -152,10 +154,9 @@ class _Table:
                 first = place
             elif not any(map(self._is_whole_row, range(max(place - _NEAR, 0), place))):
                 break
-        is_header = first + 1 < len(self._content) and not self._options.names
-        return first + (is_header and _counts_columns(self._cells(first), self._cells(first + 1)))
+        return first + 1 if self._is_header_of_numbers(first) else first
 
-    def is_certain(self) -> bool:
+    def is_table(self) -> bool:
         """Whether this is the table, and not a list of settings above it."""
         if len(self._rows) < len(self._span):
             return False
@@ -173,8 +174,8 @@ class _Table:
         fits = sum(map(bool, header)) in (filled - 1, filled) and not is_setting
         return fits or bool(self._commented(first)[1])
 
-    def is_clear(self) -> bool:
-        """Whether more rows could show no decimal mark, or no kind of value, that these lack."""
+    def needs_no_more_rows(self) -> bool:
+        """Whether these rows show the decimal mark, and a value in each column."""
         columns = list(zip(*self._rows, strict=True))
         marked = (cell for cells in columns for cell in cells if "." in cell or "," in cell)
         has_mark = not all(map(_EITHER_MARK.fullmatch, marked))
@@ -189,11 +190,11 @@ class _Table:
         columns = list(zip(*rows, strict=True))
         empty = [column for column, cells in enumerate(columns) if not any(cells)]
         if self._could_be_decimals(places):
-            cause = "these commas could part cells or be decimal commas. "
+            cause = "these commas could separate cells or be decimal commas. "
             raise damaged(self._path, start, f"{cause}Give --delimiter ',' or --decimal ','.")
         header, labels = self._header(first, rows, empty)
         if names := self._options.names:
-            labels = self._named(names, header, labels, start, width - (width - 1 in empty))
+            labels = self._given_labels(names, header, labels, start, width - (width - 1 in empty))
         text = frozenset(
             column
             for column, cells in enumerate(columns)
@@ -201,7 +202,9 @@ class _Table:
         )
         figures = [cell for at, cells in enumerate(columns) if at not in text for cell in cells]
         return Layout(
-            self._dialect._replace(decimal=self._options.decimal or self._mark(start, figures)),
+            self._dialect._replace(
+                decimal=self._options.decimal or self._decimal_mark(start, figures)
+            ),
             width,
             labels,
             header,
@@ -210,9 +213,17 @@ class _Table:
             [line.text for line in self._comments if line.number < start],
         )
 
+    def _is_header_of_numbers(self, place: int) -> bool:
+        """Whether a line that looks like the first row names its columns, as 0,1,2 or iter,2001."""
+        if place + 1 == len(self._content) or self._options.names:
+            return False
+        cells = self._cells(place)
+        has_counter = any(map(COUNTER.fullmatch, compress(cells, self._numeric)))
+        return has_counter or _counts_columns(cells, self._cells(place + 1))
+
     def _numbers(self, place: int) -> int:
-        pairs = zip(self._cells(place), self._numeric, strict=False)
-        return sum(is_numeric(cell) for cell, is_wanted in pairs if is_wanted)
+        """How many of a line's cells are numbers in the columns of numbers."""
+        return sum(map(is_numeric, compress(self._cells(place), self._numeric)))
 
     def _is_row(self, place: int) -> bool:
         found, cells = self._numbers(place), self._cells(place)
@@ -220,9 +231,8 @@ class _Table:
         return 2 * found > sum(self._numeric) or (is_full and found > 0)
 
     def _is_whole_row(self, place: int) -> bool:
-        return len(self._cells(place)) == self._width and 2 * self._numbers(place) > sum(
-            self._numeric
-        )
+        is_mostly_numbers = 2 * self._numbers(place) > sum(self._numeric)
+        return is_mostly_numbers and len(self._cells(place)) == self._width
 
     def _could_be_decimals(self, places: range) -> bool:
         """Rows of digits and commas alone, under no header that has a name for each cell."""
@@ -251,11 +261,12 @@ class _Table:
             self._path,
             header.number,
             f"the header has {plural(len(self._cells(place)), 'name')}, but the rows below it have "
-            f"{plural(self._width, 'cell')}. Give each column one name. If the cells are parted "
+            f"{plural(self._width, 'cell')}. Give each column one name. If the cells are split "
             "wrongly, give --delimiter ';' or the like, or --decimal ',' for decimal commas.",
         )
 
     def _best_line(self, first: int, filled: int) -> int:
+        """Of the lines just above the rows, the one that is most like a header."""
         if self._width == 1:
             return first - 1
         fits = {
@@ -289,7 +300,7 @@ class _Table:
                     return line, labels + [""] * (self._width - width)
         return Line(0, ""), None
 
-    def _named(
+    def _given_labels(
         self, names: Sequence[str], header: Line, labels: list[str] | None, start: int, cells: int
     ) -> list[str]:
         if cells != len(names):
@@ -301,7 +312,7 @@ class _Table:
             raise damaged(self._path, header.number, cause)
         return [*names, ""][: self._width]
 
-    def _mark(self, line: int, cells: list[str]) -> str:
+    def _decimal_mark(self, line: int, cells: list[str]) -> str:
         marked = [cell for cell in cells if ("." in cell or "," in cell) and is_numeric(cell)]
         if clear := Counter(_own_mark(cell) for cell in marked if not _EITHER_MARK.fullmatch(cell)):
             return clear.most_common(1)[0][0]
@@ -335,7 +346,7 @@ def _fitted(cells: list[str], rows: list[list[str]], empty: list[int]) -> list[s
     spare = [column for column in empty if column < filled]
     labels = cells[:named]
     # R's write.table gives its row names no heading, and G-PhoCS has a spare cell in every row.
-    has_row_names = _names_rows(rows) and not (labels and COUNTER.fullmatch(labels[0]))
+    has_row_names = _has_row_names(rows) and not (labels and COUNTER.fullmatch(labels[0]))
     if named < filled and spare:
         if has_row_names or len(spare) != filled - named:
             return None
@@ -348,7 +359,7 @@ def _fitted(cells: list[str], rows: list[list[str]], empty: list[int]) -> list[s
     return (labels + [""] * width)[:width]
 
 
-def _names_rows(rows: list[list[str]]) -> bool:
+def _has_row_names(rows: list[list[str]]) -> bool:
     firsts = [row[0] for row in rows]
     if all(cell.isdecimal() for cell in firsts):
         return list(map(int, firsts)) == sorted(set(map(int, firsts)))

@@ -30,6 +30,8 @@ _READ_STATISTICS = ARVIZ_STATISTICS | {"loglik": "loglik__"}
 _WRITTEN_STATISTICS = {ours: theirs for theirs, ours in ARVIZ_STATISTICS.items()}
 # What an export adds to a variable so that it reads back as it was.
 _NAME, _SEPARATOR, _COLUMNS = "streamdiag_name", "streamdiag_separator", "streamdiag_columns"
+# And what it adds to the posterior, so that it is judged as it was.
+_GROUPS, _TREEDEPTH = "streamdiag_groups", "streamdiag_max_treedepth"
 
 
 def from_tree(tree: Any) -> Draws:
@@ -72,7 +74,7 @@ def _read_groups(path: Path, prefix: str) -> Draws:
         import h5py
     try:
         with h5py.File(path, "r") as raw:
-            list(raw.attrs)  # h5netcdf prints a traceback if it is first to meet damage here
+            list(raw.attrs)  # if these are damaged, h5netcdf would print a traceback
         with h5netcdf.File(path, "r", decode_vlen_strings=True) as file:
             posterior = file.groups.get(f"{prefix}posterior", None if prefix else file)
             return _from_groups(posterior, file.groups.get(f"{prefix}sample_stats"), str(path))
@@ -114,7 +116,15 @@ def _from_groups(posterior: Any, statistics: Any, source: str) -> Draws:
         order = np.argsort(columns)
         values, names = values[:, :, order], [names[column] for column in order]
     notes = (f"Variables that are not numbers are left out: {listing(text)}.",) if text else ()
-    draws = Draws(values, checked_names(names), notes=notes, lp_apart=not is_export)
+    groups = tuple(np.ravel(posterior.attrs.get(_GROUPS, [])).tolist())
+    draws = Draws(
+        values,
+        checked_names(names),
+        notes=notes,
+        groups=groups if len(groups) == len(values) else None,  # chains may have been dropped since
+        max_treedepth=int(posterior.attrs.get(_TREEDEPTH, 0)) or None,
+        lp_apart=not is_export,
+    )
     return without_padding(draws)
 
 
@@ -163,10 +173,10 @@ def write_netcdf(draws: Draws, path: Path) -> None:
         attrs = {_SEPARATOR: variable.separator, _COLUMNS: np.array(variable.columns, np.int32)}
         renamed = {_NAME: variable.name.replace("\0", "_")} if name != variable.name else {}
         group[name] = xarray.DataArray(data, coordinates, list(coordinates), attrs=attrs | renamed)
+    facts = {"inference_library": _LIBRARY, _GROUPS: draws.groups, _TREEDEPTH: draws.max_treedepth}
+    stated = {key: value for key, value in facts.items() if value}
     datasets = {
-        name: xarray.Dataset(group, attrs={"inference_library": _LIBRARY})
-        for name, group in groups.items()
-        if group
+        name: xarray.Dataset(group, attrs=stated) for name, group in groups.items() if group
     }
     xarray.DataTree.from_dict(datasets).to_netcdf(path, engine="h5netcdf")
 

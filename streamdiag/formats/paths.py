@@ -17,7 +17,8 @@ from streamdiag.model.errors import InputError
 
 T = TypeVar("T")
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_HIDDEN = re.compile(r"/$|^/|(^|/)\.")  # folders, and the twin that macOS adds of each file
+# In a zip archive: folders, absolute paths and hidden files, such as those that macOS adds.
+_PASSED_OVER = re.compile(r"/$|^/|(^|/)\.(?!/)")
 
 
 def uncompressed(path: Path) -> Path:
@@ -34,20 +35,40 @@ def members(path: Path) -> list[Path]:
     if not is_zip(path):
         return [path]
     with _unpacking(path), zipfile.ZipFile(path) as archive:
-        names = [name for name in archive.namelist() if not _HIDDEN.search(name)]
-    if not names:
+        found = in_natural_order(_named_members(path, archive))
+    if not found:
         raise InputError(f"{path} holds no file. Give a sampler's output.")
-    return [path / name for name in in_natural_order(names)]
+    return found
+
+
+def _named_members(path: Path, archive: zipfile.ZipFile) -> dict[Path, str]:
+    return {path / name: name for name in archive.namelist() if not _PASSED_OVER.search(name)}
+
+
+def _archive_of(path: Path) -> Path | None:
+    return next(filter(is_zip, path.parents), None)
+
+
+def is_file(path: Path) -> bool:
+    """As `Path.is_file`, but also true of the `members` of a zip archive."""
+    archive = _archive_of(path)
+    return path in members(archive) if archive else path.is_file()
+
+
+def read_text(path: Path) -> str:
+    """The whole of a small file."""
+    with opened(path) as file:
+        return file.read().decode("utf-8-sig", "backslashreplace")
 
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
     """A file's bytes, unpacked if it is one of `members` or its name says that it is compressed."""
     with _unpacking(path), contextlib.ExitStack() as stack:
-        if archive := next(filter(is_zip, path.parents), None):
+        if archive := _archive_of(path):
             folder = stack.enter_context(zipfile.ZipFile(archive))
             try:
-                file = stack.enter_context(folder.open(path.relative_to(archive).as_posix()))
+                file = stack.enter_context(folder.open(_named_members(archive, folder)[path]))
             except (KeyError, RuntimeError) as error:  # a password, or a method that zipfile lacks
                 raise zipfile.BadZipFile(error) from None
         else:
@@ -62,7 +83,7 @@ def _unpacking(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        if getattr(error, "errno", None):
+        if getattr(error, "errno", None):  # from the system, and not from a decompressor
             raise
         raise InputError(
             f"{path} cannot be unpacked ({error}). Check that it is whole and that its name has "
@@ -93,6 +114,7 @@ def check_distinct(paths: Sequence[Path]) -> None:
 
 
 def check_free(target: Path, sources: Sequence[Path], *, force: bool) -> None:
+    """Refuse to write over one of the `sources`, or without `force` over any file."""
     if not target.exists():
         return
     if any(source.exists() and target.samefile(source) for source in sources):

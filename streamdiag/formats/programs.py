@@ -15,7 +15,7 @@ class Program(NamedTuple):
     # These columns add up to `posterior`, with their factors, unless the chain is tempered.
     posterior: tuple[str, Mapping[str, float]] | None = None
     last_warmup: float | None = None  # rows whose counter is at most this are warm-up
-    is_log: bool = True  # it ends every row, so a row with no end is cut
+    is_log: bool = True  # it ends every row with a line end, so a row without one is cut short
     reserves_dots: bool = False  # its own columns start with a dot, and all others are draws
 
 

@@ -8,19 +8,23 @@ import numpy as np
 
 from streamdiag.formats.delimited import Dialect, Layout, Line, Lines, RowParser, damaged
 from streamdiag.formats.options import ReadOptions
+from streamdiag.formats.paths import is_file, read_text, uncompressed
 from streamdiag.formats.reader import Block, FileChain, Reader
-from streamdiag.formats.roles import role_line
+from streamdiag.formats.roles import role_notes
 from streamdiag.model.draws import Array
 from streamdiag.model.names import numbered_names
 from streamdiag.model.text import listing
 
-DECLARATION = re.compile(r"\s*(\w+)\s*=\s*zeros\(\s*([\d.]+(?:e\+?\d+)?)\s*,\s*(\d+)\s*\)")
-SIZE = re.compile(r"\s*(\d+|[\d.]+e\+\d+) (\d+)\s*$")
+_COUNT = r"\d{1,18}|\d+(?:\.\d+)?e\+?\d{1,2}"
+# The line that opens an array, with its planned rows and its columns: in Matlab form, and in text.
+_DECLARATION = re.compile(rf"\s*(\w+)\s*=\s*zeros\(\s*({_COUNT})\s*,\s*([1-9]\d*)\s*\)")
+_SIZE = re.compile(rf"\s*({_COUNT}) ([1-9]\d*)\s*$")
 _OPENING = re.compile(r"\s*\w+\s*=\s*\[")
 _SCALAR_FILE = re.compile(r"_(?:log)?(likelihood|target)(?=(?:_sub\d+)?$)")
 _SCALAR_VARIABLE = re.compile(r"(?:log|_)(like|target)(?:lihood)?(?:_unified|_sub\d+)?$", re.I)
 _REJECTED = re.compile(r"^\s*\w*rejected\s*=\s*([\d.eE+-]+)\s*;", re.MULTILINE)
 _COLUMNS = {"like": "loglik__", "likelihood": "loglik__", "target": "lp__"}
+_SHORTEST_PLAN = 20  # rows; a smaller number is more likely a table's first value
 
 
 class QuesoReader(Reader):
@@ -51,8 +55,8 @@ class QuesoReader(Reader):
         numbers: list[int] = []
         rows: list[str] = []
         for number, line in enumerate(lines, first):
-            declared = DECLARATION.match(line) if "zeros" in line else None
-            sized = None if self._is_matlab else SIZE.match(line)
+            declared = _DECLARATION.match(line) if "zeros" in line else None
+            sized = None if self._is_matlab else _SIZE.match(line)
             if declared or (sized and self._is_size(sized)):
                 yield from self._flush(numbers, rows)
                 if declared:
@@ -75,7 +79,9 @@ class QuesoReader(Reader):
 
     def _begin(self, variable: str, planned: str, width: int) -> Iterator[Block]:
         self._row_parser = RowParser(self.path, Layout(Dialect(None), width, None, Line(0, "")))
-        scalar = _SCALAR_VARIABLE.search(variable) or _SCALAR_FILE.search(self.path.stem)
+        scalar = _SCALAR_VARIABLE.search(variable) or _SCALAR_FILE.search(
+            uncompressed(self.path).stem
+        )
         self._scalar = _COLUMNS[scalar[1].lower()] if scalar and width == 1 else None
         if self._scalar:
             self._scalars[self._scalar] = (max(int(float(planned)), 1), [])
@@ -106,28 +112,35 @@ class QuesoReader(Reader):
 
 
 def scalar_files(chain: Path) -> list[Path]:
-    root, sub = re.split(r"(?=(?:_sub\d+)?$)", chain.stem, maxsplit=1)
+    """The files of log-likelihood and log-target that lie beside a chain's."""
+    stem = uncompressed(chain).stem
+    root = re.sub(r"_sub\d+$", "", stem)
+    ending = chain.name.removeprefix(root)
     kinds = ("likelihood", "target", "loglikelihood", "logtarget")
-    paths = (chain.with_name(f"{root}_{kind}{sub}{chain.suffix}") for kind in kinds)
-    return [path for path in paths if path.is_file()]
+    return list(filter(is_file, (chain.parent / f"{root}_{kind}{ending}" for kind in kinds)))
 
 
-def rejection_notes(chain: Path) -> list[str]:
+def _rejection_notes(chain: Path) -> list[str]:
     sub = re.search(r"_sub\d+$", chain.stem)
     notes = []
     for path in sorted(chain.parent.glob(f"sipOutput{sub[0] if sub else '*'}.m")):
-        if found := _REJECTED.findall(path.read_text("utf-8-sig", "backslashreplace")):
+        if found := _REJECTED.findall(read_text(path)):
             notes.append(f"{path.name} gives a rejection proportion of {found[-1]}.")
     return notes
 
 
 def is_queso(lines: list[str]) -> bool:
-    if any(map(DECLARATION.match, lines)):
+    """From a file's first two lines that are no comments."""
+    if any(map(_DECLARATION.match, lines)):
         return True
-    size = SIZE.match(lines[0]) if len(lines) > 1 else None
-    if size is None or len(lines[1].split()) != int(size[2]):
+    size = _SIZE.match(lines[0]) if len(lines) > 1 else None
+    if size is None or len(cells := lines[1].split()) != int(size[2]):
         return False
-    return int(size[2]) != 2 or not SIZE.match(lines[1])
+    if len(cells) != 2:
+        return True
+    # "1 2" could also be the first row of two columns. QUESO writes no value as a whole number.
+    is_plan = float(size[1]) >= _SHORTEST_PLAN or "e" in lines[1]
+    return is_plan and not any(cell.isdecimal() for cell in cells)
 
 
 def with_scalars(chain: FileChain, reader: QuesoReader, notes: list[str]) -> FileChain:
@@ -135,10 +148,11 @@ def with_scalars(chain: FileChain, reader: QuesoReader, notes: list[str]) -> Fil
     scalars = reader.scalars()
     for path in scalar_files(reader.path):
         beside, lines = QuesoReader(path), Lines(path)
-        list(beside.feed(lines.feed(path.read_bytes(), final=True)))
+        for texts in lines.read():
+            list(beside.feed(texts))
         list(beside.finish(lines.rest))
         scalars |= beside.scalars()
-    notes += rejection_notes(reader.path)
+    notes += _rejection_notes(reader.path)
     for name, series in list(scalars.items()):
         if not (len(series) and len(chain.values) - 1 <= len(series) <= len(chain.values)):
             notes.append(
@@ -151,7 +165,7 @@ def with_scalars(chain: FileChain, reader: QuesoReader, notes: list[str]) -> Fil
     length = min(map(len, scalars.values()))
     if length < len(chain.values):
         notes.append(f"QUESO left the last {listing([*scalars])} unfilled; that draw is left out.")
-    notes.append(role_line([*scalars]))
+    notes += role_notes([*scalars])
     columns = [chain.values, *scalars.values()]
     values = np.column_stack([column[:length] for column in columns])
     return FileChain(chain.label, (*chain.names, *scalars), values)

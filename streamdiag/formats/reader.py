@@ -26,6 +26,7 @@ from streamdiag.model.text import plural
 from streamdiag.model.warmup import ThinnedRows
 
 _STARTS_A_NUMBER = frozenset("-0123456789")
+_RECENT_ROWS = 200
 
 
 class Label(NamedTuple):
@@ -36,6 +37,8 @@ class Label(NamedTuple):
 
 
 class Block(NamedTuple):
+    """Successive rows of one chain."""
+
     values: Array  # (draws, columns)
     label: Label = Label()
     warmup: bool = False
@@ -51,6 +54,7 @@ class Reader(ABC):
         self.names: tuple[str, ...] | None = None  # known by the first block
         self.unjudged: tuple[str, ...] = ()  # those of the names that are counters
         self.max_treedepth: int | None = None  # the sampler's limit, if the file gives it
+        self.most_draws: int | None = None  # that the sampler is set to make, if the file says
         self.labels_chains = False  # a column, or each column's name, tells chains apart
         self.is_long_form = False  # then every row is held until the file ends
         self.finished = False  # the file says that its sampler is done
@@ -89,7 +93,7 @@ class RowReader(Reader):
         self._row_parser: RowParser | None = None
         self._search = LayoutSearch(path, self.options)
         self._held: list[Line] = []  # until the layout is known
-        self._recent: deque[str] = deque(maxlen=200)
+        self._recent: deque[str] = deque(maxlen=_RECENT_ROWS)  # to compare with an unended last row
 
     def finish(self, rest: str = "") -> Iterator[Block]:
         if not self._row_parser and (layout := self._search.finish()):
@@ -141,7 +145,8 @@ class RowReader(Reader):
 
         def flush() -> Iterator[Block]:
             if rows:
-                self._recent += rows[-200:] if parser.layout.width < 1000 else rows[-20:]
+                kept = _RECENT_ROWS if parser.layout.width < 1000 else _RECENT_ROWS // 10
+                self._recent += rows[-kept:]
                 yield from self._parse(parser, numbers, rows)
                 numbers.clear()
                 rows.clear()
@@ -181,7 +186,8 @@ class Iterations:
         self._path, self._label, self._remedy = path, label, remedy
         self._may_repeat = may_repeat
         self._seen = array("d")
-        self._last = np.array([-np.inf, -2e300, -1e300])  # the three counts before the next
+        # The last three counts. These stand-ins rise, and are below any real count.
+        self._last = np.array([-np.inf, -2e300, -1e300])
         self._first_row: Array | None = None
         self._repeats = 0
 
@@ -202,9 +208,10 @@ class Iterations:
             known = seen[np.searchsorted(seen, counts)] == counts
             # Back at the start is another chain or a rerun, unless the first row was just doubled.
             doubled = (reached[:-1] == seen[0]) & (rows == self._first_row).all(axis=1)
-            stays = np.diff(recent) <= 0
-            wanders = stays[:-2] & stays[1:-1] & stays[2:]
-            is_resumed = known & ~wanders & ((counts != seen[0]) | doubled)
+            # A resumed log goes back once and then rises, so it never fails to rise three times.
+            no_rise = np.diff(recent) <= 0
+            is_stalled = no_rise[:-2] & no_rise[1:-1] & no_rise[2:]
+            is_resumed = known & ~is_stalled & ((counts != seen[0]) | doubled)
             wrong = ~(new | is_resumed) if self._may_repeat else ~new
             if wrong.any():
                 at = int(np.argmax(wrong))
@@ -234,6 +241,8 @@ class Iterations:
 
 
 class FileChain(NamedTuple):
+    """One whole chain, before it is cut to the length of the others."""
+
     label: str  # the file, and the chain if the file holds several
     names: tuple[str, ...]
     values: Array  # (draws, columns)

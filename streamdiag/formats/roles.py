@@ -25,7 +25,7 @@ from streamdiag.model.names import (
 )
 from streamdiag.model.text import listing, printable
 
-# How R heads the chains of a list or an array that it sets side by side. The first two are sure.
+# R's headings for chains that it sets side by side. The first two cannot mean anything else.
 _SIDE_BY_SIDE = (
     re.compile(r"(?i:chain)[ _.:]?(?P<chain>\d+)[ _.:](?P<name>.+)"),
     re.compile(r"(?:(?P<name>.+)[ _.])?(?i:chain)[ _.:]?(?P<chain>\d+)"),
@@ -41,6 +41,7 @@ class TooFewRows(Exception):
 class Roles:
     """Raises `TooFewRows` unless the rows settle every role, or `is_all` says no more will come."""
 
+    @np.errstate(all="ignore")  # the rows may hold infinities
     def __init__(
         self,
         path: Path,
@@ -59,7 +60,9 @@ class Roles:
             label or f"column {column + 1}"
             for column, label in enumerate(layout.labels or numbered_names(layout.width))
         ]
-        self._roles = dict.fromkeys(layout.empty_columns, "empty")  # of all but the draws
+        self._roles = dict.fromkeys(
+            layout.empty_columns, "empty"
+        )  # of each column that holds no draws
         self._whole: Mask = _are_whole(rows)
         refuse_approximations(path, self.labels, layout.comments)
         self._refuse_tempering()
@@ -67,9 +70,9 @@ class Roles:
         given_counter = self._given("counter", options.counter)
         given_weight = self._given("weight", options.weights)
         self.chain = self._given("chain", options.chain_column)
-        self.walker = self._first("walker", filter(self._labels_rows, self._named(programs.WALKER)))
+        self.walker = self._assign("walker", self._labelling(programs.WALKER))
         if options.chain_column is None:
-            self.chain = self._first("chain", self._chain_columns())
+            self.chain = self._assign("chain", self._chain_column())
         # How many walkers take turns, where no column labels them.
         self.walkers = None if self.walker is not None else self._walker_count()
         self.long_form = long_form(layout)
@@ -84,7 +87,7 @@ class Roles:
         self._choose_counters(given_counter)
         self.weight = given_weight
         if options.weights is None:
-            self.weight = self._first("weight", self._weight_columns())
+            self.weight = self._assign("weight", self._weight_column())
         self._choose_bookkeeping()
         self._choose_draws()
 
@@ -118,8 +121,8 @@ class Roles:
         named = [column for column in self._free() if pattern.fullmatch(self.labels[column])]
         return [c for c in named if self.labels[c][0] == "." or not self._program.reserves_dots]
 
-    def _first(self, role: str, columns: Iterable[int]) -> int | None:
-        if (column := next(iter(columns), None)) is not None:
+    def _assign(self, role: str, column: int | None) -> int | None:
+        if column is not None:
             self._roles[column] = role
         return column
 
@@ -137,22 +140,26 @@ class Roles:
         if column in self._roles or (role != "chain" and column in self._layout.text_columns):
             found = self._roles.get(column, "text")
             raise InputError(f"The column {name} ({found}) cannot be the {role}. Choose another.")
-        return self._first(role, [column])
+        return self._assign(role, column)
 
     # Chains and walkers
 
-    def _labels_rows(self, column: int) -> bool:
-        return bool(self._whole[column])  # text is held as whole numbers
+    def _labelling(self, pattern: re.Pattern[str]) -> int | None:
+        """The first column of such a name that holds whole numbers, as text does here too."""
+        return next((column for column in self._named(pattern) if self._whole[column]), None)
 
-    def _chain_columns(self) -> Iterable[int]:
-        yield from filter(self._labels_rows, self._named(programs.CHAIN))
+    def _chain_column(self) -> int | None:
+        if (column := self._labelling(programs.CHAIN)) is not None:
+            return column
         texts = [
             column
             for column, cells in self._texts.items()
             if programs.TEXT_CHAIN.fullmatch(self.labels[column])
             or all(map(programs.CHAIN_LABEL.fullmatch, cells))
         ]
-        for column in filter(self._labels_rows, [*self._named(programs.RUN), *texts]):
+        for column in [*self._named(programs.RUN), *texts]:
+            if not self._whole[column]:
+                continue
             self._need(AMPLE_ROWS)
             values, label = self._rows[:, column], self.labels[column]
             count = len(set(values.tolist()))
@@ -160,11 +167,12 @@ class Roles:
             if column in self._roles or not (is_few or cycle(values)):
                 continue
             if column in self._texts or cycle(values) or np.count_nonzero(np.diff(values)) < count:
-                yield column
+                return column
             raise InputError(
                 f"The column {label} of {self._path} could label chains. Give --chain-column "
                 f"{shlex.quote(label)} if it does, or --chain-column none if it is a parameter."
             )
+        return None
 
     def _walker_count(self) -> int | None:
         stated = filter(None, map(programs.WALKER_COUNT.match, self._layout.comments))
@@ -197,7 +205,8 @@ class Roles:
             if column in self._layout.text_columns:
                 continue
             if column in by_name:
-                named += [column] if self._counts(column, steps[:, column]) else []
+                if self._counts(column, steps[:, column]):
+                    named.append(column)
             elif rising[column] and len(steps) >= FEWEST_ROWS - 1 and not _uneven(steps[:, column]):
                 self._need(AMPLE_ROWS)
                 if self._options.names:
@@ -211,7 +220,8 @@ class Roles:
         self.counters = [*named, *unnamed]
         self._roles |= dict.fromkeys(self.counters, "counter")
         # pandas starts its row names again at each frame that it joins.
-        self.counters = [c for c in self.counters if not (named and self._names_rows(c))]
+        self.counters = [c for c in self.counters if not (named and self._is_row_names(c))]
+        # Every one of `--names` is stored, so a counter among them is kept, though not judged.
         self.kept_counters = [c for c in named if c != given] if self._options.names else []
 
     def _counts(self, column: int, steps: Array) -> bool:
@@ -219,7 +229,8 @@ class Roles:
         label, misses = self.labels[column], _uneven(steps)
         if misses:
             self._need(AMPLE_ROWS)
-        if self._whole[column] and misses <= len(steps) // 5 + (len(steps) > 2):
+        allowed = len(steps) // 5 + 1 if len(steps) > 2 else 0
+        if self._whole[column] and misses <= allowed:
             return True
         if self._whole[column] and (label[0] == "." or not _uneven(-steps)):
             return True  # so that rows out of order are refused
@@ -230,13 +241,13 @@ class Roles:
             )
         return False
 
-    def _names_rows(self, column: int) -> bool:
+    def _is_row_names(self, column: int) -> bool:
         labels = self._layout.labels
         return bool(column == 0 and labels and programs.ROW_NAME.fullmatch(labels[0]))
 
     # Weights
 
-    def _weight_columns(self) -> Iterable[int]:
+    def _weight_column(self) -> int | None:
         for column in self._named(programs.IMPORTANCE_WEIGHT):
             raise InputError(
                 f"{self._path} has importance weights in {self.labels[column]}. Weighted samples "
@@ -244,9 +255,9 @@ class Roles:
                 "is a parameter."
             )
         if self._options.names:
-            return
+            return None
         if self._program.weight in self.labels:
-            yield self.labels.index(self._program.weight)
+            return self.labels.index(self._program.weight)
         has_density = log_density(self.labels) or self._named(programs.LIKELIHOOD)
         for column in set(self._named(programs.WEIGHT)) - self._layout.text_columns:
             self._need(AMPLE_ROWS)
@@ -254,7 +265,7 @@ class Roles:
             if least < 0 or least > max(most / 3, 10 if has_density else 1):
                 continue  # no sampler's weights are negative, or all far from 0
             if self._whole[column] and has_density and least <= 1:
-                yield column
+                return column
             raise self._may_be_weights(column, "has the name of a weight")
         is_bare = self._layout.labels is None and self._layout.width > 2 and 0 not in self._roles
         if is_bare and self._whole[0] and not self._whole[1] and self._rows[:, 0].min() >= 1:
@@ -262,6 +273,7 @@ class Roles:
             counts = self._rows[:, 0]
             if counts.min() == 1 and (np.diff(counts) < 0).any() and not cycle(counts):
                 raise self._may_be_weights(0, "holds counts, as in the files of GetDist")
+        return None
 
     def _may_be_weights(self, column: int, why: str) -> InputError:
         label = self.labels[column]
@@ -276,12 +288,11 @@ class Roles:
         if not {total, *terms} <= set(self.labels):
             return
         columns = self._rows[:, [self.labels.index(label) for label in terms]]
-        with np.errstate(all="ignore"):
-            ratios = columns @ list(terms.values()) / self._rows[:, self.labels.index(total)]
-        heat = np.median(ratios)
-        if abs(heat - 1) > 1e-3 and np.allclose(ratios, heat, rtol=1e-2):
+        ratios = columns @ list(terms.values()) / self._rows[:, self.labels.index(total)]
+        temperature = np.median(ratios)
+        if abs(temperature - 1) > 1e-3 and np.allclose(ratios, temperature, rtol=1e-2):
             raise InputError(
-                f"{self._path} was sampled at temperature {heat:.3g}, as its {total} shows. "
+                f"{self._path} was sampled at temperature {temperature:.3g}, as its {total} shows. "
                 f"Tempered draws {_NOT_A_CHAIN}. Sample again at temperature 1."
             )
 
@@ -296,7 +307,7 @@ class Roles:
                         f"The column {label} of {self._path} holds text. Print a number for each "
                         "of the --names."
                     )
-            elif self._names_rows(column) and self._whole[column]:
+            elif self._is_row_names(column) and self._whole[column]:
                 self._roles[column] = "bookkeeping, row names"
             elif is_text:
                 self._roles[column] = "bookkeeping, text"
@@ -306,7 +317,9 @@ class Roles:
     def _choose_draws(self) -> None:
         free = self._free()
         if not free:
-            raise InputError(f"{self._path} has no column of draws. {self._listed(())}")
+            raise InputError(
+                f"{self._path} has no column of draws. {''.join(self._role_notes(()))}"
+            )
         chains = self._side_by_side(free) or {"": [(self.labels[c], c) for c in free]}
         self.draws = {chain: [column for _, column in named] for chain, named in chains.items()}
         labels, columns = zip(*next(iter(chains.values())), strict=True)
@@ -315,14 +328,14 @@ class Roles:
                 f"{len(chains):,} chains are side by side. If all columns are parameters of one "
                 "chain, give --chain-column none."
             )
-        names = with_statistics(labels, self._rows[:, list(columns)])
+        names = _with_statistics(labels, self._rows[:, list(columns)])
         self.warmup = None
         for place, (name, column) in enumerate(zip(names, columns, strict=True)):
             is_flag = programs.WARMUP.fullmatch(name) and _is_flag(self._rows[:, column])
             if is_flag and len(chains) == 1:
                 self.warmup, names[place] = column, f"{name.removesuffix('__')}__"
         self.names = distinct(names, self.notes)
-        self.notes[:0] = filter(None, [self._listed(labels)])
+        self.notes[:0] = self._role_notes(labels)
         self.names += tuple(self.labels[column] for column in self.kept_counters)
         for each in self.draws.values():
             each += self.kept_counters
@@ -368,25 +381,25 @@ class Roles:
         for column in self._free():
             label = self.labels[column]
             # ggmcmc keeps the old names beside the new, and tidybayes leaves unknown chains NA.
-            is_idle = label == "ParameterOriginal" or programs.CHAIN.fullmatch(label)
-            if is_idle or self._names_rows(column):
+            is_unused = label == "ParameterOriginal" or programs.CHAIN.fullmatch(label)
+            if is_unused or self._is_row_names(column):
                 self._roles[column] = "bookkeeping"
         self.indices = self._free()
         self._roles |= dict.fromkeys(self.indices, "index")
 
     def name_long_form(self, labels: Sequence[str], rows: Array) -> None:
         refuse_approximations(self._path, labels, ())
-        self.names = distinct(with_statistics(labels, rows), self.notes)
-        self.notes.insert(0, self._listed(labels))
+        self.names = distinct(_with_statistics(labels, rows), self.notes)
+        self.notes[:0] = self._role_notes(labels)
 
-    def _listed(self, labels: Sequence[str]) -> str:
+    def _role_notes(self, labels: Sequence[str]) -> list[str]:
         last = self._layout.width - 1  # a delimiter at the end of each row makes no column
         roles = [
             (self.labels[column], role)
             for column, role in sorted(self._roles.items())
             if (column, role) != (last, "empty")
         ]
-        return role_line(self.names, labels, roles)
+        return role_notes(self.names, labels, roles)
 
 
 def long_form(layout: Layout) -> tuple[int, int] | None:
@@ -397,13 +410,18 @@ def long_form(layout: Layout) -> tuple[int, int] | None:
         for pattern in programs.LONG_FORM
     )
     names = [column for column in names if column in layout.text_columns]
+    values = [column for column in values if column not in layout.text_columns]
     return (names[0], values[0]) if names and values else None
 
 
-def role_line(
+def role_notes(
     names: Sequence[str], labels: Sequence[str] = (), others: Iterable[tuple[str, str]] = ()
-) -> str:
-    """Lists the (label, role) `others`, then the `names` (or `labels`) that are no parameter."""
+) -> list[str]:
+    """A note on the columns that are no parameters, if there are any.
+
+    `labels` are the file's own headings for `names`. `others` are (heading, role) for the columns
+    that were left out.
+    """
     by_role = defaultdict(list)
     for label, role in others:
         by_role[role].append(label)
@@ -416,8 +434,8 @@ def role_line(
         elif not is_parameter(name):
             role = "warm-up" if programs.WARMUP.fullmatch(name) else "sampler statistic"
             by_role[role].append(label)
-    parts = [f"{printable(', '.join(labels))} ({role})" for role, labels in by_role.items()]
-    return f"Not parameters: {'; '.join(parts)}." if parts else ""
+    parts = [f"{printable(', '.join(each))} ({role})" for role, each in by_role.items()]
+    return [f"Not parameters: {'; '.join(parts)}."] if parts else []
 
 
 def refuse_approximations(path: Path, labels: Sequence[str], comments: Sequence[str]) -> None:
@@ -433,8 +451,12 @@ def refuse_approximations(path: Path, labels: Sequence[str], comments: Sequence[
         )
 
 
-def with_statistics(labels: Sequence[str], rows: Array) -> list[str]:
-    """The names, with a sampler's statistics under Stan's. It takes two names to show a sampler."""
+def _with_statistics(labels: Sequence[str], rows: Array) -> list[str]:
+    """The names, with a sampler's statistics under Stan's.
+
+    A parameter could have one such name, so it takes two signs of one sampler: two of its names, a
+    name and `lp`, or its flag of divergences, which counts twice.
+    """
     grouped = {
         place: found[1] or found[2]
         for place, label in enumerate(labels)
@@ -450,7 +472,7 @@ def with_statistics(labels: Sequence[str], rows: Array) -> list[str]:
 
     def signs(found: dict[int, str]) -> int:
         telling = [name for at, name in found.items() if labels[at] not in programs.PLAIN_WORDS]
-        return len(telling) + ("divergent__" in telling) + ("lp" in labels)
+        return len(telling) + sum(["divergent__" in telling, "lp" in labels])
 
     best = max(map(statistics, programs.STATISTICS.values()), key=signs)
     renamed = best if signs(best) >= 2 and not grouped else {}
@@ -465,7 +487,7 @@ def with_statistics(labels: Sequence[str], rows: Array) -> list[str]:
 
 
 def distinct(labels: Sequence[str], notes: list[str]) -> tuple[str, ...]:
-    """Keep apart any columns that share a name."""
+    """The labels, with a number added to each that repeats an earlier one."""
     if len(taken := set(labels)) == len(labels):
         return tuple(labels)
     seen: Counter[str] = Counter()
@@ -509,7 +531,7 @@ def _uneven(steps: Array) -> int:
 
 
 def _repeated(labels: list[str]) -> list[str] | None:
-    """The names that unnamed chains repeat: as they are, with .1, .2... or with their place."""
+    """The names, if the labels repeat them for each chain: `a b a b`, `a b a.1 b.1` or `a...3`."""
     labels = [re.sub(r"\.\.\.\d+$", "", label) for label in labels]
     starts = (
         at for at, label in enumerate(labels) if at and label in (labels[0], f"{labels[0]}.1")

@@ -5,7 +5,6 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +21,8 @@ from streamdiag.formats.delimited import (
 )
 from streamdiag.formats.interleaving import OneChainTest
 from streamdiag.formats.options import ReadOptions
-from streamdiag.formats.paths import uncompressed
-from streamdiag.formats.reader import Block, Iterations, Label, Reader, RowReader
+from streamdiag.formats.paths import is_file, read_text, uncompressed
+from streamdiag.formats.reader import Block, Iterations, Label, RowReader
 from streamdiag.formats.roles import Roles, TooFewRows, long_form
 from streamdiag.formats.stan import ADAPTED
 from streamdiag.model.draws import Array, Draws, Indices
@@ -31,11 +30,11 @@ from streamdiag.model.errors import InputError
 from streamdiag.model.names import numbered_names
 from streamdiag.model.text import listing, plural
 
-_HEAVIEST = 1_000_000
+# Weights may add up to this many draws, and this many more for each row, so that the wrong column
+# cannot fill the memory.
+_MOST_REPEATS, _MOST_REPEATS_A_ROW = 1_000_000, 1_000
 _FORMULA = r"'*\s*[-=+@]"
 _R_SPELLING = {"nan": "NaN", "inf": "Inf"}
-_NONMEM_RESULT = re.compile(r"\s*-1\d{9}\b")
-NONMEM_TITLE = "TABLE NO."
 
 
 class TableReader(RowReader):
@@ -51,6 +50,7 @@ class TableReader(RowReader):
         self._rows: Counter[str] = Counter()  # of each chain whose walkers take turns
         self._first_count: float | None = None
         self._starts = self._warmup_rows = 0
+        self._repeats_left: float = _MOST_REPEATS
         self._iterations: dict[tuple[Label, int], Iterations] = {}
         self._tested: tuple[Label, OneChainTest] | None = None
 
@@ -81,7 +81,7 @@ class TableReader(RowReader):
         return [*notes, *dict.fromkeys(note for chain in counted for note in chain.notes())]
 
     def _is_whole(self, rest: str, layout: Layout) -> bool:
-        # A spreadsheet's table may start as a log does, and it need not end its last line.
+        # A spreadsheet may have saved a sampler's log again, with no end to its last line.
         is_saved = uncompressed(self.path).suffix in (".csv", ".tsv")
         return (is_saved or not self._program.is_log) and _looks_whole(rest, self._recent, layout)
 
@@ -94,7 +94,7 @@ class TableReader(RowReader):
             layout.labels or (), layout.comments
         )
         is_bare = self._program is programs.PLAIN and not is_content(layout.header.text)
-        if format == "getdist" or (is_bare and not format and paramnames_of(self.path)):
+        if format == "getdist" or (is_bare and not format and _paramnames_of(self.path)):
             self._program = programs.PROGRAMS["getdist"]
             layout = layout._replace(labels=_getdist_labels(self.path, layout.width))
         if format == "cobaya" and "weight" not in (layout.labels or ()):
@@ -105,7 +105,7 @@ class TableReader(RowReader):
         if (above := sum(line.number < layout.header.number for line in self._search.content)) > 1:
             self._notes.append(f"{self.path.name} has {above:,} lines of text above its table.")
         if columns := long_form(layout):
-            # An index may be missing in all the first rows, and a word later.
+            # Indices are read as text, since one may be missing in the first rows and a word later.
             keys = (programs.COUNTER, programs.CHAIN, programs.WALKER, programs.ROW_NAME)
             indices = {
                 column
@@ -169,15 +169,15 @@ class TableReader(RowReader):
         self._notes[:0] = roles.notes
         if not roles.long_form:
             self.unjudged = tuple(roles.labels[column] for column in roles.kept_counters)
-            few = [c for c in roles.possible_labels if len(texts.get(c, ())) < len(rows)]
-            parser.keep_texts({roles.chain, roles.walker, *few})
+            repeating = [c for c in roles.possible_labels if len(texts.get(c, ())) < len(rows)]
+            parser.keep_texts({roles.chain, roles.walker, *repeating})
         yield from blocks or self._draws(roles, values, lines)
 
     def _draws(self, roles: Roles, values: Array, lines: Indices) -> Iterator[Block]:
         walkers: Iterator[tuple[str, Indices | slice]]
         for chain, rows, numbers in self._by_chain(roles, values, lines):
             if roles.walkers:
-                self._test(roles, Label(chain), rows)
+                self._test_one_chain(roles, Label(chain), rows)
                 turns = (self._rows[chain] + np.arange(len(rows))) % roles.walkers
                 self._rows[chain] += len(rows)
                 walkers = ((str(turn), chosen) for turn, chosen in _grouped(turns))
@@ -237,7 +237,7 @@ class TableReader(RowReader):
             if not len(rows):
                 return
         if not roles.walkers:
-            self._test(roles, label, rows)
+            self._test_one_chain(roles, label, rows)
         if roles.weight is not None:
             rows = np.repeat(rows, self._repeats(rows[:, roles.weight], lines), axis=0)
         yield from _side_by_side(roles, label, rows, warmup=False)
@@ -258,7 +258,7 @@ class TableReader(RowReader):
             )
         return self._iterations[label, column]
 
-    def _test(self, roles: Roles, label: Label, rows: Array) -> None:
+    def _test_one_chain(self, roles: Roles, label: Label, rows: Array) -> None:
         """The chains of a file are laid out alike, so the first stands for all."""
         if self.options.walkers == 1:
             return
@@ -270,15 +270,24 @@ class TableReader(RowReader):
             self._tested[1].add(rows)
 
     def _repeats(self, weights: Array, lines: Indices) -> Indices:
-        usable = (weights == np.round(weights)) & (weights >= 0) & (weights <= _HEAVIEST)
-        if not usable.all():
-            at = int(np.argmin(usable))
+        is_count = (weights == np.round(weights)) & (weights >= 0)
+        if not is_count.all():
+            at = int(np.argmin(is_count))
             raise damaged(
                 self.path,
                 lines[at],
                 f"the weight {weights[at]:g} is not a count of repeats. Reweighted or nested "
                 "samples are not a Markov chain; give the sampler's original chains.",
             )
+        left = self._repeats_left + np.cumsum(_MOST_REPEATS_A_ROW - weights)
+        if (left < 0).any():
+            raise damaged(
+                self.path,
+                lines[np.argmax(left < 0)],
+                f"the weights up to here average over {_MOST_REPEATS_A_ROW:,}, too much for counts "
+                "of repeats. Give --weights none if that column is a parameter.",
+            )
+        self._repeats_left = left[-1] if len(left) else self._repeats_left
         return weights.astype(np.intp)
 
     def _widened(self, roles: Roles, rows: Array, lines: Indices) -> Iterator[Block]:
@@ -325,6 +334,17 @@ class TableReader(RowReader):
             )
 
 
+class FrameReader(TableReader):
+    """A DataFrame's rows, under a stand-in header, since its `headings` may look like numbers."""
+
+    def __init__(self, options: ReadOptions, headings: list[str]) -> None:
+        super().__init__(Path("the DataFrame"), options)
+        self._headings = headings
+
+    def _open(self, layout: Layout) -> RowParser:
+        return super()._open(layout._replace(labels=self._headings))
+
+
 def _grouped(keys: Array | Indices) -> Iterator[tuple[float, Indices]]:
     """Each key with its places, in order of first appearance."""
     order = np.argsort(keys, kind="stable")
@@ -354,17 +374,22 @@ def _looks_whole(rest: str, earlier: Sequence[str], layout: Layout) -> bool:
     return len(cells[-1]) >= (min(lengths) if len(lengths) >= 20 else min([1, *lengths]))
 
 
-def paramnames_of(chain: Path) -> Path | None:
+def _paramnames_of(chain: Path) -> Path | None:
     stem = uncompressed(chain).stem
     roots = (re.sub(r"[._]\d+$", "", stem), stem)
     candidates = (chain.with_name(f"{root}.paramnames") for root in roots)
-    return next((path for path in candidates if path.is_file()), None)
+    return next((path for path in candidates if is_file(path)), None)
 
 
 def _getdist_labels(path: Path, width: int) -> list[str]:
+    if width < 3:
+        raise InputError(
+            f"{path} has {plural(width, 'column')}, but GetDist writes a weight, a log-likelihood "
+            "and then the parameters. Give another format."
+        )
     names = numbered_names(width - 2)
-    if source := paramnames_of(path):
-        lines = source.read_text("utf-8-sig", "backslashreplace").splitlines()
+    if source := _paramnames_of(path):
+        lines = read_text(source).splitlines()
         # A star marks a derived parameter.
         names = [line.split()[0].removesuffix("*") for line in lines if line.strip()]
     if len(names) != width - 2:
@@ -375,72 +400,11 @@ def _getdist_labels(path: Path, width: int) -> list[str]:
     return ["weight", "minusloglike__", *names]
 
 
-class NonmemReader(Reader):
-    """NONMEM writes a table for each method that it runs. The last Bayesian one has the draws."""
-
-    def __init__(self, path: Path, options: ReadOptions | None = None) -> None:
-        super().__init__(path, options)
-        self._table: TableReader | None = None
-        self._is_in_table = False
-        self._titles = 0
-
-    def finish(self, rest: str = "") -> Iterator[Block]:
-        if self._table is None:
-            raise InputError(
-                f"{self.path} has no table of a Bayesian analysis, and NONMEM's other methods "
-                "make no chains. Give the .ext file of METHOD=BAYES or METHOD=NUTS."
-            )
-        yield from self._named(self._table, self._table.finish())
-        yield from super().finish(rest if self._is_in_table else "")
-
-    def check(self) -> None:
-        if self._table:
-            self._table.check()
-
-    def notes(self) -> list[str]:
-        notes = [*(self._table.notes() if self._table else ()), *self._notes]
-        if self._titles > 1:
-            notes.append(
-                f"{self.path.name} has {self._titles} tables; the last Bayesian one is used."
-            )
-        return notes
-
-    def _take(self, first: int, lines: list[str]) -> Iterator[Block]:
-        start = 0
-        for place, line in enumerate(lines):
-            if line.startswith(NONMEM_TITLE) or _NONMEM_RESULT.match(line):
-                yield from self._pass_on(first + start, lines[start:place])
-                start = place + 1
-                yield from self._turn(first + place, line)
-        yield from self._pass_on(first + start, lines[start:])
-
-    def _turn(self, number: int, line: str) -> Iterator[Block]:
-        """A title starts a table, and the rows of its final estimates end it."""
-        self.finished |= self._is_in_table and number > self.ignored_lines
-        self._is_in_table = "bayes" in line.lower()
-        if self._is_in_table:
-            if self._table:
-                yield Block(np.empty((0, 0)), restart=True)
-            self._table = TableReader(self.path, replace(self.options, format="nonmem"))
-            self.finished = False
-        self._titles += line.startswith(NONMEM_TITLE)
-
-    def _pass_on(self, first: int, lines: list[str]) -> Iterator[Block]:
-        if self._table and self._is_in_table:
-            self._table.lines_seen, self._table.ignored_lines = first - 1, self.ignored_lines
-            yield from self._named(self._table, self._table.feed(lines))
-
-    def _named(self, table: TableReader, blocks: Iterator[Block]) -> Iterator[Block]:
-        for block in blocks:
-            self.names = table.names
-            yield block
-
-
 def write_csv(draws: Draws, path: Path) -> None:
     """As posterior lays out a `draws_df`, with the digits that read back to the same numbers."""
     length = draws.values.shape[1]
     with path.open("w", encoding="utf-8", newline="") as file:
-        heading = [".chain", ".iteration", ".draw", *map(_inert, draws.names)]
+        heading = [".chain", ".iteration", ".draw", *map(_as_plain_text, draws.names)]
         csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL).writerow(heading)
         for chain, values in enumerate(draws.values):
             is_finite = np.isfinite(values).all()
@@ -451,7 +415,7 @@ def write_csv(draws: Draws, path: Path) -> None:
                 file.write(f"{chain + 1},{draw},{chain * length + draw},{cells}\n")
 
 
-def _inert(name: str) -> str:
+def _as_plain_text(name: str) -> str:
     """A spreadsheet would run a name that starts like a formula."""
     name = re.sub(r"[\r\n]", " ", name)
     return f"'{name}" if re.match(_FORMULA, name) else name

@@ -42,11 +42,11 @@ def make(chains: ArrayLike, panels: int = PANELS, seed: int | None = None) -> Li
     rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, least=0))
     answer = int(rng.integers(panels))
     ranks = _without_transient(stats.rankdata(real).reshape(real.shape))
-    level = _arranged(real, _without_trend(ranks) if _has_gross_trend(ranks) else ranks, rng)
-    # A shuffle remembers a little of its source. Nulls drawn from one shuffle of the data are as
-    # far from that as the data are, so no panel is special (Besag and Clifford, 1989).
-    hub = _shuffled(level, rng)
-    drawn = [real if panel == answer else _shuffled(hub, rng) for panel in range(panels)]
+    stationary = _arranged(real, _without_trend(ranks) if _has_gross_trend(ranks) else ranks, rng)
+    # A shuffle still resembles what it was made from. So the nulls are made from one shuffle of
+    # the data: then they and the data are all one shuffle from it (Besag and Clifford, 1989).
+    source = _shuffled(stationary, rng)
+    drawn = [real if panel == answer else _shuffled(source, rng) for panel in range(panels)]
     return Lineup(np.stack(drawn), answer + 1)
 
 
@@ -74,7 +74,7 @@ def _checked(chains: ArrayLike) -> Array:
 
 
 def _without_transient(ranks: Array) -> Array:
-    """Cover a chain's approach from a far start with the mirror image of what follows it."""
+    """Replace a chain's approach from a far start with the mirror image of what follows it."""
     covered = ranks.copy()
     for chain in covered:
         side = np.sign(chain - np.median(chain[len(chain) // 2 :]))
@@ -121,9 +121,9 @@ def _arranged(real: Array, ranks: Array, rng: np.random.Generator) -> Array:
     return arranged.reshape(real.shape)
 
 
-def _shuffled(level: Array, rng: np.random.Generator) -> Array:
-    chains, draws = level.shape
-    flat = level.ravel()
+def _shuffled(values: Array, rng: np.random.Generator) -> Array:
+    chains, draws = values.shape
+    flat = values.ravel()
     pieces = min(max(PIECES_PER_CHAIN * chains, MIN_PIECES), flat.size // 2)
     # Even spacing bounds the longest piece; the jitter gives every null its own cuts.
     cuts = ((np.arange(pieces) + rng.random(pieces)) * flat.size / pieces).astype(np.intp)
@@ -132,7 +132,7 @@ def _shuffled(level: Array, rng: np.random.Generator) -> Array:
     before = flat[np.where(starts % draws, starts - 1, starts)]
     order = _tour(_roughly_sorted(flat[ends - 1], rng), _roughly_sorted(before, rng))
     ring = np.concatenate([flat[starts[piece] : ends[piece]] for piece in order])
-    return np.roll(ring, rng.integers(ring.size)).reshape(level.shape)
+    return np.roll(ring, rng.integers(ring.size)).reshape(values.shape)
 
 
 def _roughly_sorted(values: Array, rng: np.random.Generator) -> Indices:

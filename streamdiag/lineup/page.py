@@ -44,29 +44,29 @@ def write_page(lineup: Lineup, name: str, out: str | Path) -> Path:
     # Made from the pictures alone, so it tells a judge nothing more.
     code = f"lineup-{hashlib.sha256(''.join(images).encode()).hexdigest()[:6]}"
     page = render("lineup.html", name=name, chains=chains, draws=draws, images=images, code=code)
-    sha256, kept_in = hashlib.sha256(page).hexdigest(), path.with_suffix(_ANSWERS_SUFFIX)
+    sha256, answer_file = hashlib.sha256(page).hexdigest(), path.with_suffix(_ANSWERS_SUFFIX)
     answer = LineupAnswer(page_sha256=sha256, panel=lineup.answer, panels=count, code=code)
-    with open(kept_in, "a", opener=lambda file, flags: os.open(file, flags, 0o600)) as answers:
+    with open(answer_file, "a", opener=lambda file, flags: os.open(file, flags, 0o600)) as answers:
         print(answer.model_dump_json(), file=answers)
     path.write_bytes(page)
-    return kept_in
+    return answer_file
 
 
-def look_up(page: Path, kept_in: Path | None = None) -> LineupAnswer:
-    """The answer to a page, from `kept_in` or else from the file beside it."""
+def look_up(page: Path, answer_file: Path | None = None) -> LineupAnswer:
+    """The answer to a page, from `answer_file` or else from the file beside it."""
     sha256 = hashlib.sha256(page.read_bytes()).hexdigest()
-    kept_in = kept_in or page.with_suffix(_ANSWERS_SUFFIX)
+    answer_file = answer_file or page.with_suffix(_ANSWERS_SUFFIX)
     remedy = "Give the page as `lineup make` wrote it, and its answer file with --answers."
     try:
         known = [
-            LineupAnswer.model_validate_json(line) for line in kept_in.read_bytes().splitlines()
+            LineupAnswer.model_validate_json(line) for line in answer_file.read_bytes().splitlines()
         ]
     except (FileNotFoundError, ValidationError):
-        raise InputError(f"{kept_in} is missing, or is not an answer file. {remedy}") from None
+        raise InputError(f"{answer_file} is missing, or is not an answer file. {remedy}") from None
     for answer in known:
         if answer.page_sha256 == sha256:
             return answer
-    raise InputError(f"{kept_in} has no answer for {page}. {remedy}")
+    raise InputError(f"{answer_file} has no answer for {page}. {remedy}")
 
 
 def read_picks(text: str, answer: LineupAnswer) -> list[int]:

@@ -169,9 +169,10 @@ def test_pipes_one_after_another_never_wait_for_each_other():
     assert sd.open("turns").draws().tobytes() == np.stack([DRAWS, -DRAWS]).tobytes()
 
 
-def test_one_pipe_carries_all_chains_with_a_chain_column():
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_one_pipe_carries_all_chains_in_the_order_of_their_labels(order):
     draws = ar(chains=2, draws=3000)
-    rows = [[chain + 1, *draws[chain, at]] for at in range(3000) for chain in range(2)]
+    rows = [[chain + 1, *draws[chain, at]] for at in range(3000) for chain in order]
     text = "chain,a,b\n" + text_of(np.array(rows))
     assert cli("pipe", "--name", "column", "--chains", 2, input=text).returncode == 0
     expected = sd.replay(draws)

@@ -21,16 +21,6 @@ def table(delimiter=",", decimal=".", values=VALUES, names=NAMES, quote=False):
     return [delimiter.join(map(cell, row)) for row in rows]
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="draws.csv", **options):
-        text = "".join(f"{line}\n" for line in content) if isinstance(content, list) else content
-        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load([str(tmp_path / name)], **options)
-
-    return read
-
-
 def saved_at_random(rng):
     delimiter = str(rng.choice([",", ";", "\t", " ", "|"]))
     width, length = int(rng.integers(1, 4)), rng.choice([2, 9, 70])
@@ -102,6 +92,18 @@ def test_headers_from_numpy_and_pandas(read, header, names):
     np.testing.assert_array_equal(draws.values[0], VALUES)
 
 
+def test_a_header_of_a_counter_and_numbers(read):
+    draws = read(["iter,2001,2002,2003", *(f"{n},{row}" for n, row in enumerate(table()[1:]))])
+    assert draws.names == ("2001", "2002", "2003")
+    np.testing.assert_array_equal(draws.values[0], VALUES)
+
+
+@pytest.mark.filterwarnings("error")
+def test_infinite_first_rows_give_no_warning(read):
+    draws = read(["iter,b,c", *["-inf,1e308,inf", "-inf,-1e308,inf"] * 2, *table()[1:]])
+    np.testing.assert_array_equal(draws.values[0, 4:], VALUES)
+
+
 def test_other_spellings_of_numbers(read):
     draws = read(["a;b;c", "1,5D+02;TRUE;NA", "\u22122,5;false;-Inf", "1.234,5;1;"])
     expected = [[150, 1, np.nan], [-2.5, 0, -np.inf], [1234.5, 1, np.nan]]
@@ -147,7 +149,7 @@ def test_damage_is_named_by_file_line_and_cause(read, line, row, cause):
         ("", "no rows"),
         ("a,b\n", "no rows"),
         ("a,b\n0,5,1,5\n0,25,1,75\n", "line 2: .*--decimal"),
-        ("0,5\n1,25\n", "could part cells or be decimal commas"),
+        ("0,5\n1,25\n", "could separate cells or be decimal commas"),
         ("a\tb\n1,234\t2,345\n3,456\t4,567\n", "decimals or thousands"),
         ("a,b\nkg,m\n1.5,2.5\n", "line 2: .*could be the header"),
         ("a,b\n-,-\n1.5,2.5\n2.5,1.5\n3.5,1.5\n", "line 2: '-'"),
@@ -176,3 +178,18 @@ def test_files_must_be_chains_of_one_run(tmp_path):
             load(sources)
     with pytest.raises(InputError, match="Choose from stan"):
         load([a], format="excel")
+
+
+def test_a_folder_or_a_file_with_no_rows_is_explained(read, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="no rows"):
+        read("a;b\n", decimal=",")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="is a folder"):
+        load(["./"])
+
+
+def test_a_format_makes_chains_of_files_that_are_named_like_companions(read):
+    files = {"chain1.mcmc": table(), "chain2.mcmc": table()}
+    with pytest.raises(InputError, match="--format csv"):
+        read(files)
+    np.testing.assert_array_equal(read(files, format="csv").values, [VALUES, VALUES])

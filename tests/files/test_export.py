@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import subprocess
+import zipfile
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from support import ar, cli, need_module, rscript
 import streamdiag as sd
 from streamdiag.analysis.export import export
 from streamdiag.analysis.sources import load
+from streamdiag.formats.netcdf import write_netcdf
+from streamdiag.model.draws import Draws
 from streamdiag.model.errors import InputError
 
 NAMES = ["lp__", "divergent__", "mu", "Z[1,1]", "Z[2,1]", "Z[1,2]", "Z[2,2]", "b[0]", "b[1]"]
@@ -48,6 +51,15 @@ def test_netcdf_loses_no_column_whatever_its_name(tmp_path):
     export(paths, tmp_path / "a.nc")
     again = load([str(tmp_path / "a.nc")])
     np.testing.assert_array_equal(np.sort(again.values), np.sort(x))
+
+
+def test_netcdf_keeps_walkers_in_their_ensemble_and_the_limit_on_depth(tmp_path):
+    need_module("xarray")
+    write_netcdf(Draws(ar(), ("a", "b"), groups=(0, 0, 1, 1), max_treedepth=7), tmp_path / "a.nc")
+    again = load([str(tmp_path / "a.nc")])
+    assert (again.groups, again.max_treedepth) == ((0, 0, 1, 1), 7)
+    with pytest.raises(InputError, match="not 3"):
+        load([str(tmp_path / "a.nc")], chains=3)
 
 
 def test_posterior_reads_the_csv(tmp_path):
@@ -134,3 +146,40 @@ def test_stans_tools_load_mended_copies(tmp_path, settings):
     assert (tmp_path / "unpacked/out_1.csv").read_text() == (
         tmp_path / "mended/out_1.csv"
     ).read_text()
+
+
+STAN = """# stan_version_major = 2
+#     num_samples = 9
+#     thin = 1
+lp__,a
+# Adaptation terminated
+# Step size = 0.5
+# 0.5, 1.5
+1.5,2.5
+3.5,4.5
+"""
+
+
+def test_a_zipped_stan_file_with_old_line_ends_is_mended_whole(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("fit.csv", STAN.replace("\n", "\r"))
+    export([str(tmp_path / "a.zip")], tmp_path / "out")
+    assert load([str(tmp_path / "out/fit_1.csv")]).values.tolist() == [[[1.5, 2.5], [3.5, 4.5]]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        STAN.replace(",", ";"),
+        STAN.replace("major = 2", "major = 2,"),
+        f"My run\n{STAN}",
+        STAN.replace("thin = 1", "thin = x"),
+        STAN.replace("0.5, 1.5", "0.5, x"),
+    ],
+    ids=range(5),
+)
+def test_a_stan_file_that_was_changed_is_not_mended(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(InputError, match="cannot be mended"):
+        export([str(tmp_path / "a.csv")], tmp_path / "out")
+    assert not list(tmp_path.glob("out/*"))

@@ -86,12 +86,12 @@ def test_nul_bytes_are_waited_through(tmp_path, rest_shows):
 
 def test_nul_bytes_that_stay_are_reported(tmp_path, monkeypatch):
     monkeypatch.setattr("streamdiag.formats.follower._NUL_NOTICE", 0)
-    monkeypatch.setattr("streamdiag.formats.follower._NUL_PATIENCE", 0.1)
+    monkeypatch.setattr("streamdiag.formats.follower._NUL_TIMEOUT", 0.1)
     (path := tmp_path / "a.log").write_text(HEADER + log(OLD) + "\0" * 9 + log(NEW, 300))
     follower = Follower(path)
     assert drained(follower) == OLD.tolist()
     assert follower.finish() == []
-    assert ["NUL bytes" in sentence for sentence in follower.news] == [True, True]
+    assert ["NUL bytes" in sentence for sentence in follower.messages] == [True, True]
 
 
 @pytest.mark.parametrize("how", ["was renamed", "was renamed and left empty", "is gone"])
@@ -106,7 +106,7 @@ def test_a_file_that_leaves_its_path_is_still_followed(tmp_path, how):
             path.touch()
         sampler.write(log(NEW, 300))
         assert drained(follower) == NEW.tolist()
-    assert len(follower.news) == 1 and how[:7] in follower.news[0]
+    assert len(follower.messages) == 1 and how[:7] in follower.messages[0]
     assert drained(follower.afresh()) == [*OLD.tolist(), *NEW.tolist()]
     path.write_text(HEADER + log(NEW))
     with pytest.raises(Replaced):

@@ -1,8 +1,12 @@
 """Each sampler's own format, with its quirks."""
 
+import gzip
+import io
+import json
 import os
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -12,16 +16,6 @@ from streamdiag.analysis.sources import load
 from streamdiag.model.errors import InputError
 
 X = ar(chains=2, draws=30, parameters=2).round(6)
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(files, *given, **options):
-        for name, text in files.items():
-            (tmp_path / name).write_bytes(text.encode())
-        return load([str(tmp_path / name) for name in given or files], **options)
-
-    return read
 
 
 def rows(values, delimiter=",", end="\n"):
@@ -94,6 +88,11 @@ def test_coda_from_the_index_the_chains_or_both(read, given):
     np.testing.assert_array_equal(draws.values, X)
 
 
+def test_a_missing_coda_chain_is_noticed(read):
+    with pytest.raises(InputError, match=r"Found 1 chain .* not 2"):
+        read({"p.ind": "a 1 30\nb 31 60\n", "p.out": coda_chain(X[0])}, chains=2)
+
+
 def test_coda_with_an_index_a_chain(read):
     files = {"p1.ind": "a\t1\t30\nb\t31\t60\n", "p1.out": coda_chain(X[0], "\t")}
     files |= {"p2.out": coda_chain(X[1, :, ::-1], "\t"), "p2.ind": "b\t1\t30\na\t31\t60\n"}
@@ -146,6 +145,41 @@ def test_queso_text(read):
         "c_loglikelihood.txt": f"30 1\n{rows(X[0, :, :1])}",
     }
     np.testing.assert_array_equal(read(files).values[0], np.column_stack([X[1], X[0, :, 0]]))
+
+
+@pytest.mark.parametrize("size", ["1.2.3,2", "1e999,2", "30,0"])
+def test_queso_with_a_damaged_size_is_refused(read, size):
+    with pytest.raises(InputError):
+        read({"a.m": matlab("x", X[0]).replace("30,2", size)})
+
+
+def test_two_columns_that_start_with_whole_numbers_are_not_quesos(read):
+    values = np.vstack([[5, 2], X[0]])
+    np.testing.assert_array_equal(read("5 2\n" + rows(X[0], " ")).values[0], values)
+    counted = "".join(f"{100 * n} {x}\n" for n, x in enumerate(X[0, :, 0], 2))
+    np.testing.assert_array_equal(read(f"100 2\n{counted}").values[0, :, 0], [2, *X[0, :, 0]])
+
+
+def zipped(files):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for name, text in files.items():
+            archive.writestr(f"./{name}", text)
+    return {"a.zip": packed.getvalue()}
+
+
+def test_the_files_beside_a_chain_are_found_when_packed(read):
+    queso = {"c.txt": f"30 2\n{rows(X[0], ' ')}", "c_logtarget.txt": f"30 1\n{rows(X[1, :, :1])}"}
+    gzipped = {f"{name}.gz": gzip.compress(text.encode()) for name, text in queso.items()}
+    for files in (zipped(queso), gzipped):
+        np.testing.assert_array_equal(read(files).values[0], np.hstack(X)[:, :3])
+    draws = read(zipped({"g_1.txt": " 2  9.5  0.1\n 1  8.5  0.2\n", "g.paramnames": "x\n"}))
+    assert (draws.names[1], draws.values[0, :, 1].tolist()) == ("x", [0.1, 0.1, 0.2])
+
+
+def test_json_chains_are_cut_to_the_shortest(read):
+    draws = read({"a.json": json.dumps([{"a": X[0, :, 0].tolist()}, {"a": X[1, :20, 0].tolist()}])})
+    np.testing.assert_array_equal(draws.values, X[:, :20, :1])
+    assert "the first 20 of each" in draws.notes[0]
 
 
 def log(counts, values, end="\t\n"):
@@ -208,6 +242,9 @@ def test_npy(tmp_path):
         np.save(path, saved)
         with pytest.raises(InputError, match=cause):
             load([str(path)])
+    path.write_bytes(path.read_bytes().replace(b"}", b"("))
+    with pytest.raises(InputError, match="not a whole array"):
+        load([str(path)])
 
 
 def test_netcdf_from_arviz(tmp_path):

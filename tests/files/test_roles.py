@@ -13,7 +13,7 @@ from scipy.signal import lfilter
 from support import ar, cli, need_module, rscript
 
 import streamdiag as sd
-from streamdiag.analysis.sources import as_draws, load
+from streamdiag.analysis.sources import as_draws
 from streamdiag.formats.interleaving import interleaved
 from streamdiag.model.errors import InputError
 
@@ -36,15 +36,6 @@ def in_turn(x):
 
 def end_to_end(x):
     return x.reshape(-1, x.shape[2]).T
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(text, name="draws.txt", **options):
-        (tmp_path / name).write_text(text)
-        return load([str(tmp_path / name)], **options)
-
-    return read
 
 
 def same(draws, values, names=("a", "b")):
@@ -126,6 +117,13 @@ def test_a_data_frame_of_arvizs_groups():
     assert as_draws(frame).names == ("('posterior', 'a')", "divergent__")
 
 
+@pytest.mark.parametrize("names", [(2001, 2002), (0, 1), ("a", 5), ("#a", "inf"), ("a\nz", "b")])
+def test_a_data_frames_headings_are_never_taken_for_a_draw(names):
+    counts = np.random.default_rng(0).poisson(9, (300, 2))
+    frame = need_module("pandas").DataFrame(counts, columns=names)
+    same(as_draws(frame), counts[None], tuple(map(str, names)))
+
+
 @pytest.mark.parametrize("header", ["energy,depth", "time,topo", "step_size,weight", "post,tune"])
 def test_plain_words_are_parameters_outside_the_layout_that_has_them(read, header):
     draws = read(table(header, *ONE.T))
@@ -177,6 +175,13 @@ def test_what_may_be_weights_is_refused_until_the_option_says(read, header, weig
     with pytest.raises(InputError, match="--weights none"):
         read(text)
     np.testing.assert_array_equal(read(text, weights="none").values[0, :, 0], weights)
+
+
+def test_weights_that_would_fill_the_memory_are_refused(read):
+    with pytest.raises(InputError, match=r"line 3: .*--weights none"):
+        read(table("n,a,b", 999_000 + REPEATS, *ONE.T), weights="n")
+    stuck_at_first = read(table("n,a,b", np.r_[50_000, REPEATS[1:]], *ONE.T), weights="n")
+    assert stuck_at_first.values.shape[1] == 50_000 + REPEATS[1:].sum()
 
 
 def cobaya(temperature):
@@ -420,6 +425,11 @@ def test_the_long_forms_of_ggmcmc_and_tidybayes(read, shuffled):
         read(table("Iteration,Parameter,value", draw, names, values))
 
 
+def test_a_column_of_text_named_value_gives_no_draws(read):
+    with pytest.raises(InputError, match="no column of draws"):
+        read(table("iter,name,value", COUNT, "a", np.array(list("uvw"))[COUNT**2 % 3]))
+
+
 # Which rows are draws, and what holds them
 
 
@@ -431,10 +441,10 @@ def nonmem(method, counts, values):
 
 def test_nonmems_bayesian_table_without_its_burn_in_and_results(read):
     search = nonmem("Iterative Two Stage", COUNT, X[1])
-    draws = read(search + nonmem("MCMC Bayesian Analysis", COUNT - 49, ONE) + search, "a.ext")
+    draws = read({"a.ext": search + nonmem("MCMC Bayesian Analysis", COUNT - 49, ONE) + search})
     same(draws, X[:1, 50:], ("THETA1", "MCMCOBJ"))
     with pytest.raises(InputError, match="no table of a Bayesian analysis"):
-        read(search, "a.ext")
+        read({"a.ext": search})
 
 
 @pytest.mark.parametrize(

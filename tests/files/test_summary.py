@@ -271,3 +271,30 @@ def test_a_run_that_passed_early_on_its_warm_up_is_not_called_short():
         assert sentence == "Converged: R-hat and ESS meet their thresholds and no trend shows."
     assert sd.summary(run, until=verdict.draws - 1).judgement.status == "not_converged"
     assert sd.summary(run, rule=sd.Rule(min_draws=1024)).judgement.status == "not_converged"
+
+
+@pytest.fixture(scope="module")
+def stored_run():
+    """With 800 draws, only a and b miss their targets, and c is not judged."""
+    x = ar(0, draws=200, parameters=4)
+    x[0, :, 2] += 9
+    rule = sd.Rule(ess={"a": 5000, "b": 6000, "*": 100}, rhat=1.1, ignore="c")
+    with sd.start("own rule", list("abcd"), rule=rule) as run:
+        run.extend(x)
+    run.wait(60)
+    return run.id
+
+
+@pytest.mark.parametrize(
+    ("flags", "missed"),
+    [
+        ("--ess d=4000", "abd"),
+        ("--ess a=100 --ignore d", "b"),
+        ("--clear ess --ess d=4000", "d"),
+        ("--clear ignore --only c", "c"),
+        ("--ignore a", "b"),
+    ],
+)
+def test_flags_add_to_a_runs_own_rule(stored_run, flags, missed):
+    done = cli("summary", stored_run, "--json", "--burn-in", 0, *flags.split())
+    assert sorted(json.loads(done.stdout)["judgement"]["missed"]["ess_bulk"]) == list(missed)

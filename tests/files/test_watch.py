@@ -434,3 +434,23 @@ def test_warm_up_counts_unless_a_verdict_could_hide_draws_that_are_there(tmp_pat
     run = sd.open(f"sooner-{present}")
     np.testing.assert_array_equal(run.draws(warmup=True), x[:, :1000])
     assert run.verdict.draws < 700 if present == 200 else run.verdict.draws >= 1024
+
+
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    [
+        ("# num_samples = 1000\n# thin = 3\n", 334),
+        ("# iter=900\n# warmup=400\n# save_warmup=0\n", 500),
+        ("# num_samples = 50\n", None),  # the file has more
+    ],
+)
+def test_the_budget_cannot_be_raised_past_stans_own_length(tmp_path, spawn, settings, most):
+    header = f"# stan_version_major = 2\n{settings}lp__,a"
+    np.savetxt(tmp_path / "a.csv", ar(draws=100)[0], delimiter=",", header=header, comments="")
+    until(spawn(*COMMAND, "watch", "a.csv", "--name", tmp_path.name), "Watching")
+    run = sd.open(tmp_path.name)
+    run.set_rule(sd.Rule(max_draws=most or 5000))
+    assert run.rule.max_draws == (most or 5000)
+    if most:
+        with pytest.raises(sd.InputError, match=f"can make only {most} draws"):
+            run.set_rule(sd.Rule(max_draws=most + 1))

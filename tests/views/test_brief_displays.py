@@ -64,13 +64,6 @@ def test_the_version_is_the_packages():
     assert (sd.__version__, cli("--version").stdout) == (version, f"streamdiag {version}\n")
 
 
-@pytest.mark.parametrize("command", ["", "set", "lineup", "lineup make"])
-def test_help_gives_a_flag_no_value(command):
-    shown = cli(*command.split(), "--help").stdout
-    assert "--help" in shown
-    assert "<bool>" not in shown
-
-
 def test_advice_can_be_in_rs_terms():
     environment = os.environ | {"STREAMDIAG_INTERFACE": "r"}
     done = cli("pipe", "--ignore", "zz", input="a\n1\n", env=environment)
