@@ -28,8 +28,10 @@ _FULL_BYTES = 1 << 19  # a buffer with this much is sent at once
 _BATCH_BYTES = 1 << 20
 _BATCH_CHAINS = 256  # each is a file for the monitor to write, while other runs wait
 _MOST_BATCHES = 16  # that are gathered at once
-_HEARING_SECONDS = 2.0  # in which a process that begins to push hears the monitor's orders
-_NO_PHASE = object()  # sends the next push the slow way
+_ORDERS_SECONDS = 2.0  # that a process which begins to push needs to get the monitor's orders
+_NO_PHASE = object()  # neither warm-up nor after it, so the next push makes all the checks
+
+Position = tuple[int | None, int]
 
 
 @dataclass
@@ -55,11 +57,11 @@ class RunRef:
         """Take the monitor's orders. A stop is never lifted, and a limit only by a later rule."""
         if orders.stop:
             self.stop = True
-        limit = math.inf if orders.limit is None else orders.limit
-        deadline = math.inf if orders.seconds_left is None else time.time() + orders.seconds_left
         if orders.revision >= self.revision:
-            self.deadline = deadline
-        self._follow(orders.revision, orders.rule, limit)
+            left = orders.seconds_left
+            self.deadline = math.inf if left is None else time.time() + left
+        limit = math.inf if orders.limit is None else orders.limit
+        self._take_limit(orders.revision, orders.rule, limit)
         self.notice = orders.notice
 
     def adopt(self, other: "RunRef") -> None:
@@ -69,10 +71,10 @@ class RunRef:
         if other.revision >= self.revision:
             is_later = other.revision > self.revision
             self.deadline = other.deadline if is_later else min(self.deadline, other.deadline)
-        self._follow(other.revision, other.settings, other.limit)
+        self._take_limit(other.revision, other.settings, other.limit)
         self.notice = other.notice
 
-    def _follow(self, revision: int, settings: dict[str, Any] | None, limit: float) -> None:
+    def _take_limit(self, revision: int, settings: dict[str, Any] | None, limit: float) -> None:
         if revision > self.revision:
             self.settings, self.limit, self.revision = settings, limit, revision
         elif revision == self.revision and limit < self.limit:
@@ -88,6 +90,19 @@ class _Queue:
     def __init__(self, taken: int) -> None:
         self.items: list[Any] = [taken]
         self._measured = taken, 1, taken  # the last answer of `measure`, to add to
+
+    @property
+    def taken(self) -> int:
+        return self.items[0]  # type: ignore[no-any-return]
+
+    @property
+    def total(self) -> int:
+        return self.measure()[2]
+
+    @property
+    def waiting(self) -> int:
+        taken, _, total = self.measure()
+        return total - taken
 
     def measure(self) -> tuple[int, int, int]:
         """Bytes taken, the length of `items`, and bytes in all, as they were at one moment."""
@@ -134,40 +149,41 @@ class ChainBuffer:
         self._warmup = _Queue(warmup_start * self._row_bytes)
         self._phase, self._room = _NO_PHASE, 0  # which draws may go the fast way, and how many
         self.used = False  # whether this process has pushed to it
-        self.reported = self._warned = False  # whether the user has seen its error, its warning
-        self.abandoned = False  # whether waiting for it has failed for good
-        self._copied_at: object = None
-        self._news: list[tuple[object, dict[str, Any]]] = []  # a position, and what to say there
-        self._failed_at: object = None
+        self.error_shown = self._loss_shown = False
+        self.undeliverable = False  # whether the user has been told so, and no flush waits for it
+        # Its positions when it was last copied, last sent to a worker process, and failed.
+        self._copied_at: Position | None = None
+        self.sent_to_worker_at: Position | None = None
+        self._failed_at: Position | None = None
+        self._reports: list[tuple[Position, dict[str, Any]]] = []  # the fields to send at each
         self._stopped_at: int | None = None  # the limit that it has told its sampler to stop at
         # Written by the sender's thread alone:
         self.registered, self._close_taken = False, self.closed
         self.batched = self.settled = 0
         self._stop_taken: int | None = None
-        self._refusal: m.Failure | None = None  # the user's to mend, so `push` raises it
-        self.loss: str | None = None  # not the sampler's fault, so it waits for `close`
+        self._refusal: m.Failure | None = None  # the user's mistake, so `push` raises it
+        self.loss: str | None = None  # not the sampler's fault, so only `flush` raises it
 
     @property
     def count(self) -> int:
         """The draws after warm-up so far."""
-        return self._draws.measure()[2] // self._row_bytes
+        return self._draws.total // self._row_bytes
 
     @property
-    def position(self) -> tuple[int | None, int]:
+    def position(self) -> Position:
         """The `start` and `warmup_start` from which another writer would go on."""
-        count, warmup = self.count, self._warmup.measure()[2] // self._row_bytes
+        count, warmup = self.count, self._warmup.total // self._row_bytes
         return count if self.resume or count > self.run.held or warmup else None, warmup
 
     @property
     def waiting_bytes(self) -> int:
         """How much the sender has yet to take."""
-        warmup, draws = self._warmup.measure(), self._draws.measure()
-        return warmup[2] - warmup[0] + draws[2] - draws[0]
+        return self._warmup.waiting + self._draws.waiting
 
     @property
     def pending(self) -> bool:
         """Whether any draw, or the close, has yet to be stored or given up."""
-        untaken = self.waiting_bytes > 0 or self.closed != self._close_taken or bool(self._news)
+        untaken = self.waiting_bytes > 0 or self.closed != self._close_taken or bool(self._reports)
         return untaken or self._stopped_at != self._stop_taken or self.settled < self.batched
 
     @property
@@ -175,7 +191,7 @@ class ChainBuffer:
         """Whether a copy could go on from its present position."""
         return self._copied_at == self.position
 
-    def note_copy(self) -> tuple[int | None, int]:
+    def note_copy(self) -> Position:
         """Note a pickle or a fork, and return the position that the copy goes on from."""
         self._copied_at = position = self.position
         return position
@@ -201,18 +217,18 @@ class ChainBuffer:
         self._room = 0
         self.closed, self._phase = True, _NO_PHASE
 
-    def report(self, **news: Any) -> None:
+    def report(self, **fields: Any) -> None:
         """After the draws so far, send a push with no rows and these fields."""
         if not self.closed and self._failed_at != (position := self.position):
-            self._failed_at = position if news.get("error") else None
-            self._news.append((position, news))
+            self._failed_at = position if fields.get("error") else None
+            self._reports.append((position, fields))
             self._notify(self, True)
 
     def error(self) -> StreamdiagError | None:
         """Why some draws will never be stored. The caller is to show it."""
         if not (self._refusal or self.loss):
             return None
-        self.reported, self.abandoned = True, self.closed
+        self.error_shown, self.undeliverable = True, self.closed
         return self._refusal.error() if self._refusal else UndeliveredError(self.loss)
 
     def _accept(self, blocks: Iterable[bytes], warmup: bool) -> bool:
@@ -224,7 +240,7 @@ class ChainBuffer:
             raise error
         self._check_open()
         if not self.used and run.made_in != os.getpid() and time.time() > run.deadline:
-            run.deadline = time.time() + _HEARING_SECONDS  # it may have risen since the copy
+            run.deadline = time.time() + _ORDERS_SECONDS  # it may have risen since the copy
         self.used = True
         if not self.registered:
             self._notify(self, False)
@@ -235,19 +251,19 @@ class ChainBuffer:
         self._check_open()  # another thread may have closed it since
         count = self.count
         # The first draws go at once too, so that the monitor knows who writes the chain.
-        due = self._next_decisive(before)
+        due = self._next_check(before)
         self._notify(self, (count >= due or not self.batched) and self.waiting_bytes > 0)
         if count >= (limit := run.limit) and not (self.stop or run.stop):
             self._stopped_at = int(limit)
         if run.stop or count >= limit or time.time() > run.deadline:
             self.stop = True
         room = (self._full_bytes - self.waiting_bytes) // self._row_bytes
-        self._room = room if warmup else min(room, self._next_decisive(count) - count - 1)
+        self._room = room if warmup else min(room, self._next_check(count) - count - 1)
         if (notice := run.notice) not in (None, run.notice_shown):
             run.notice_shown = notice
             warnings.warn(str(notice), RuntimeWarning, stacklevel=4)
-        if self.loss and not self._warned:
-            self._warned = True
+        if self.loss and not self._loss_shown:
+            self._loss_shown = True
             warnings.warn(f"{self.loss} Sampling goes on.", RuntimeWarning, stacklevel=4)
         return self.stop
 
@@ -255,7 +271,7 @@ class ChainBuffer:
         if self.closed:
             raise InputError(f"{self.label} is closed, and takes no more draws.")
 
-    def _next_decisive(self, count: int) -> int:
+    def _next_check(self, count: int) -> int:
         """The next length that could bring a verdict, and so is sent without delay."""
         checkpoint = next_checkpoint(max(count, self.run.earliest_stop - 1))
         return int(min(checkpoint, self.run.limit)) if count < self.run.limit else checkpoint
@@ -267,10 +283,27 @@ class ChainBuffer:
     def take(self) -> Iterator[Batch]:
         """For the sender: remove what waits, as batches. Each must be settled once."""
         self.registered, closing = True, self.closed and not self._close_taken
-        news, stopped_at = self._news[:], self._stopped_at
-        draws_end = self._draws.measure()[2]  # first, so that all the warm-up before it is seen
-        for queue, end in ((self._warmup, self._warmup.measure()[2]), (self._draws, draws_end)):
-            while queue.items[0] < end:
+        reports, stopped_at = self._reports[:], self._stopped_at
+        yield from self._take_draws()
+        for position, fields in reports:
+            start, warmup = position
+            if position == self.position and not self.waiting_bytes:  # or the sampler has gone on
+                if start and start > self.run.held:
+                    yield from self._batch(start * self._row_bytes, b"", **fields)
+                else:
+                    yield from self._batch(warmup * self._row_bytes, b"", warmup=True, **fields)
+        del self._reports[: len(reports)]
+        if stopped_at != self._stop_taken and not self.closed:  # the limit may have risen since
+            yield from self._batch(self._draws.taken, b"", stopped_at=stopped_at)
+        self._stop_taken = stopped_at
+        if closing:
+            yield from self._batch(self._draws.taken, b"", close=True)
+            self._close_taken = True
+
+    def _take_draws(self) -> Iterator[Batch]:
+        draws_end = self._draws.total  # first, so that all the warm-up before it is seen
+        for queue, end in ((self._warmup, self._warmup.total), (self._draws, draws_end)):
+            while queue.taken < end:
                 taken, length, total = queue.measure()
                 blocks, size = queue.items[1:length], total - taken
                 while size > self._batch_bytes and len(blocks) > 1:
@@ -279,28 +312,14 @@ class ChainBuffer:
                 is_first = not self.batched and taken == self.run.held * self._row_bytes
                 if self.resume and is_first and queue is self._draws:
                     # Empty, and refused until the writer before has delivered its warm-up.
-                    yield from self._batch(self._warmup.items[0], b"", warmup=True)
+                    yield from self._batch(self._warmup.taken, b"", warmup=True)
                 yield from self._batch(taken, self._joined(blocks), warmup=queue is self._warmup)
                 queue.items[: len(blocks) + 1] = [taken + size]
-        for position, fields in news:
-            start, warmup = now_at = self.position
-            if position == now_at and not self.waiting_bytes:  # or the sampler has gone on
-                if start and start > self.run.held:
-                    yield from self._batch(start * self._row_bytes, b"", **fields)
-                else:
-                    yield from self._batch(warmup * self._row_bytes, b"", warmup=True, **fields)
-        del self._news[: len(news)]
-        if stopped_at != self._stop_taken and not self.closed:  # the limit may have risen since
-            yield from self._batch(self._draws.items[0], b"", stopped_at=stopped_at)
-        self._stop_taken = stopped_at
-        if closing:
-            yield from self._batch(self._draws.items[0], b"", close=True)
-            self._close_taken = True
 
     def settle(self, header: m.Push, failure: m.Failure | None) -> None:
         """For the sender: a batch is stored, or `failure` says why it never will be."""
-        is_excused = failure and failure.code == "unknown_run" and not self.run.keep
-        if is_excused or header.handed_on:
+        was_deleted = failure and failure.code == "unknown_run" and not self.run.keep
+        if was_deleted or header.handed_on:
             failure = None
         if failure and failure.code not in ("gap", "unknown_run", "full"):
             self._refusal, self._phase = self._refusal or failure, _NO_PHASE
@@ -309,17 +328,13 @@ class ChainBuffer:
             self._lose(f"{draws} from {header.start} on", failure.message)
         self.settled += 1
 
-    def abandon(self) -> None:
-        """For the sender: the user has been told where the unsent draws are, so wait no more."""
-        self.abandoned = True
-
     def give_up(self, cause: str) -> None:
         """For the sender: none of the batches that are unsettled will be stored."""
         if self.settled < self.batched:
             self._lose("its last draws", cause)
             self.settled = self.batched
 
-    def release(self) -> bool:
+    def unregister(self) -> bool:
         """For the sender: whether to forget this buffer, which a later push would bring back."""
         has_died = self._failed_at and self._failed_at == self.position
         is_over = self.closed or self.run.stop or self.loss or self._refusal or has_died

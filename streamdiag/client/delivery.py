@@ -32,7 +32,7 @@ class Delivery:
         self._recent: deque[tuple[float, Batch]] = deque()
         self._flight_bytes = self._recent_bytes = self._resent = self._gaps = 0
         self._timeout = _SHORTEST_TIMEOUT
-        self._owed_since: float | None = None
+        self._awaited_since: float | None = None  # None while no reply is due
         self._ping_at = self._retry_at = 0.0
 
     def take(self, buffer: ChainBuffer) -> None:
@@ -50,9 +50,9 @@ class Delivery:
         """Queue what every buffer has, and let go of those that are finished."""
         for buffer in list(self.buffers.values()):
             self._queue(buffer)
-            if buffer.release():
+            if buffer.unregister():
                 del self.buffers[buffer.writer]
-                if buffer.holder() is None and not buffer.reported and (error := buffer.error()):
+                if buffer.holder() is None and not buffer.error_shown and (error := buffer.error()):
                     print(f"streamdiag: {error}", file=sys.stderr)
         if not self.buffers:  # at once: a garbage cycle may keep this object for long
             self._recent, self._recent_bytes = deque(), 0
@@ -63,7 +63,7 @@ class Delivery:
         Until then nothing is resent unless a reply shows it lost, since a slow monitor would
         only be slowed further.
         """
-        silence = 0.0 if self._owed_since is None else now - self._owed_since
+        silence = 0.0 if self._awaited_since is None else now - self._awaited_since
         if silence > _OVERDUE_SECONDS and not self.unanswered:
             self.unanswered, self.obstacle, self._ping_at = True, _NO_ANSWER, now
         if silence <= self._timeout:
@@ -74,15 +74,15 @@ class Delivery:
 
     def begin_again(self, now: float) -> None:
         """Send everything again, as a new socket must."""
-        self._owed_since, self._ping_at = None, now
+        self._awaited_since, self._ping_at = None, now
         self._rewind(now)
 
     def outgoing(self, now: float) -> list[list[bytes]]:
         """The messages to send now. A ping hears a stop across a restart, and uncovers a loss."""
         self._refill()
         messages = []
-        ready = _WINDOW_BATCHES if now >= self._retry_at else 0
-        for header, payload in islice(self.outbox.held, len(self._in_flight), ready):
+        window = _WINDOW_BATCHES if now >= self._retry_at else 0
+        for header, payload in islice(self.outbox.in_memory, len(self._in_flight), window):
             if self._flight_bytes > _WINDOW_BYTES or self._must_wait(header):
                 break
             sent = Batch(header.model_copy(update={"id": next(self._ids)}), payload)
@@ -93,7 +93,7 @@ class Delivery:
             messages.append([m.encode(m.Ping(id=next(self._ids), run=self._run))])
         if messages:
             self._ping_at = now + _PING_SECONDS
-            self._owed_since = now if self._owed_since is None else self._owed_since
+            self._awaited_since = now if self._awaited_since is None else self._awaited_since
         while self._recent and (
             self._recent_bytes > _KEEP_BYTES or now - self._recent[0][0] > _KEEP_SECONDS
         ):
@@ -114,7 +114,7 @@ class Delivery:
                 self._rewind(now + _RETRY_SECONDS)
             else:
                 self._settle_oldest(failure, now)
-        self._owed_since = now if self._in_flight else None
+        self._awaited_since = now if self._in_flight else None
 
     def _queue(self, buffer: ChainBuffer) -> None:
         for batch in buffer.take():
@@ -128,7 +128,7 @@ class Delivery:
         try:
             self.outbox.refill()
         except OSError as error:
-            if not self.outbox.held:
+            if not self.outbox.in_memory:
                 self.outbox = Outbox()
                 for buffer in self.buffers.values():
                     buffer.give_up(f"their file cannot be read ({error.strerror})")
@@ -166,7 +166,7 @@ class Delivery:
         while self._recent:
             _, batch = self._recent.pop()
             if latest[batch.header.chain] == batch.header.writer:  # or it would displace that one
-                self.outbox.hold(batch, 0)
+                self.outbox.keep_in_memory(batch, 0)
                 self._resent += 1
         self._recent_bytes = 0
         return True

@@ -10,30 +10,37 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from datetime import timedelta
 from importlib import import_module
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from numpy import ndarray
 
-from streamdiag.client.buffer import RunRef
-from streamdiag.client.chain import FLOAT64, Chain, close_chains, fail_chains, flush_or_warn
+from streamdiag.client.buffer import ChainBuffer, RunRef
+from streamdiag.client.chain import (
+    FLOAT64,
+    Chain,
+    close_chains,
+    fail_chains,
+    flush_or_warn,
+    new_buffer,
+)
 from streamdiag.client.deleted import DeletedRun
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.observer import Observer
 from streamdiag.client.sender import fatal_error, sender
 from streamdiag.model.draws import Array, Draws
-from streamdiag.model.errors import AbandonedError, InputError, StreamdiagError
+from streamdiag.model.errors import AbandonedError, InputError, StreamdiagError, whole_number
 from streamdiag.model.events import Event
 from streamdiag.model.labelled import in_name_order
 from streamdiag.model.rule import Rule, checked_rule
 from streamdiag.model.spec import REJOIN_SECONDS, RunSpec
 from streamdiag.model.status import ParameterDetail, ParameterRow, RunStatus
-from streamdiag.model.text import listing, plural
-from streamdiag.model.verdict import Verdict, brief_html, in_brief
+from streamdiag.model.text import brief_html, listing, plural
+from streamdiag.model.verdict import Verdict
 from streamdiag.wire import messages as m
 
 _ROWS_A_REQUEST = 1_000
 _RULE_SECONDS = 1.0  # that `Run.rule` waits for a monitor that is away
-_FACTS = ("id", "name", "names", "chains", "groups", "held", "continued_from")
+_FIXED = ("id", "name", "names", "chains", "groups", "held", "continued_from")
 
 
 def start(
@@ -88,6 +95,11 @@ def open(name: str, *, monitor: MonitorArgument = None) -> "Run":
     return Run(observer, opened, opened.spec, started_here=False)
 
 
+class _Handle(NamedTuple):
+    chain: Chain
+    buffer: ChainBuffer
+
+
 class Run:
     """A run on a monitor, from `start` or `open`. It can be pickled, or inherited by a fork.
 
@@ -107,28 +119,25 @@ class Run:
     ) -> None:
         self.id = opened.run
         self.name, self.names, self.chains = spec.name, spec.names, spec.chains
-        self.groups, self.held, self.continued_from = (
-            spec.groups,
-            opened.held,
-            opened.continued_from,
-        )
+        self.groups = spec.groups
+        self.held, self.continued_from = opened.held, opened.continued_from
         self._rule, self._rule_revision, self._rule_is_final = spec.rule, 0, opened.orders.stop
         self._last_verdict: Verdict | None = None  # as heard, so that showing the run never waits
         self._observer = observer
         self._results: Observer | DeletedRun = observer
         self._deletion: weakref.finalize[..., Run] | None = None
-        self._made_from = observer, opened, spec
+        self._opened, self._spec = opened, spec
         self._started_in = os.getpid() if started_here else None
         self._shape = spec.chains, len(spec.names)
         self._ref = RunRef(
             observer.locator, self.id, spec.names, spec.earliest_stop, self.held, keep=keep
         )
         self._ref.obey(opened.orders)
-        self._in_step = Chain(self._ref, range(self.chains))  # for `push` and `extend`
-        self._handles = {range(self.chains): self._in_step}
+        self._handles = {(every := range(self.chains)): self._new_handle(every)}
+        self._in_step = self._handles[every].buffer  # for `push` and `extend`
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name == "rule" or (name in _FACTS and hasattr(self, name)):
+        if name == "rule" or (name in _FIXED and hasattr(self, name)):
             remedy = "Call run.set_rule" if name == "rule" else "Start a new run"
             raise AttributeError(
                 f"run.{name} cannot be assigned: the monitor would not know of it. "
@@ -142,7 +151,7 @@ class Run:
 
         A process that is pushing draws is told of every change, so there this never waits.
         """
-        if not any(chain.buffer.registered for chain in self._used()):
+        if not any(buffer.registered for buffer in self._used()):
             self._ask_for_orders()
         return self._last_heard_rule()
 
@@ -191,40 +200,29 @@ class Run:
 
     def chain(self, index: int, *, start: int | None = None, warmup_start: int = 0) -> Chain:
         """Chain `index`, from 0. A restarted sampler gives its next draw's index as `start`."""
-        if not (hasattr(index, "__index__") and 0 <= index < self.chains):
-            raise InputError(f"There is no chain {index!r}. Choose from 0 to {self.chains - 1}.")
-        chains = range(operator.index(index), index + 1)
-        if start is None:
-            return self._handles.get(chains) or self._handles.setdefault(
-                chains, Chain(self._ref, chains)
-            )
-        stored = (status := self._observer.status(self.id)).chains[index]
-        if not (0 <= start <= stored.draws and 0 <= warmup_start <= stored.warmup):
-            raise InputError(
-                f"Chain {index} has {stored.draws:,} draws and {stored.warmup:,} warm-up draws "
-                f"stored, so it cannot go on from start={start}, warmup_start={warmup_start}. "
-                "Use an earlier checkpoint, and call chain.flush() before saving each."
-            )
-        self._handles[chains] = Chain(self._ref, chains, int(start), int(warmup_start))
-        self._in_step = self._handles[range(self.chains)]  # the same one, in a run of one chain
-        if stored.phase == "failed" or status.state == "abandoned":
-            self._handles[chains].buffer.report()  # it is back, however slow its first draw
-            self._handles[chains].flush()
-        return self._handles[chains]
+        chains = self._one_chain(index)
+        warmup_start = whole_number("warmup_start", warmup_start, least=0)
+        if start is not None:
+            return self._rejoined(chains, whole_number("start", start, least=0), warmup_start)
+        if warmup_start:
+            raise InputError(f"warmup_start needs start too. In warm-up, give start={self.held}.")
+        if chains not in self._handles:
+            self._handles.setdefault(chains, self._new_handle(chains))  # threads may race here
+        return self._handles[chains].chain
 
     def push(self, draws: Any, warmup: bool = False) -> bool:
         """As `Chain.push`, for one draw of every chain: (chains, names). True means stop."""
         if type(draws) is not ndarray or draws.dtype is not FLOAT64 or draws.shape != self._shape:
             draws = self._checked(draws, 2).astype(FLOAT64, copy=False)
-        return self._in_step.buffer.push(draws.tobytes(), warmup)
+        return self._in_step.push(draws.tobytes(), warmup)
 
     def extend(self, block: Any, warmup: bool = False) -> bool:
         """As `push`, for many draws of every chain: (chains, draws, names)."""
-        return self._in_step.buffer.extend(self._checked(block, 3), warmup)
+        return self._in_step.extend(self._checked(block, 3), warmup)
 
     def flush(self) -> None:
         """Wait until the monitor has stored all that this process has pushed."""
-        sender.flush([chain.buffer for chain in self._used()])
+        sender.flush(self._used())
 
     def close(self) -> None:
         """Deliver and close the chains that this process has pushed to, as `Chain.close` does."""
@@ -240,12 +238,14 @@ class Run:
         This never raises: a run that cannot be deleted gives a warning.
         """
         if self._is_temporary:
-            self._delete_later()()
+            delete = self._delete_later()
+            delete()
 
     @property
     def verdict(self) -> Verdict | None:
         """The verdict, or None while the run goes on."""
-        return (verdict := self._results.verdict(self.id)) and self._halted(verdict)
+        verdict = self._results.verdict(self.id)
+        return self._note_verdict(verdict) if verdict else None
 
     def wait(self, timeout: float | None = None, *, keep_waiting: bool = False) -> Verdict:
         """Block until the verdict; raises `TimeoutError` after `timeout` seconds.
@@ -255,21 +255,23 @@ class Run:
         """
         if isinstance(self._results, DeletedRun):
             return self._results.verdict(self.id)
-        unsent = [chain for chain in self._used() if chain.buffer.pending]
+        unsent = [buffer for buffer in self._used() if buffer.pending]
         try:
-            return self._halted(self._observer.wait(self.id, timeout, keep_waiting=keep_waiting))
+            return self._note_verdict(
+                self._observer.wait(self.id, timeout, keep_waiting=keep_waiting)
+            )
         except AbandonedError:
             if not unsent:
                 raise
         flush_or_warn(unsent)  # these draws rejoin the run
-        return self._halted(self._observer.wait(self.id, timeout))
+        return self._note_verdict(self._observer.wait(self.id, timeout))
 
     def stop(self) -> Verdict:
         """Stop the samplers and keep the draws. A verdict that came first stands."""
         if isinstance(self._results, DeletedRun):
             return self._results.verdict(self.id)
         flush_or_warn(self._used())
-        return self._halted(self._observer.stop(self.id))
+        return self._note_verdict(self._observer.stop(self.id))
 
     def events(self, follow: bool = False) -> Iterator[Event]:
         """Past events; with `follow`, then live ones up to the verdict."""
@@ -284,7 +286,7 @@ class Run:
         self, match: str = "", window: int = 1024, lags: int = 100
     ) -> list[ParameterRow]:
         """Running figures, pooled and by chain; autocorrelation is of the last `window` draws."""
-        self.status()
+        self.status()  # waits until the figures cover every draw
         query = {"match": match, "window": window, "lags": lags, "limit": _ROWS_A_REQUEST}
         rows: list[ParameterRow] = []
         while page := self._observer.parameters(
@@ -295,7 +297,7 @@ class Run:
 
     def parameter(self, name: str, window: int = 1024, lags: int = 100) -> ParameterDetail:
         """One parameter's running figures, thinned trace, histogram and history."""
-        self.status()
+        self.status()  # waits until the figures cover every draw
         return self._observer.parameter(self.id, name, window=window, lags=lags)
 
     def draws(self, all: bool = False, *, chain: int | None = None, warmup: bool = False) -> Array:
@@ -306,7 +308,7 @@ class Run:
         """
         flush_or_warn(self._used())
         status = self._results.status(self.id)
-        chains = range(self.chains) if chain is None else range(self.chain(chain).index, chain + 1)
+        chains = range(self.chains) if chain is None else self._one_chain(chain)
         stored = [status.chains[index] for index in chains]
         span = range(min(each.warmup if warmup else each.draws for each in stored))
         if status.verdict and not (all or warmup):
@@ -319,7 +321,7 @@ class Run:
 
     def load(self) -> Draws:
         """Every draw that all the chains have, with names and verdict, for summaries and views."""
-        verdict, (_, _, spec) = self.verdict, self._made_from  # first, so that the draws cover it
+        verdict, spec = self.verdict, self._spec  # the verdict first, so that the draws cover it
         return Draws(
             self.draws(all=True),
             spec.names,
@@ -341,21 +343,23 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
-        if error_type is None:
+    def __exit__(self, kind: object, error: BaseException | None = None, *_: object) -> None:
+        is_ours = self._started_in == os.getpid()
+        if kind is None:
             self.close()
-        elif self._started_in != os.getpid() and details and isinstance(details[0], Exception):
-            self.fail(details[0])
+        elif isinstance(error, Exception) and not is_ours:
+            self.fail(error)
         else:
             flush_or_warn(self._used())
-        if error_type and self._started_in == os.getpid():
+        if kind is not None and is_ours:
             with contextlib.suppress(StreamdiagError):
+                # The first request gives up soon if the monitor is away, to let the error out.
                 self._observer.ask(m.Stop(run=self.id), m.Ack, timeout=3)
                 self._observer.stop(self.id)
-                self._halt()
+                self._stop_chains()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (*self._made_from, False, self._ref.keep), self._ref
+        return Run, (self._observer, self._opened, self._spec, False, self._ref.keep), self._ref
 
     def __setstate__(self, ref: RunRef) -> None:
         self._ref.adopt(ref)
@@ -372,17 +376,41 @@ class Run:
             )
         lines.append(f"Rule: {self._last_heard_rule().description}.")
         if self._last_verdict:
-            return brief_html(in_brief([*lines, *self._last_verdict.lines()]))
-        return brief_html(
-            in_brief([*lines, "Call status() for its progress, or wait() for its verdict."])
-        )
+            lines += self._last_verdict.lines()
+        else:
+            lines.append("Call status() for its progress, or wait() for its verdict.")
+        return brief_html(lines)
 
     def _title(self) -> str:
         size = f"{plural(self.chains, 'chain')}, {plural(len(self.names), 'name')}"
         return f"Run {self.name!r} ({self.id}): {size}"
 
-    def _used(self) -> list[Chain]:
-        return [chain for chain in list(self._handles.values()) if chain.buffer.used]
+    def _one_chain(self, index: int) -> range:
+        with contextlib.suppress(TypeError):
+            if 0 <= (number := operator.index(index)) < self.chains:
+                return range(number, number + 1)
+        raise InputError(f"There is no chain {index!r}. Choose from 0 to {self.chains - 1}.")
+
+    def _new_handle(self, chains: range, *position: int) -> _Handle:
+        return _Handle(Chain(buffer := new_buffer(self._ref, chains, *position)), buffer)
+
+    def _rejoined(self, chains: range, start: int, warmup_start: int) -> Chain:
+        stored = (status := self._observer.status(self.id)).chains[chains.start]
+        if start > stored.draws or warmup_start > stored.warmup:
+            raise InputError(
+                f"Chain {chains.start} has {stored.draws:,} draws and {stored.warmup:,} warm-up "
+                f"draws stored, so it cannot go on from start={start}, warmup_start={warmup_start}"
+                ". Use an earlier checkpoint, and call chain.flush() before saving each."
+            )
+        chain, buffer = self._handles[chains] = self._new_handle(chains, start, warmup_start)
+        self._in_step = self._handles[range(self.chains)].buffer  # this one, in a run of one chain
+        if stored.phase == "failed" or status.state == "abandoned":
+            buffer.report()  # it is back, however slow its first draw
+            chain.flush()
+        return chain
+
+    def _used(self) -> list[ChainBuffer]:
+        return [buffer for _, buffer in list(self._handles.values()) if buffer.used]
 
     def _checked(self, draws: Any, axes: int) -> Array:
         values, (chains, columns) = in_name_order(draws, self.names, axes), self._shape
@@ -419,21 +447,21 @@ class Run:
 
     def _obey(self, orders: m.Ack) -> None:
         self._ref.obey(orders)
-        for chain in self._used():
-            chain.buffer.recheck()
+        for buffer in self._used():
+            buffer.recheck()
 
-    def _halted(self, verdict: Verdict) -> Verdict:
+    def _note_verdict(self, verdict: Verdict) -> Verdict:
         self._last_verdict = verdict
         self._ask_for_orders()  # while the run is still there to say which rule it ended under
-        self._halt()
+        self._stop_chains()
         if self._is_temporary:
             self._delete_later()
         return verdict
 
-    def _halt(self) -> None:
+    def _stop_chains(self) -> None:
         self._ref.stop = True
-        for chain in self._used():
-            chain.buffer.recheck()
+        for buffer in self._used():
+            buffer.recheck()
 
 
 def _delete(observer: Observer, run: str, owner: int) -> None:

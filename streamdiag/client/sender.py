@@ -108,22 +108,24 @@ class _Connection:
         self.gave_up_at = self.delivery.progress
         for buffer in buffers:
             if buffer.closed:
-                buffer.abandon()
+                buffer.undeliverable = True
         outbox, cause = self.delivery.outbox, self.delivery.obstacle.rstrip(".")
         try:
-            command = ["streamdiag", "deliver", str(outbox.save())]
+            folder = outbox.save()
         except OSError as error:
-            draws = f"draws from {outbox.held[0].header.start} on" if outbox.held else "some draws"
+            first = outbox.in_memory[0].header.start if outbox.in_memory else None
+            draws = "some draws" if first is None else f"draws from {first} on"
             raise UndeliveredError(
                 f"{buffers[0].label}: {draws} are lost: {cause}, and they cannot be kept on disk "
                 f"({error.strerror})."
             ) from None
+        command = ["streamdiag", "deliver", str(folder)]
         if self.run.locator.file:
             command += ["--monitor", str(self.run.locator.file)]
         losses = "".join(f" {buffer.loss}" for buffer in buffers if buffer.loss)
         raise UndeliveredError(
             f"Some draws are not delivered: {cause}.{losses} The unsent draws are kept in "
-            f"{command[2]}. Once the monitor is back, run: {shlex.join(command)}"
+            f"{folder}. Once the monitor is back, run: {shlex.join(command)}"
         )
 
 
@@ -154,7 +156,7 @@ class _Sender:
 
     def flush(self, buffers: Sequence[ChainBuffer], patience: float | None = None) -> None:
         """Return once the monitor has stored all that these buffers, of one run, were given."""
-        buffers = [buffer for buffer in buffers if not buffer.abandoned]
+        buffers = [buffer for buffer in buffers if not buffer.undeliverable]
         if waiting := [buffer for buffer in buffers if buffer.pending]:
             waiting[0].run.locator.check_reachable()
             connection = self._call(partial(self._take, waiting))
@@ -175,7 +177,7 @@ class _Sender:
         """Before the process ends. Open chains stay open, so that a sampler can rejoin them."""
         runs: dict[_Key, list[ChainBuffer]] = {}
         for buffer in live_buffers():
-            if not buffer.reported:
+            if not buffer.error_shown:
                 runs.setdefault(_key(buffer.run), []).append(buffer)
         for buffers in runs.values():
             try:
@@ -221,11 +223,11 @@ class _Sender:
             try:
                 self._wake_pipe = self._wake_pipe or _pipe()
                 while self._connections or not self._calls.empty():
-                    self._turn(self._wake_pipe[0])
+                    self._poll_and_send(self._wake_pipe[0])
             finally:
                 self._running.release()
 
-    def _turn(self, wake: int) -> None:
+    def _poll_and_send(self, wake: int) -> None:
         """Wait a moment for a reply or a call, deal with all that is due, and send."""
         sockets = [(c.socket, _READABLE) for c in self._connections.values() if c.socket]
         timeout = _POLL_MILLISECONDS if self._calls.empty() else 0
@@ -241,13 +243,7 @@ class _Sender:
                 connection.receive(now)
             if periodic:
                 connection.delivery.take_all()
-        answers: list[tuple[SimpleQueue[Any], Any]] = []
-        for _ in range(self._calls.qsize()):
-            action, answer = self._calls.get()
-            try:
-                answers.append((answer, action()))
-            except Exception as error:
-                answer.put(error)
+        answers = self._run_calls()
         try:
             for key, connection in list(self._connections.items()):
                 if connection.delivery.buffers:
@@ -258,9 +254,20 @@ class _Sender:
             for answer, result in answers:
                 answer.put(result)
         if periodic:
-            self._seek_monitors()
+            self._find_monitors()
 
-    def _seek_monitors(self) -> None:
+    def _run_calls(self) -> list[tuple[SimpleQueue[Any], Any]]:
+        """An error goes to its caller at once. Results are returned, to be given after sending."""
+        answers = []
+        for _ in range(self._calls.qsize()):
+            action, answer = self._calls.get()
+            try:
+                answers.append((answer, action()))
+            except Exception as error:
+                answer.put(error)
+        return answers
+
+    def _find_monitors(self) -> None:
         """Look once for each monitor that does not answer, however many runs it has."""
         silent = [c.run.locator for c in self._connections.values() if c.delivery.unanswered]
         for locator in silent:
@@ -282,7 +289,7 @@ class _Sender:
             connection.close()
             for buffer in connection.delivery.buffers.values():
                 if buffer.pending:
-                    buffer.abandon()
+                    buffer.undeliverable = True
 
 
 def fatal_error() -> BaseException | None:

@@ -7,8 +7,8 @@ from pydantic import Field
 from streamdiag.model.finding import Finding
 from streamdiag.model.record import LONGEST_NAME, Figure, Record
 from streamdiag.model.rule import Rule
-from streamdiag.model.text import duration, plural
-from streamdiag.model.verdict import Blocker, Status, Verdict, brief_html, in_brief
+from streamdiag.model.text import brief_html, brief_text, duration, plural
+from streamdiag.model.verdict import Blocker, Status, Verdict
 
 State = Literal["waiting", "warmup", "sampling", "idle", "abandoned", "newer", "damaged"] | Status
 Phase = Literal["waiting", "warmup", "sampling", "silent", "failed", "closed"]
@@ -135,14 +135,14 @@ class RunStatus(RuleProgress, RunOverview):
     verdict: Verdict | None = None
 
     def __repr__(self) -> str:
-        return "\n  ".join(self._brief())
+        return brief_text(self._lines())
 
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        return brief_html(self._brief())
+        return brief_html(self._lines())
 
-    def _brief(self) -> list[str]:
+    def _lines(self) -> list[str]:
         lead = (
             f"Run {self.name!r} is {self.state}: {plural(self.chain_count, 'chain')} x "
             f"{plural(self.draws, 'draw')} in {duration(self.seconds)}"
@@ -153,7 +153,7 @@ class RunStatus(RuleProgress, RunOverview):
         causes = [str(finding) for finding in self.findings]
         is_stated = any(self.reason.startswith(finding.message) for finding in self.findings)
         reason = [] if is_stated or self.reason in ("", *ending) else [self.reason]
-        return in_brief([lead, *ending, *causes, *reason])
+        return [lead, *ending, *causes, *reason]
 
 
 SortKey = Literal["worst", "column", "name", "mean", "sd", "rhat", "ess", "geweke"]

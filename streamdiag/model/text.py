@@ -1,5 +1,6 @@
 """Users' text and numbers, made fit for a message or a screen."""
 
+import html
 import math
 import time
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ _FORMATS = {
     "ebfmi": ".2f",
     "acceptance": ".2f",
 }
+_MOST_BRIEF_LINES = 8
 
 
 def printable(text: str) -> str:
@@ -45,6 +47,25 @@ def chain_list(chains: Sequence[int]) -> str:
     if len(chains) > 4 and chains[-1] - chains[0] == len(chains) - 1:
         return f"chains {chains[0]} to {chains[-1]}"
     return f"chain{'' if len(chains) == 1 else 's'} {joined_by_and([*map(str, chains)], 8)}"
+
+
+def brief_text(lines: Sequence[str]) -> str:
+    """A heading and the first few of the other lines, for a prompt."""
+    return "\n  ".join(_first_lines(lines))
+
+
+def brief_html(lines: Sequence[str]) -> str:
+    """As `brief_text`, for a notebook. Its classes keep MathJax from reading `$` in a name."""
+    lead, *rest = map(html.escape, _first_lines(lines))
+    items = "".join(f"<li>{line}</li>" for line in rest)
+    body = f"<strong>{lead}</strong>" + (f"<ul>{items}</ul>" if items else "")
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+def _first_lines(lines: Sequence[str]) -> list[str]:
+    more = len(lines) - _MOST_BRIEF_LINES
+    shown = [printable(line) for line in lines[:_MOST_BRIEF_LINES]]
+    return [*shown, f"and {more:,} more"] if more > 0 else shown
 
 
 def number(value: float | None, spec: str = ".4g") -> str:
@@ -124,7 +145,7 @@ def size(count: float) -> str:
 
 
 def rounded(count: float) -> int:
-    """A forecast, to the two digits that it deserves, and never less."""
+    """A forecast, rounded up to two significant digits."""
     unit = 10 ** max(0, math.floor(math.log10(max(count, 1))) - 1)
     return int(math.ceil(count / unit) * unit)
 

@@ -1,18 +1,15 @@
 """How a run ended, and why."""
 
-import html
-from collections.abc import Sequence
 from typing import Literal
 
 from streamdiag.model.finding import Finding
 from streamdiag.model.record import Figure, Record
-from streamdiag.model.text import listing, printable
+from streamdiag.model.text import brief_html, brief_text, listing
 
 Status = Literal["converged", "suspect", "out_of_budget", "failed", "stopped", "ended"]
 
 PASSED = ("converged", "suspect")
 MOST_BLOCKERS = 32  # for each condition
-_MOST_BRIEF_LINES = 8
 _DEATHS = ("chain_failed", "silent")
 _TREND_TESTS = ("trend", "slow")
 
@@ -51,21 +48,6 @@ def unexplained(blockers: list[Blocker], findings: list[Finding]) -> list[Blocke
     return [b for b in blockers if b.condition not in stated or b.is_max_divergences]
 
 
-def in_brief(lines: Sequence[str]) -> list[str]:
-    """The first few lines, fit for a prompt or a notebook, and a count of the rest."""
-    more = len(lines) - _MOST_BRIEF_LINES
-    shown = [printable(line) for line in lines[:_MOST_BRIEF_LINES]]
-    return [*shown, f"and {more:,} more"] if more > 0 else shown
-
-
-def brief_html(lines: Sequence[str]) -> str:
-    """A heading and a list, for a notebook. Its classes keep MathJax from reading `$` in a name."""
-    lead, *rest = map(html.escape, lines)
-    items = "".join(f"<li>{line}</li>" for line in rest)
-    body = f"<strong>{lead}</strong>" + (f"<ul>{items}</ul>" if items else "")
-    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
-
-
 class Verdict(Record):
     """The final word on draws `[burn_in, draws)` of every chain.
 
@@ -91,9 +73,8 @@ class Verdict(Record):
     @property
     def headline(self) -> str:
         """The status, its meaning and the range, in a line."""
-        has_died = self.status == "failed" and any(
-            b.condition in _DEATHS for b in self.blockers[:1]
-        )
+        first = self.blockers[0].condition if self.blockers else None
+        has_died = self.status == "failed" and first in _DEATHS
         return (
             f"{self.status}: {'a sampler died' if has_died else _HEADLINES[self.status]} "
             f"(draws {self.burn_in:,} to {self.draws:,} of each chain)"
@@ -113,10 +94,10 @@ class Verdict(Record):
         return "\n  ".join(self.lines())
 
     def __repr__(self) -> str:
-        return "\n  ".join(in_brief(self.lines()))
+        return brief_text(self.lines())
 
     def _repr_html_(self) -> str:
-        return brief_html(in_brief(self.lines()))
+        return brief_html(self.lines())
 
     def lines(self) -> list[str]:
         """The headline, and then a sentence for each finding, unmet condition and remark."""

@@ -33,14 +33,14 @@ class Outbox:
     """Batches that the monitor has not acknowledged, oldest first: in memory, then on disk."""
 
     def __init__(self) -> None:
-        self.held: deque[Batch] = deque()
-        self._held_bytes = self._read_at = self._write_at = 0
+        self.in_memory: deque[Batch] = deque()
+        self._memory_bytes = self._read_at = self._write_at = 0
         self._folder: Path | None = None
 
     def add(self, batch: Batch) -> None:
         """Raises `OSError` if the batch has to go to disk and cannot."""
-        if self._read_at == self._write_at and self._held_bytes < MEMORY_BYTES:
-            self.hold(batch, len(self.held))
+        if self._read_at == self._write_at and self._memory_bytes < MEMORY_BYTES:
+            self.keep_in_memory(batch, len(self.in_memory))
             return
         with self._open("later") as file:
             file.seek(self._write_at)
@@ -48,33 +48,33 @@ class Outbox:
             end = file.tell()
         self._write_at = end
 
-    def hold(self, batch: Batch, place: int) -> None:
-        """Keep a batch in memory, at this place in the order."""
-        self.held.insert(place, batch)
-        self._held_bytes += batch.cost
+    def keep_in_memory(self, batch: Batch, place: int) -> None:
+        """Put a batch at this place in the order, however much memory is in use."""
+        self.in_memory.insert(place, batch)
+        self._memory_bytes += batch.cost
 
     def pop(self) -> Batch:
         """Take away the oldest. The folder goes with the last."""
-        self._held_bytes -= (batch := self.held.popleft()).cost
-        if self._folder and not self.held and self._read_at == self._write_at:
+        self._memory_bytes -= (batch := self.in_memory.popleft()).cost
+        if self._folder and not self.in_memory and self._read_at == self._write_at:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder, self._read_at, self._write_at = None, 0, 0
         return batch
 
     def refill(self) -> None:
         """Read batches back from disk as memory allows, or raise `OSError`."""
-        while self._read_at < self._write_at and self._held_bytes <= MEMORY_BYTES // 4:
+        while self._read_at < self._write_at and self._memory_bytes <= MEMORY_BYTES // 4:
             with self._open("later") as file:
                 file.seek(self._read_at)
                 if not (batch := _read(file)):
                     raise OSError(0, "it was cut short")
-                self.hold(batch, len(self.held))
+                self.keep_in_memory(batch, len(self.in_memory))
                 self._read_at = file.tell()
 
     def save(self) -> Path:
         """Put on disk what is only in memory, and return the folder that then has everything."""
         with self._open("first") as file:
-            _write(file, self.held)
+            _write(file, self.in_memory)
             file.truncate()
             file.flush()
             os.fsync(file.fileno())

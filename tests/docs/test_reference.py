@@ -17,10 +17,8 @@ SECTIONS = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", PAGE, re.M | re.S))
 INTERNAL = {
     "rule": "by_pattern differences_from draw_budget target text",
     "run": "load observer",
-    "chain": "buffer",
     "verdict": "lines",
     "blocker": "is_max_divergences",
-    "status": "lines",
     "result": "all check ess_cap fractions judge judged multivariate reason rows series source "
     "spec stored transient varies worst_first",
 }

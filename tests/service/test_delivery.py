@@ -55,15 +55,15 @@ class World:
         self.journal = SimpleNamespace(events=events, add=events.extend)
         self.restart()
         run = RunRef(None, "run", NAMES, earliest_stop=8)
-        self.handles = [sd.Chain(run, chains) for chains in (range(1), range(1, 2), range(2, 4))]
-        self.buffers = [handle.buffer for handle in self.handles]
+        self.buffers = [chain.new_buffer(run, c) for c in (range(1), range(1, 2), range(2, 4))]
+        self.handles = list(map(sd.Chain, self.buffers))
 
     def notify(self, buffer, urgent):
         if urgent or not buffer.registered:
             self.notified.append(buffer)
 
     def made(self, index, warmup):
-        start, warmup_start = self.handles[index].buffer.position
+        start, warmup_start = self.handles[index]._buffer.position
         return warmup_start if warmup else start or 0
 
     def values(self, index, warmup, first, last):
@@ -78,9 +78,9 @@ class World:
 
         def call():
             if size == 1:
-                handle.buffer.push(block.tobytes(), warmup)
+                handle._buffer.push(block.tobytes(), warmup)
             else:
-                handle.buffer.extend(block, warmup)
+                handle._buffer.extend(block, warmup)
 
         if interrupt_at is not None and interrupted(interrupt_at, call):
             assert first <= self.made(index, warmup) <= first + size
@@ -93,7 +93,7 @@ class World:
         copy = pickle.loads(pickle.dumps(self.handles[index]))
         if go_on_with_copy:
             self.handles[index] = copy
-            self.buffers.append(copy.buffer)
+            self.buffers.append(copy._buffer)
 
     def send(self, seconds):
         self.now += seconds
@@ -141,7 +141,7 @@ class World:
     def check_stored(self):
         for index, handle in enumerate(self.handles):
             for warmup in (True, False):
-                stored = self.files.read(handle.buffer.chains, 0, None, warmup)
+                stored = self.files.read(handle._buffer.chains, 0, None, warmup)
                 made = self.values(index, warmup, 0, self.made(index, warmup))
                 np.testing.assert_array_equal(stored, made)
 
@@ -177,7 +177,7 @@ def test_every_accepted_draw_is_stored_once_in_any_order_of_faults(steps, memory
                 getattr(world, action)(*arguments)
             world.settle()
             world.check_stored()
-            assert [handle.buffer.error() for handle in world.handles] == [None] * 3
+            assert [handle._buffer.error() for handle in world.handles] == [None] * 3
         finally:
             buffer._buffers.difference_update(
                 [ref for ref in list(buffer._buffers) if ref() in world.buffers]

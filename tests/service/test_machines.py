@@ -62,7 +62,7 @@ def test_samplers_stop_when_their_run_is_deleted_under_a_served_monitor(serve, h
     run.push([[1, 2]]), run.flush()
     shutil.rmtree(home if deleted == "home" else home / "runs" / run.id, ignore_errors=True)
     with pytest.warns(RuntimeWarning, match="not recorded"):
-        eventually(lambda: run.push([[1, 2]]) and run._in_step.buffer.loss)
+        eventually(lambda: run.push([[1, 2]]) and run._in_step.loss)
         run.push([[1, 2]])
     with pytest.raises(sd.UndeliveredError):
         run.close()

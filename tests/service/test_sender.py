@@ -85,7 +85,7 @@ def test_ctrl_c_at_any_bytecode_loses_no_draw(way, monkeypatch):
         before.append(chain.count)
         block = np.arange(chain.count, chain.count + 3.0)
         if way == "slow":
-            chain.buffer.recheck()
+            chain._buffer.recheck()
         return {
             "list": lambda: chain.push([block[0]]),
             "extend": lambda: chain.extend(block),

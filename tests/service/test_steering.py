@@ -128,14 +128,14 @@ def test_a_raised_budget_reaches_the_samplers():
     for chain in chains:
         chain.extend(VALUES[chain.index, :100]), chain.flush()
     run.set_rule(NEVER.changed(max_draws=300))
-    eventually(lambda: all(chain.buffer.run.deadline == np.inf for chain in chains))
+    eventually(lambda: all(chain._buffer.run.deadline == np.inf for chain in chains))
     assert (run.limit, [sample(chain, VALUES) for chain in chains]) == (300, [300] * 4)
     assert (run.wait(60).status, run.verdict.draws) == ("out_of_budget", 300)
 
 
 def test_a_chain_that_was_copied_before_max_time_rose_goes_on(python):
     run = sd.start("queued", AB, 1, NEVER.changed(max_time="1h"))
-    (queued := pickle.loads(pickle.dumps(run.chain(0)))).buffer.run.deadline = 0  # an hour later
+    (queued := pickle.loads(pickle.dumps(run.chain(0))))._buffer.run.deadline = 0  # an hour later
     run.set_rule(NEVER)
     worker = python(
         f"import pickle, time; chain = pickle.loads({pickle.dumps(queued)!r})\n"
