@@ -9,7 +9,7 @@ import numpy as np
 from streamdiag.analysis.judgement import Judgement, KeptDraws
 from streamdiag.model.draws import Array, Draws, Figures, Indices, Mask
 from streamdiag.model.finding import Finding
-from streamdiag.model.names import column_named, varied_first
+from streamdiag.model.names import column_named, variable_numbers, varied_first
 from streamdiag.model.rule import Rule
 from streamdiag.stats.classical import Dic, classical_figures, dic, geweke_by_start
 from streamdiag.stats.ess import ess_cap
@@ -130,8 +130,8 @@ class Diagnostics(KeptDraws):
         counts = self.judged & ~np.array(idle)
         order = np.argsort(-np.where(counts, need, -np.inf), kind="stable")
         ranked, rest = np.split(order, [counts.sum()])
-        names = [self.names[place] for place in ranked.tolist()]
-        return np.append(ranked[varied_first(names, int((need[ranked] > 1).sum()))], rest)
+        variables = variable_numbers(self.names[place] for place in ranked.tolist())
+        return np.append(ranked[varied_first(variables, int((need[ranked] > 1).sum()))], rest)
 
     @cached_property
     def judgement(self) -> Judgement:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import zmq
 
-from streamdiag.model.errors import MonitorError
+from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.store.home import Home
 from streamdiag.wire.connection import (
     ConnectionInfo,
@@ -60,6 +60,8 @@ class Locator:
     """Where a monitor is. It carries the keys, so a pickled one needs no connection file."""
 
     def __init__(self, monitor: MonitorArgument = None) -> None:
+        if not isinstance(monitor, str | os.PathLike | None):
+            raise InputError(f"monitor is {monitor!r:.80}. Give the path of a connection file.")
         given = monitor or os.environ.get("STREAMDIAG_MONITOR")
         if given and "://" in str(given):
             raise MonitorError(
@@ -129,7 +131,7 @@ class Locator:
             time.sleep(0.02)
 
     def check_started(self, monitor: "subprocess.Popen[bytes]") -> None:
-        """Raise the last words of a monitor that could not start."""
+        """If this monitor could not start, raise an error with the last line of its log."""
         if (monitor.returncode or 0) > 0:
             cause = "".join(self.log.read_text(errors="replace").splitlines()[-1:])
             raise MonitorError(f"The monitor cannot start. {cause or f'See {self.log}.'}")
@@ -144,7 +146,7 @@ class Locator:
         self.info = info
 
     def _older_monitor(self) -> ConnectionInfo | None:
-        info = published(self.home.host_folder / "monitor.json")
+        info = published(self.home.host_file)
         return info if info and info.on_demand and info.release < RELEASE else None
 
     def _spawn(self) -> "subprocess.Popen[bytes]":

@@ -6,18 +6,18 @@ import secrets
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from numbers import Real
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import zmq
-from pydantic import ValidationError
 from zmq.utils.monitor import recv_monitor_message
 
 from streamdiag.client.locator import Locator, MonitorArgument, Socket, Stopwatch
 from streamdiag.model.draws import Array
 from streamdiag.model.errors import AbandonedError, InputError, MonitorError
 from streamdiag.model.events import Event, VerdictReached
-from streamdiag.model.record import LARGEST_FRAME, Record, first_problem
+from streamdiag.model.record import LARGEST_FRAME, validated
 from streamdiag.model.spec import INTERFACE, RunSpec
 from streamdiag.model.status import (
     ParameterDetail,
@@ -31,7 +31,6 @@ from streamdiag.model.verdict import Verdict
 from streamdiag.wire import messages as m
 
 T = TypeVar("T")
-M = TypeVar("M", bound=Record)
 R = TypeVar("R", bound=m.Reply)
 
 TIMEOUT = 10.0
@@ -42,7 +41,7 @@ _NEXT_RUN_SECONDS = 0.2  # between two looks for it
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _WATCHED = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _REFUSED
 _HANG_UPS = 5  # a monitor with another key hangs up in the handshake without a word
-_UNDER_WAY = ("waiting", "warmup", "sampling")
+_UNFINISHED = ("waiting", "warmup", "sampling")
 _START_IT = "Start it with `streamdiag serve`."
 _CHECK_VERSION = "Is it the same version of streamdiag?"
 
@@ -71,7 +70,7 @@ class Observer:
         self, spec: RunSpec, key: str | None = None, continue_from: str | None = None
     ) -> m.Opened:
         """Start a run. Requests with the same `key` start one run between them."""
-        request = _built(
+        request = validated(
             m.Start, key=key or secrets.token_hex(16), spec=spec, continue_from=continue_from
         )
         if len(m.encode(request)) > LARGEST_FRAME:
@@ -93,11 +92,11 @@ class Observer:
 
     def open(self, run: str) -> m.Opened:
         """The run's id, settings and current orders."""
-        return self.ask(_built(m.Open, run=run), m.Opened)
+        return self.ask(validated(m.Open, run=run), m.Opened)
 
     def runs(self, name: str | None = None) -> list[RunOverview]:
         """All runs, or those with this name, newest first."""
-        runs = _given(self.ask(_built(m.GetRuns, name=name), m.Answer).runs)
+        runs = _present(self.ask(validated(m.GetRuns, name=name), m.Answer).runs)
         return [run for run in runs if name in (None, run.name)]  # an older monitor gives all
 
     def next_run(self, name: str, timeout: float | None = None, since: float = 0.0) -> str:
@@ -105,9 +104,11 @@ class Observer:
 
         An unfinished one that started in the last `since` seconds counts too.
         """
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        deadline = _deadline(timeout)
         before = {
-            run.id for run in self.runs(name) if run.seconds >= since or run.state not in _UNDER_WAY
+            run.id
+            for run in self.runs(name)
+            if run.seconds >= since or run.state not in _UNFINISHED
         }
         while True:
             with contextlib.suppress(Unreachable):
@@ -119,27 +120,27 @@ class Observer:
 
     def status(self, run: str, *, fresh: bool = False) -> RunStatus:
         """With `fresh`, it waits for figures that cover every stored draw."""
-        return _given(self.ask(_built(m.GetStatus, run=run, fresh=fresh), m.Answer).status)
+        return _present(self.ask(validated(m.GetStatus, run=run, fresh=fresh), m.Answer).status)
 
     def parameters(self, run: str, **query: Any) -> ParameterTable:
         """Takes the fields of `TableQuery`."""
-        return _given(self.ask(_built(m.GetTable, run=run, query=query), m.Answer).parameters)
+        return _present(self.ask(validated(m.GetTable, run=run, query=query), m.Answer).parameters)
 
     def parameter(self, run: str, name: str, **query: Any) -> ParameterDetail:
         """Takes the fields of `DetailQuery`."""
-        request = _built(m.GetDetail, run=run, query={"name": name, **query})
-        return _given(self.ask(request, m.Answer).parameter)
+        request = validated(m.GetDetail, run=run, query={"name": name, **query})
+        return _present(self.ask(request, m.Answer).parameter)
 
     def warmup(self, run: str, **query: Any) -> WarmupTraces:
         """Takes the fields of `WarmupQuery`."""
-        return _given(self.ask(_built(m.GetWarmup, run=run, query=query), m.Answer).warmup)
+        return _present(self.ask(validated(m.GetWarmup, run=run, query=query), m.Answer).warmup)
 
     def events(self, run: str, *, since: int = 0, follow: bool = False) -> Iterator[Event]:
         """Past events; with `follow`, then live ones up to the verdict, through any restart."""
         while True:
             try:
-                request = _built(m.GetEvents, run=run, since=since, wait=follow)
-                events = _given(self.ask(request, m.Answer).events)
+                request = validated(m.GetEvents, run=run, since=since, wait=follow)
+                events = _present(self.ask(request, m.Answer).events)
             except Unreachable:
                 if follow:
                     continue
@@ -154,7 +155,7 @@ class Observer:
 
     def verdict(self, run: str) -> Verdict | None:
         """None while the run goes on."""
-        return self.ask(_built(m.GetVerdict, run=run), m.Answer).verdict
+        return self.ask(validated(m.GetVerdict, run=run), m.Answer).verdict
 
     def wait(
         self, run: str, timeout: float | None = None, *, keep_waiting: bool = False
@@ -163,11 +164,11 @@ class Observer:
 
         Raises `AbandonedError` once all the samplers have gone, unless told to `keep_waiting`.
         """
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        deadline = _deadline(timeout)
         while True:
             left = max(0.0, deadline - time.monotonic())
             with contextlib.suppress(Unreachable):
-                request = _built(
+                request = validated(
                     m.GetVerdict, run=run, wait=min(left, 2), unless_abandoned=not keep_waiting
                 )
                 answer = self.ask(request, m.Answer, max(left, 1))
@@ -185,7 +186,7 @@ class Observer:
         recorded.
         """
         while True:
-            self.ask(_built(m.Stop, run=run), m.Ack)  # again each time: a restart forgets it
+            self.ask(validated(m.Stop, run=run), m.Ack)  # again each time: a restart forgets it
             answer = self.ask(m.GetVerdict(run=run, wait=2), m.Answer)
             if verdict := answer.verdict or answer.unrecorded:
                 return verdict
@@ -199,23 +200,23 @@ class Observer:
     ) -> m.RuleSet:
         """Edit a live run's rule as `Rule.edited` does, or with `replace` the default rule."""
         fields = {"settings": settings, "clear": clear, "replace": replace}
-        request = _built(
+        request = validated(
             m.SetRule, run=run, key=secrets.token_hex(16), interface=INTERFACE.get(), **fields
         )
         return self.ask(request, m.RuleSet)
 
     def remove(self, run: str, *, force: bool = False) -> None:
         """Delete a run that is finished or abandoned; with `force`, any, stopping its samplers."""
-        self.ask(_built(m.Remove, run=run, force=force), m.Ack)
+        self.ask(validated(m.Remove, run=run, force=force), m.Ack)
 
     def save_state(self, run: str, name: str, data: bytes) -> None:
         """Returns once the state is on the monitor's disk."""
         m.check_state_size(len(data))
-        self.exchange(_built(m.SaveState, run=run, name=name), m.Ack, payload=data)
+        self.exchange(validated(m.SaveState, run=run, name=name), m.Ack, payload=data)
 
     def saved_state(self, run: str, name: str) -> bytes | None:
         """None if no state has this name."""
-        answer, data = self.exchange(_built(m.GetState, run=run, name=name), m.Answer)
+        answer, data = self.exchange(validated(m.GetState, run=run, name=name), m.Answer)
         return bytes(data) if answer.saved_state else None
 
     def read(
@@ -288,14 +289,15 @@ class Observer:
 
     def _attempt(
         self, dealer: Socket, events: Socket, frames: list[bytes], timeout: float, waited: Stopwatch
-    ) -> list[zmq.Frame] | str:
+    ) -> list[zmq.Frame] | Literal["refused", "lost", "hung up", "silent"]:
+        """The reply's frames, or why there is none. "hung up" means during the handshake."""
         dealer.send_multipart(frames)
         poller = zmq.Poller()
         poller.register(dealer, zmq.POLLIN)
         poller.register(events, zmq.POLLIN)
         # A network may be slow to connect, but a local socket that is there answers at once.
         patience = _RECONNECT_SECONDS * (1 if self.locator.info.address.startswith("ipc://") else 4)
-        until, greeted = min(timeout, waited.seconds + patience), False
+        until, is_connected = min(timeout, waited.seconds + patience), False
         while (ready := dict(poller.poll(_POLL_MILLISECONDS))) or waited.seconds < until:
             if dealer in ready:
                 return dealer.recv_multipart(copy=False)
@@ -304,10 +306,18 @@ class Observer:
                 if event & _REFUSED:
                     return "refused"
                 if event == zmq.EVENT_DISCONNECTED:
-                    return "lost" if greeted else "hung up"
-                greeted = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
-                until = waited.seconds + _ONCE_CONNECTED * timeout if greeted else timeout
+                    return "lost" if is_connected else "hung up"
+                is_connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+                until = waited.seconds + _ONCE_CONNECTED * timeout if is_connected else timeout
         return "silent"
+
+
+def _deadline(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not isinstance(timeout, Real) or math.isnan(timeout):
+        raise InputError(f"timeout is {timeout!r:.80}. Give a number of seconds, or None.")
+    return time.monotonic() + timeout
 
 
 def _checked(reply: m.Reply, expected: type[R]) -> R:
@@ -318,14 +328,7 @@ def _checked(reply: m.Reply, expected: type[R]) -> R:
     return reply
 
 
-def _built(model: type[M], **fields: Any) -> M:
-    try:
-        return model(**fields)
-    except ValidationError as error:
-        raise InputError(first_problem(error).removeprefix("query.")) from None
-
-
-def _given(field: T | None) -> T:
+def _present(field: T | None) -> T:
     if field is None:
         raise MonitorError(f"The monitor's answer is empty. {_CHECK_VERSION}")
     return field

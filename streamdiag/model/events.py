@@ -178,9 +178,9 @@ def event_reader() -> TypeAdapter[Event]:
 
 
 def identities(event: Event) -> set[str]:
-    """What an event tells. Its repeat, when a run is rebuilt from its draws, tells the same.
+    """Keys that an event shares with its repeat, as when a run is rebuilt from its draws.
 
-    A slow or stuck chain may be found in warm-up and again after it, and is news only once.
+    A slow or stuck chain may be found in warm-up and again after it, and is logged only once.
     """
     if isinstance(event, Abandoned | Rejoined) or getattr(event, "kind", "") == "chain_failed":
         return set()  # these can truly happen again, and no rebuilding repeats them

@@ -9,7 +9,7 @@ import math
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from fnmatch import translate
 from itertools import product
@@ -17,6 +17,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamdiag.model.errors import InputError
 from streamdiag.model.record import LONGEST_NAME
@@ -88,19 +89,29 @@ def folded(names: Sequence[str]) -> str:
     return joined_by_and(parts)
 
 
-def varied_first(names: Sequence[str], missing: int) -> list[int]:
-    """An order for names that come worst first, of which the first `missing` miss the rule.
+def numbered(labels: Iterable[Hashable]) -> list[int]:
+    """A number for each label, from 0 in order of first appearance."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(label, len(numbers)) for label in labels]
+
+
+def variable_numbers(names: Iterable[str]) -> NDArray[np.intp]:
+    """For each name, a number that the elements of one array share."""
+    return np.array(numbered(name.partition("[")[0] for name in names), np.intp)
+
+
+def varied_first(variables: NDArray[np.intp], missing: int) -> NDArray[np.intp]:
+    """An order for `variable_numbers` that come worst first. The first `missing` miss the rule.
 
     Each variable's worst element comes before any variable's second, so that one long array hides
     no other. Those that miss stay ahead of those that do not.
     """
-    seen: Counter[tuple[bool, str]] = Counter()
-    turns = []
-    for place, name in enumerate(names):
-        variable = place >= missing, name.partition("[")[0]
-        turns.append((variable[0], seen[variable]))
-        seen[variable] += 1
-    return sorted(range(len(names)), key=turns.__getitem__)
+    places = np.arange(len(variables))
+    passes = places >= missing
+    counts = np.bincount(groups := 2 * variables + passes)
+    ranks = np.empty_like(places)  # of each within its group
+    ranks[np.argsort(groups, kind="stable")] = places - np.repeat(counts.cumsum() - counts, counts)
+    return np.lexsort((ranks, passes))
 
 
 def _ranges(indices: list[str]) -> str:
@@ -119,6 +130,8 @@ def _ranges(indices: list[str]) -> str:
 
 def checked_names(names: Iterable[str]) -> tuple[str, ...]:
     """A user's names, which must be distinct strings."""
+    if isinstance(names, set | frozenset):
+        raise InputError("names is a set, which has no order. Give a list, in the columns' order.")
     if isinstance(names, str) or not isinstance(names, Iterable):
         raise InputError(f"names is {names!r}. Give a list of strings, one for each column.")
     given = tuple(names)
@@ -238,11 +251,17 @@ def _axes(indices: list[str], separator: str) -> list[list[str]]:
     return [indices]
 
 
+def glob_regex(pattern: str) -> str:
+    """For a glob in which only `*` and `?` are special: brackets stand for themselves."""
+    return translate(pattern.replace("[", "[[]"))
+
+
 def matcher(patterns: Iterable[str]) -> re.Pattern[str]:
-    """Globs in which brackets stand for themselves, and `beta` also means each of its elements."""
+    """Matches any of these globs. `beta` also means each of its elements."""
     choices = []
     for pattern in patterns:
-        whole = translate(compact(pattern).replace("[", "[[]"))[:-2].replace(",", ", *")
+        whole = glob_regex(compact(pattern))[:-2].replace(",", ", *")  # without its final \Z
+        # `z[1]` also means a complex element's parts, `z[1,real]` and `z[1,imag]`.
         choices.append(re.sub(r"\\\]\)$", r"(?:,real|,imag)?\\])", whole))
     return re.compile(f"(?:{'|'.join(choices) or '(?!)'}){_PARTS}")
 

@@ -1,9 +1,11 @@
 """The base of every record, and the limits that the protocol states."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from streamdiag.model.errors import InputError
 
 MOST_COLUMNS = 1_000_000
 MOST_CHAINS = 16_384
@@ -24,6 +26,18 @@ class Record(BaseModel):
     """Unknown fields are ignored, so that a later version may add some."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+R = TypeVar("R", bound=Record)
+
+
+def validated(model: type[R], /, **fields: Any) -> R:
+    """A record from a user's values, or an `InputError` that names the first problem."""
+    try:
+        return model(**fields)
+    except ValidationError as error:
+        # A user gives the fields of a request's query as plain keywords.
+        raise InputError(first_problem(error).removeprefix("query.")) from None
 
 
 def past_limit(error: ValidationError, place: str = "") -> str | None:

@@ -24,8 +24,9 @@ from streamdiag.model.record import LONGEST_NAME, MOST_PATTERNS, Record, past_li
 from streamdiag.model.text import listing
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400}
+_TIME = re.compile(r"(\d+(?:\.\d*)?|\.\d+) ?(s|m|min|h|d)")
 _PATTERN_LISTS = ("only", "ignore")
-_DRAWS_IN_A_TIME = 100_000
+_DRAWS_ASSUMED_IN_MAX_TIME = 100_000
 _MOST_QUANTILES = 20
 USUAL_ESS = 400.0
 PER_PATTERN = ("ess", "mcse", "within")  # the settings that take a value for each pattern
@@ -34,7 +35,7 @@ PER_PATTERN = ("ess", "mcse", "within")  # the settings that take a value for ea
 def as_seconds(value: object) -> object:
     if isinstance(value, timedelta):
         return value.total_seconds()
-    if isinstance(value, str) and (match := re.fullmatch(r"([\d.]+) ?(s|m|min|h|d)", value)):
+    if isinstance(value, str) and (match := _TIME.fullmatch(value)):
         return float(match[1]) * _SECONDS[match[2]]
     return value
 
@@ -47,6 +48,13 @@ def _as_shares(value: object) -> object:
     return (value,) if isinstance(value, Real) else () if value is None else value
 
 
+def _small_enough(count: int) -> int:
+    if count > 1e300:  # the checks and the forecasts work in floats
+        raise ValueError("It is too large")
+    return count
+
+
+_Count = Annotated[int, AfterValidator(_small_enough)]
 _Pattern = Annotated[str, Field(max_length=LONGEST_NAME)]
 _Positive = Annotated[float, Field(gt=0)]
 _Share = Annotated[float, Field(gt=0, lt=1)]
@@ -100,7 +108,7 @@ class Rule(Record):
     quantiles: Quantiles = Field(
         default=(), description="Hold these quantiles, such as 0.975, to within and mcse too."
     )
-    min_draws: int = Field(default=1024, ge=0, description="Least draws a chain.")
+    min_draws: _Count = Field(default=1024, ge=0, description="Least draws a chain.")
     count_warmup: bool = Field(
         default=True, description="Count warm-up towards min_draws. Off if you give min_draws."
     )
@@ -110,17 +118,17 @@ class Rule(Record):
     geweke: float | None = Field(default=None, gt=0, description="Largest Geweke |z| of a chain.")
     only: Patterns = Field(default=(), description="Judge only parameters matching this pattern.")
     ignore: Patterns = Field(default=(), description="Leave out parameters matching this pattern.")
-    max_draws: int | None = Field(default=None, ge=1, description="Most draws a chain.")
+    max_draws: _Count | None = Field(default=None, ge=1, description="Most draws a chain.")
     max_time: Annotated[float | None, BeforeValidator(as_seconds)] = Field(
         default=None, gt=0, description="Longest run: seconds, or a time such as 90m, 12h or 7d."
     )
-    max_divergences: int | None = Field(
+    max_divergences: _Count | None = Field(
         default=None, ge=0, description="Most divergences after warm-up, over all chains."
     )
 
     if not TYPE_CHECKING:
 
-        def __init__(self, **settings):
+        def __init__(self, /, **settings):
             try:
                 super().__init__(**settings)
             except ValidationError as error:
@@ -128,7 +136,7 @@ class Rule(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _heed_min_draws(cls, given: Any) -> Any:
+    def _add_implied(cls, given: Any) -> Any:
         return _with_implied(given) if isinstance(given, dict) else given
 
     @model_validator(mode="after")
@@ -139,6 +147,14 @@ class Rule(Record):
                 "within=0.01, or drop quantiles."
             )
         return self
+
+    def __eq__(self, other: object) -> bool:
+        """The order of patterns counts, since the first that matches holds."""
+        return (
+            isinstance(other, Rule)
+            and super().__eq__(other)
+            and all([*self.by_pattern(name)] == [*other.by_pattern(name)] for name in PER_PATTERN)
+        )
 
     def __hash__(self) -> int:
         return hash(frozenset(self.stated()))
@@ -172,9 +188,9 @@ class Rule(Record):
     @property
     def draw_budget(self) -> float:
         """The draws that the budget allows. For a time it is a guess, made without the clock."""
-        return self.max_draws or (_DRAWS_IN_A_TIME if self.max_time else math.inf)
+        return self.max_draws or (_DRAWS_ASSUMED_IN_MAX_TIME if self.max_time else math.inf)
 
-    def changed(self, **settings: Any) -> "Rule":
+    def changed(self, /, **settings: Any) -> "Rule":
         """A rule like this one, but for these settings."""
         return Rule(**self.model_dump() | _with_implied(settings))
 
@@ -183,7 +199,8 @@ class Rule(Record):
 
         The settings in `clear` first go back to their defaults.
         """
-        for name in (*settings, *(clear := list(clear))):
+        clear = [clear] if isinstance(clear, str) else list(clear)
+        for name in (*settings, *clear):
             if name not in Rule.model_fields:
                 raise InputError(_no_such_setting(name))
         if "min_draws" in clear and "min_draws" not in settings:
@@ -266,17 +283,18 @@ def checked_rule(rule: Rule | None) -> Rule:
 
 
 def _no_such_setting(name: str) -> str:
-    return f"A rule has no setting {name[:50]!r}. Choose from {', '.join(Rule.model_fields)}."
+    return f"A rule has no setting {name!r:.52}. Choose from {', '.join(Rule.model_fields)}."
 
 
 def _explain(error: ValidationError) -> str:
     problem = error.errors()[0]
+    cause = problem["msg"].removeprefix("Value error, ")
     if not problem["loc"]:
-        return problem["msg"].removeprefix("Value error, ")
+        return cause
     name = str(problem["loc"][0])
     if name not in Rule.model_fields:
         return _no_such_setting(name)
     return past_limit(error, name) or (
-        f"The rule cannot take {name}={problem['input']!r:.80}. {problem['msg']}. "
+        f"The rule cannot take {name}={problem['input']!r:.80}. {cause}. "
         f"({Rule.model_fields[name].description})"
     )

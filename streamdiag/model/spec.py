@@ -6,25 +6,32 @@ import math
 import shlex
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from streamdiag.model.draws import Array, Indices
 from streamdiag.model.errors import InputError
 from streamdiag.model.events import RuleChanged
-from streamdiag.model.names import checked_names, is_parameter, log_density, matches, suggestion
+from streamdiag.model.names import (
+    checked_names,
+    is_parameter,
+    log_density,
+    matches,
+    numbered,
+    suggestion,
+)
 from streamdiag.model.record import (
     LONGEST_NAME,
     MOST_CHAINS,
     MOST_COLUMNS,
     MOST_SERIES,
     Record,
-    first_problem,
+    validated,
 )
 from streamdiag.model.rule import PER_PATTERN, Rule, as_seconds, checked_rule
 from streamdiag.model.text import listing, plural, printable
@@ -39,9 +46,16 @@ _FEWEST_IN_ALL = 1024  # which show a divergence rate of 0.5% in 99 runs of 100
 _TIMES_PER_WALKER = 50  # autocorrelation times, for a chain that depends on others
 
 
-def _numbered(labels: Iterable[Hashable]) -> list[int]:
-    numbers: dict[Hashable, int] = {}
-    return [numbers.setdefault(label, len(numbers)) for label in labels]
+def _group_numbers(groups: Any) -> list[int]:
+    """A dict's keys or a set's order would make dependent chains pass for independent ones."""
+    with contextlib.suppress(TypeError):
+        labels = list(groups.tolist() if hasattr(groups, "tolist") else groups)
+        has_nan = any(isinstance(label, float) and math.isnan(label) for label in labels)
+        if not (has_nan or isinstance(groups, Mapping | set | frozenset)):
+            return numbered(labels)
+    raise InputError(
+        f"groups is {groups!r:.80}. Give a list with a label for each chain, as in [0, 0, 1, 1]."
+    )
 
 
 class DrawSpec(Record):
@@ -68,13 +82,9 @@ class DrawSpec(Record):
         """Build a spec from a user's arguments, or say what to change."""
         rule = checked_rule(rule)
         if groups is not None:
-            if not isinstance(groups, Iterable):
-                raise InputError(f"groups is {groups!r}. Give a label a chain, as in [0, 0, 1, 1].")
-            fields["groups"] = _numbered(groups)
-        try:
-            spec = cls(names=checked_names(names), rule=rule, interface=INTERFACE.get(), **fields)
-        except ValidationError as error:
-            raise InputError(first_problem(error)) from None
+            fields["groups"] = _group_numbers(groups)
+        fields |= {"names": checked_names(names), "rule": rule, "interface": INTERFACE.get()}
+        spec = validated(cls, **fields)
         for warning in spec.warnings() if warn else ():
             warnings.warn(warning, stacklevel=3)
         return spec
@@ -149,14 +159,15 @@ class DrawSpec(Record):
                 return f"--{flag}" if value else f"--no-{flag}"
             return f"--{flag} {shlex.quote(printable(str(value)))}"
         if self.interface == "r":
-            return (
-                f"{name} = {str(value).upper() if isinstance(value, bool) else json.dumps(value)}"
-            )
+            text = str(value).upper() if isinstance(value, bool) else json.dumps(value)
+            return f"{name} = {text}"
         return f"{name}={value!r}"
 
     def warnings(self) -> list[str]:
         """Settings that have no effect, and so are likely mistakes."""
-        found = [self._unmatched("ignore", pattern) for pattern in self._idle("ignore")]
+        found = [
+            self._no_match_text("ignore", pattern) for pattern in self._unmatched_patterns("ignore")
+        ]
         for setting in self._set_by_pattern:
             taken: set[int] = set()
             for pattern, places in self._matches(setting).items():
@@ -191,10 +202,10 @@ class DrawSpec(Record):
         found = matches(patterns, self.named(self.parameters)) if patterns else []
         return dict(zip(patterns, found, strict=True))
 
-    def _idle(self, setting: str) -> list[str]:
+    def _unmatched_patterns(self, setting: str) -> list[str]:
         return [pattern for pattern, places in self._matches(setting).items() if not places]
 
-    def _unmatched(self, setting: str, pattern: str) -> str:
+    def _no_match_text(self, setting: str, pattern: str) -> str:
         remedy = suggestion(pattern, self.named(self.parameters))
         if setting in PER_PATTERN:
             return f"The {setting} for {pattern!r} matches no parameter. {remedy}"
@@ -208,20 +219,20 @@ class DrawSpec(Record):
                 f"There are only sampler statistics ({listing(self.names)}), whose names end in "
                 "'__'. Add a parameter."
             )
-        for pattern in self._idle("only"):
-            raise ValueError(self._unmatched("only", pattern))
+        if unmatched := self._unmatched_patterns("only"):
+            raise ValueError(self._no_match_text("only", unmatched[0]))
         if not len(self.watched):
             raise ValueError("No parameter is left to judge: all are ignored. Ignore fewer.")
         return self
 
     @model_validator(mode="after")
     def _check_targets(self) -> Self:
-        """A target that reaches nothing would be taken as met."""
+        """A target that applies to no parameter would be taken as met."""
         for setting in self._set_by_pattern:
             is_watched = np.isin(self.parameters, self.watched)
             for pattern, places in self._matches(setting).items():
                 if not places:
-                    raise ValueError(self._unmatched(setting, pattern))
+                    raise ValueError(self._no_match_text(setting, pattern))
                 if not is_watched[places].any():
                     raise ValueError(
                         f"The {setting} for {pattern!r} is for parameters that only or ignore "
@@ -266,16 +277,21 @@ class RunSpec(DrawSpec):
     changes: tuple[RuleChanged, ...] = ()
     change_key: str | None = None  # of the request that made the last of them
 
-    def afresh(self) -> Self:
+    def as_requested(self) -> Self:
         """Without what only the monitor may set."""
         names = "continued_from", "held", "judged_from", "changes", "change_key"
         return self.model_copy(update={name: RunSpec.model_fields[name].default for name in names})
 
+    @property
+    def judged_max_draws(self) -> int | None:
+        """`max_draws`, but no lower than the draws that were there when it was set."""
+        return max(self.rule.max_draws, self.judged_from) if self.rule.max_draws else None
+
     def as_judged(self) -> Self:
-        """With `max_draws` no lower than the draws that were there when it was set."""
-        if not self.rule.max_draws or self.rule.max_draws >= self.judged_from:
+        """With `judged_max_draws` in its rule."""
+        if (most := self.judged_max_draws) == self.rule.max_draws:
             return self
-        return self.model_copy(update={"rule": self.rule.changed(max_draws=self.judged_from)})
+        return self.model_copy(update={"rule": self.rule.changed(max_draws=most)})
 
     def continuing(self, earlier: "RunSpec", earlier_id: str, held: int) -> Self:
         """For a run that begins with `held` draws a chain of an earlier one."""
@@ -314,7 +330,7 @@ class RunSpec(DrawSpec):
         for ours_here, theirs_here in zip(self.names, earlier.names, strict=True):
             if ours_here != theirs_here:
                 return f"has its names in another order, with {theirs_here!r} for {ours_here!r}"
-        groups = [_numbered(spec.groups or range(spec.chains)) for spec in (self, earlier)]
+        groups = [numbered(spec.groups or range(spec.chains)) for spec in (self, earlier)]
         return "groups its chains differently" if groups[0] != groups[1] else None
 
     @field_validator("rejoin_within", mode="before")

@@ -25,7 +25,7 @@ class ChainState:
     last_grew: float  # or when the run was loaded
     loaded_at: float = 0.0
     held: int = 0  # of its draws, those that came from an earlier run
-    began: float | None = None  # when its first draws came, if that was since then
+    began: float | None = None  # when its first draws came, if that was since the run was loaded
     closed: bool = False
     writer: str | None = None
     sampler: bytes | None = None  # the routing id of that writer's sockets, if it chose one
@@ -33,9 +33,9 @@ class ChainState:
     handed_on: bool = False  # whether that writer may leave the chain to a copy
     failure: Trouble | None = None  # the error that its sampler reported, until it rejoins
     failed_at: float = 0.0
-    displaced: set[str] = field(default_factory=set)
+    displaced: set[str] = field(default_factory=set)  # the writers that it was taken from
     longest_pause: float = 0.0
-    _marks: list[tuple[float, int]] = field(default_factory=list)
+    _marks: list[tuple[float, int]] = field(default_factory=list)  # two times, and `total` at each
 
     @property
     def total(self) -> int:
@@ -79,6 +79,16 @@ def chain_started(chain: int) -> ChainStarted:
     return ChainStarted(chain=chain, message=f"Chain {chain} started.")
 
 
+def _check_no_gap(chain: int, push: Push, stored: int) -> None:
+    if push.start > stored:
+        count = plural(stored, "warm-up draw" if push.warmup else "draw")
+        raise Refusal(
+            "gap",
+            f"Chain {chain} has {count} stored, so it cannot go on from draw {push.start:,}. "
+            f"Go on from draw {stored:,} or earlier.",
+        )
+
+
 class ChainStates:
     """Stores every draw once, in order, however often and by whomever it is sent."""
 
@@ -96,25 +106,31 @@ class ChainStates:
         self._files = files
         self._journal = journal
         for event in journal.events:
-            if isinstance(event, ChainClosed) and event.chain < chains:
+            if (chain := getattr(event, "chain", None)) is None or chain >= chains:
+                continue
+            state = self.chains[chain]
+            if isinstance(event, ChainClosed):
                 self._close(event.chain, event.draws)
             elif isinstance(event, ChainStopped):
                 self._lower_cap(event.draws)
             elif isinstance(event, Trouble) and event.kind == "chain_failed":
-                for state in self.chains[event.chain :][:1]:
-                    state.failure, state.failed_at = event, now - max(0, time.time() - event.time)
-            elif isinstance(event, Rejoined) and event.chain is not None:
-                for state in self.chains[event.chain :][:1]:
-                    state.failure = None
+                state.failure, state.failed_at = event, now - max(0, time.time() - event.time)
+            elif isinstance(event, Rejoined):
+                state.failure = None
 
     def counts(self) -> list[int]:
         return [state.draws for state in self.chains]
+
+    @property
+    def common(self) -> int:
+        """The draws after warm-up that every chain has."""
+        return min(self.counts())
 
     def note_stop(self, chain: int, limit: int) -> None:
         """A chain has obeyed this limit, so no other need pass it, whatever the rule now says."""
         if self.cap is None or limit < self.cap:
             self._lower_cap(limit)
-            message = f"Chain {chain} stopped at {plural(limit, 'draw')}, under an earlier limit."
+            message = f"Chain {chain} stopped at {plural(limit, 'draw')}, so the run ends there."
             self._journal.add([ChainStopped(chain=chain, draws=limit, message=message)])
 
     def record(self, push: Push, payload: memoryview, now: float) -> bool:
@@ -122,10 +138,7 @@ class ChainStates:
 
         A refused one may be stored in part, which its repeat then overlaps.
         """
-        each = push.rows * self._files.row_bytes
-        if push.chain + push.chains > len(self.chains):
-            last = len(self.chains) - 1
-            raise Refusal("invalid", f"This run has chains 0 to {last}. Send to one of those.")
+        chains, each = push.chains_among(len(self.chains)), push.rows * self._files.row_bytes
         if len(payload) != push.chains * each:
             raise Refusal(
                 "invalid",
@@ -134,9 +147,9 @@ class ChainStates:
             )
         events: list[Event] = []
         try:
-            for place in range(push.chains):
+            for place, chain in enumerate(chains):
                 rows = payload[place * each : (place + 1) * each]
-                self._record_chain(push.chain + place, push, rows, now, events)
+                self._record_chain(chain, push, rows, now, events)
         finally:
             if events:
                 self._journal.add(events)
@@ -148,16 +161,10 @@ class ChainStates:
         state = self.chains[chain]
         if push.stopped_at is not None and not (push.rows or push.close):
             return  # it says nothing of who writes the chain
-        stored, is_remark = state.stored(push.warmup), bool(push.error or push.handed_on)
-        if push.start > stored:
-            held = plural(stored, "warm-up draw" if push.warmup else "draw")
-            raise Refusal(
-                "gap",
-                f"Chain {chain} has {held} stored, so it cannot go on from draw {push.start:,}. "
-                f"Go on from draw {stored:,} or earlier.",
-            )
+        stored, is_report = state.stored(push.warmup), bool(push.error or push.handed_on)
+        _check_no_gap(chain, push, stored)
         if state.writer not in (None, push.writer):
-            if (push.close or is_remark) and not push.rows:
+            if (push.close or is_report) and not push.rows:
                 return  # a handle that was passed on; the chain is no longer its to end
             self._check_takeover(chain, push)
         repeated = min(push.rows, stored - push.start)
@@ -167,8 +174,8 @@ class ChainStates:
             self._check_warming_up(chain, push)
         if state.writer not in (None, push.writer):
             state.displaced.add(state.writer)
-        is_new_writer = state.writer != push.writer and not is_remark
-        if push.rows or not is_remark:  # a sampler that failed before any draw may just be rerun
+        is_new_writer = state.writer != push.writer and not is_report
+        if push.rows or not is_report:  # a sampler that failed before any draw may just be rerun
             state.writer = push.writer
         state.handed_on, state.may_keep_old_limit = push.handed_on, push.release == 1
         if fresh := push.rows - repeated:

@@ -3,7 +3,6 @@
 import math
 import re
 import threading
-from fnmatch import translate
 from functools import cached_property, lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from streamdiag.model.draws import Array, Figures, Indices, Mask
-from streamdiag.model.names import column_named
+from streamdiag.model.names import column_named, compact, glob_regex, variable_numbers, varied_first
 from streamdiag.model.spec import RunSpec
 from streamdiag.model.status import (
     ChainFigures,
@@ -171,7 +170,7 @@ class Inspector:
         step = max(1, _WINDOW_VALUES // max(1, chains * (draws - start)))
         kept = range(figures.progress.burn_in, draws)
         most = min(_MOST_EXACT_ROWS, _MOST_EXACT_VALUES // max(1, spec.chains * len(kept)))
-        exact = most if figures.progress.final and len(places) <= _MOST_EXACT_ROWS else 0
+        exact_rows = most if figures.progress.final and len(places) <= _MOST_EXACT_ROWS else 0
         rows: list[ParameterRow] = []
         for first in range(0, len(places), step):
             some = places[first : first + step]
@@ -180,7 +179,7 @@ class Inspector:
                 figure = {key: values[..., place] for key, values in table.items()}
                 column = int(spec.parameters[place])
                 figure["exact_rhat"] = np.array(
-                    self._exact_rhat(column, kept) if len(rows) < exact else np.nan
+                    self._exact_rhat(column, kept) if len(rows) < exact_rows else np.nan
                 )
                 within, share = (float(spec.targets[name][column]) for name in ("within", "mcse"))
                 figure["most_mcse"] = np.fmin(within / MARGIN, share * figure["sd"].item())
@@ -191,8 +190,8 @@ class Inspector:
         """Places in `spec.parameters`. Scrolling repeats the same sort and filter."""
         order, memo = (query.sort, query.reverse), self._sorted
         if memo is None or memo[0] is not table or memo[1] != order:
-            key = self._key(table, query.sort) * (-1 if query.reverse else 1)
-            places = np.argsort(key, kind="stable")
+            key = self._key(table, query.sort)
+            places = np.argsort(-key if query.reverse else key, kind="stable")
             if order == ("worst", False):
                 places = self._varied_first(places, key[places])
             memo = self._sorted = table, order, places
@@ -200,30 +199,22 @@ class Inspector:
             return memo[2]
         filtered = self._filtered
         if filtered is None or filtered[0] != query.match:
-            filtered = self._filtered = query.match, self._matching(query.match.casefold())
+            filtered = self._filtered = query.match, self._matching(compact(query.match).casefold())
         return memo[2][filtered[1][memo[2]]]
 
     def _varied_first(self, places: Indices, key: Array) -> Indices:
-        """As `names.varied_first`, but in numpy, since this is redone for up to a million names."""
-        judged = places[: np.count_nonzero(~np.isnan(key))]
-        passes = key[: len(judged)] >= -1
-        variables = 2 * self._variables[judged] + passes
-        together = np.argsort(variables, kind="stable")
-        counts = np.bincount(variables)
-        turns = np.empty_like(judged)
-        turns[together] = np.arange(len(judged)) - np.repeat(counts.cumsum() - counts, counts)
-        return np.concatenate([judged[np.lexsort((turns, passes))], places[len(judged) :]])
+        """`key` is each place's shortfall, negated, and NaN for those last that are not judged."""
+        judged, others = np.split(places, [np.count_nonzero(~np.isnan(key))])
+        order = varied_first(self._variables[judged], int(np.count_nonzero(key < -1)))
+        return np.concatenate([judged[order], others])
 
     @cached_property
     def _variables(self) -> Indices:
-        """For each parameter, a number that the elements of one array share."""
-        numbers: dict[str, int] = {}
-        stems = (name.partition("[")[0] for name in self.spec.named(self.spec.parameters))
-        return np.fromiter((numbers.setdefault(stem, len(numbers)) for stem in stems), np.intp)
+        return variable_numbers(self.spec.named(self.spec.parameters))
 
     @cached_property
     def _names(self) -> list[str]:
-        return [self.spec.names[column].casefold() for column in self.spec.parameters.tolist()]
+        return [compact(name).casefold() for name in self.spec.named(self.spec.parameters)]
 
     @cached_property
     def _alphabetical(self) -> Array:
@@ -237,7 +228,7 @@ class Inspector:
         """Part of a name, or with `*` or `?` a glob for all of it. Brackets are as typed."""
         if "*" not in pattern and "?" not in pattern:
             return np.array([pattern in name for name in self._names])
-        glob = re.compile(translate(pattern.replace("[", "[[]")))
+        glob = re.compile(glob_regex(pattern))
         return np.fromiter(map(bool, map(glob.match, self._names)), np.bool_)
 
     def _key(self, table: Figures, sort: str) -> Array:
@@ -266,7 +257,7 @@ def _histogram(kept: Array) -> dict[str, Any]:
     low, high = central_range(kept)
     discrete = low == high or bool((kept == kept.round()).all())
     if discrete:
-        # Every bin takes as many whole values, or the bars would form a comb.
+        # Every bin takes as many whole values, or the bars would alternate in height.
         low, high = (low, high) if low == high else (math.floor(low), math.ceil(high))
         width = math.ceil((high - low + 1) / MOST_BARS)
         edges = np.arange(math.ceil((high - low + 1) / width) + 1) * float(width) - 0.5

@@ -65,18 +65,20 @@ class ReadingJob(NamedTuple):
             chain: reader.figures(chain, length, finished=bool(self.verdict))
             for chain, length in enumerate(lengths)
         }
-        common, news = min(draws for _, draws in self.lengths), []
+        common, announced = min(draws for _, draws in self.lengths), []
         if self.verdict:
             findings = self._refuted(self.verdict, common)
         else:
             # From that length on the tracker looks for the same. What it will find in any case
             # is left for it to announce, at a length that does not depend on the clock.
             findings = reader.findings(lengths) if common < EARLIEST else []
-            news = [f for f in findings if any(_began_in_warmup(f, *lengths[c]) for c in f.chains)]
+            announced = [
+                f for f in findings if any(_began_in_warmup(f, *lengths[c]) for c in f.chains)
+            ]
             if all(finding.kind != "slow_chain" for finding in findings):
                 late = self._late({chain for finding in findings for chain in finding.chains})
-                findings, news = findings + late, news + late
-        troubles = [Trouble.of(each, sum(self.lengths[each.chains[0]])) for each in news]
+                findings, announced = findings + late, announced + late
+        troubles = [Trouble.of(each, sum(self.lengths[each.chains[0]])) for each in announced]
         return Reading(reader, figures, findings, troubles, time.thread_time() - began)
 
     def _refuted(self, verdict: Verdict, stored: int) -> list[Finding]:
@@ -140,7 +142,7 @@ class LatestDraws:
         self._urgent = number
         return lambda: self._answered >= number
 
-    def follow(self, spec: RunSpec) -> None:
+    def set_spec(self, spec: RunSpec) -> None:
         """The rule has changed, and with it perhaps the parameters that are judged."""
         self._spec, self._reader, self._seen = spec, None, ()
         self.findings, self._troubles = [], []

@@ -56,7 +56,7 @@ class _Endpoints:
         self._socket, self._runs = home.socket_path, home.private("runs")
         context = Context()
         self.listeners = [Listener(context, f"ipc://{self._socket}")]
-        self._socket_inode, self._whole_at = _inode(self._socket), time.monotonic()
+        self._socket_inode, self._intact_at = _inode(self._socket), time.monotonic()
         local = ConnectionInfo(
             address=self.listeners[0].address(),
             host=home.host,
@@ -64,7 +64,7 @@ class _Endpoints:
             on_demand=settings.on_demand,
             release=RELEASE,
         )
-        self._files = {home.host_folder / "monitor.json": local}
+        self._files = {home.host_file: local}
         self._shared, self._keys = home.root / "monitor.json", None
         if settings.bind:
             self._keys = keys = MonitorKeys.kept_in(home.private("keys"))
@@ -98,9 +98,9 @@ class _Endpoints:
         has_socket = _inode(self._socket) == self._socket_inode
         missing = [path for path in self._files if not path.exists()]
         if has_socket and not missing:
-            self._whole_at = time.monotonic()
-        elif time.monotonic() - self._whole_at > _REPAIR_SECONDS:
-            with contextlib.suppress(OSError, StreamdiagError):  # the next look tries again
+            self._intact_at = time.monotonic()
+        elif time.monotonic() - self._intact_at > _REPAIR_SECONDS:
+            with contextlib.suppress(OSError, StreamdiagError):  # the next call tries again
                 if not has_socket:
                     self.listeners[0].bind(f"ipc://{self._home.socket_path}")
                     self._socket_inode = _inode(self._socket)
@@ -140,7 +140,7 @@ def _take_over(home: Home, settings: Settings) -> IO[str] | None:
 
     One started on demand gives way to one started by hand, and to a later release.
     """
-    began, file = time.monotonic(), home.host_folder / "monitor.json"
+    began, file = time.monotonic(), home.host_file
     lock = file.with_name("lock").open("w")
     while not _try_lock(lock, home):
         time.sleep(0.05)  # a monitor that has just taken the lock first clears a stale file

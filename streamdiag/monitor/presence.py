@@ -16,12 +16,12 @@ from streamdiag.wire.messages import Ack, Push
 
 _PROBE_SECONDS = 3.0  # longer than a client waits between its pings
 _LEAST_ABSENCE = 2.0  # seconds; a client that replaces its socket is away for less
-_LONGER_THAN_USUAL = (
-    5  # times the longest pause so far, or the time that other chains took to start
-)
-_FEW_DRAWS, _WITH_FEW_DRAWS = 10, 20  # they tell little of a chain's pace: times the patience
-_LONGEST_START = 20  # times the patience
-_SOONER_WHEN_ALONE = 0.2  # of the patience, once the only chain so far has the draws for a verdict
+_LONGER_THAN_USUAL = 5  # times the longest pause so far, or what other chains took to start
+_FEW_DRAWS = 10  # which tell little of a chain's pace
+# These multiply `silent_after`.
+_WITH_FEW_DRAWS = 20
+_LONGEST_START = 20
+_SOONER_WHEN_ALONE = 0.2  # once the only chain so far has the draws for a verdict
 
 
 class SavedSamplers(Record):
@@ -41,16 +41,16 @@ class Samplers:
         chains: list[ChainState],
         listeners: Sequence[Listener],
         saved: SavedSamplers,
-        patience: float,
+        silent_after: float,
         since: float,
     ) -> None:
         """No sampler is known to have been there after `since`."""
         self.heard: dict[Peer, float] = {}  # when each was last known to be connected
         self.seen = False  # whether any has been, since the run was loaded
         self.changed = False  # whether there is something new to save
-        self.patience = max(patience, _LEAST_ABSENCE)
+        self.silent_after = max(silent_after, _LEAST_ABSENCE)
         self._chains, self._listeners = chains, listeners
-        self._probe_seconds = min(_PROBE_SECONDS, self.patience / 4)
+        self._probe_seconds = min(_PROBE_SECONDS, self.silent_after / 4)
         self._searched_at = -_PROBE_SECONDS
         # A busy sampler with no routing id cannot be found again until its next push.
         self._present_at = since + (
@@ -104,7 +104,7 @@ class Samplers:
                 del self.heard[peer]
         if now - self._searched_at >= self._probe_seconds:
             self._searched_at = now
-            for identity in set(self._owing(limit)) - self.connected():
+            for identity in set(self._of_unfinished_chains(limit)) - self.connected():
                 for peer in (Peer(listener, identity) for listener in self._listeners):
                     if peer.send(orders()):
                         self.note(peer, now)
@@ -117,17 +117,21 @@ class Samplers:
     def present(self, limit: int | None) -> bool:
         """Whether one is connected that may yet push, and has not handed all its chains on."""
         connected = self.connected()
-        return bool(connected - self._writers or not connected.isdisjoint(self._owing(limit)))
+        return bool(
+            connected - self._writers or not connected.isdisjoint(self._of_unfinished_chains(limit))
+        )
 
     def all_gone(self, now: float) -> bool:
-        return now - self._present_at > self.patience
+        return now - self._present_at > self.silent_after
 
-    def skip(self, seconds: float) -> None:
+    def note_suspension(self, seconds: float) -> None:
         self._present_at += seconds
 
-    def _owing(self, limit: int | None) -> Iterator[bytes]:
-        owing = (state for state in self._chains if not (state.finished(limit) or state.failure))
-        return (state.sampler for state in owing if state.sampler)
+    def _of_unfinished_chains(self, limit: int | None) -> Iterator[bytes]:
+        unfinished = (
+            state for state in self._chains if not (state.finished(limit) or state.failure)
+        )
+        return (state.sampler for state in unfinished if state.sampler)
 
 
 class MissingChains:
@@ -138,22 +142,28 @@ class MissingChains:
         spec: RunSpec,
         chains: list[ChainState],
         samplers: Samplers,
-        patience: float,
-        born: float,
+        silent_after: float,
+        started_at: float,
     ) -> None:
-        """`born` is when the run started, by the monotonic clock."""
+        """`started_at` is when the run started, by the monotonic clock."""
         self.troubles: dict[int, Trouble] = {}
         self.deadlines: dict[int, float] = {}  # when each dead chain ends the run
-        self._spec, self._chains, self._samplers, self._patience = spec, chains, samplers, patience
-        self._born = self._resumed_at = born
+        self._spec, self._chains, self._samplers, self._silent_after = (
+            spec,
+            chains,
+            samplers,
+            silent_after,
+        )
+        self._started_at = self._resumed_at = started_at
         self._gone_since: dict[int, float] = {}
-        self._excused: set[bytes | None] = set()
+        self._may_return_late: set[bytes | None] = set()
         self.note_failures()
 
     @property
     def notice(self) -> str | None:
-        """Words for the samplers that are running, which will otherwise run for ever."""
-        for chain in self.deadlines:
+        """A warning for the samplers that are running, which will otherwise run for ever."""
+        if self.deadlines:
+            chain = next(iter(self.deadlines))
             within = duration(self._spec.rejoin_within)
             return f"{self.troubles[chain].message} The run ends unless it rejoins within {within}."
         absent = (t.message for t in self.troubles.values() if t.kind == "never_started")
@@ -168,15 +178,15 @@ class MissingChains:
             elif chain in self.deadlines:
                 del self.deadlines[chain], self.troubles[chain]
 
-    def follow(self, spec: RunSpec) -> None:
+    def set_spec(self, spec: RunSpec) -> None:
         """The rule has changed."""
         self._spec = spec
 
-    def excuse(self) -> None:
+    def allow_late_return(self) -> None:
         """Samplers that all went may come back one by one, and should not end the run for that."""
-        self._excused = {state.sampler for state in self._chains}
+        self._may_return_late = {state.sampler for state in self._chains}
 
-    def skip(self, seconds: float, now: float) -> None:
+    def note_suspension(self, seconds: float, now: float) -> None:
         """The monitor was suspended, and its samplers may have been too."""
         self._resumed_at = now
         self._gone_since = {chain: at + seconds for chain, at in self._gone_since.items()}
@@ -192,11 +202,13 @@ class MissingChains:
 
     def _find(self, now: float, limit: int | None) -> Iterator[tuple[int, Trouble]]:
         overdue, connected = self._start_is_overdue(now, limit), self._samplers.connected()
-        self._excused -= connected
+        self._may_return_late -= connected
         gone_since, self._gone_since = self._gone_since, {}
         lengths = [state.draws for state in self._chains]
         # Other samplers go on, but the draws that all chains have can no longer grow past this.
-        held_at = min(lengths) if self._samplers.present(limit) and len(set(lengths)) > 1 else None
+        stalled_at = (
+            min(lengths) if self._samplers.present(limit) and len(set(lengths)) > 1 else None
+        )
         for chain, state in enumerate(self._chains):
             if state.finished(limit):
                 continue
@@ -207,8 +219,8 @@ class MissingChains:
             if state.sampler and state.sampler not in connected and not state.handed_on:
                 self._gone_since[chain] = gone_since.get(chain, now)
             pause = now - max(state.last_grew, self._resumed_at)
-            if now - (since := self._gone_since.get(chain, now)) > self._samplers.patience:
-                if state.draws == held_at and state.sampler not in self._excused:
+            if now - (since := self._gone_since.get(chain, now)) > self._samplers.silent_after:
+                if state.draws == stalled_at and state.sampler not in self._may_return_late:
                     self.deadlines[chain] = since + self._spec.rejoin_within
                 text = f"Chain {chain}'s sampler has gone, after {state.draws:,} draws."
                 yield chain, Trouble(kind="silent", chain=chain, draws=state.total, message=text)
@@ -223,10 +235,10 @@ class MissingChains:
     def _longest_expected_pause(self, state: ChainState) -> float:
         usual = _LONGER_THAN_USUAL * state.longest_pause
         if state.total < _FEW_DRAWS and self._samplers.heard:
-            usual = max(usual, _WITH_FEW_DRAWS * self._patience)
+            usual = max(usual, _WITH_FEW_DRAWS * self._silent_after)
         if state.began == state.last_grew:  # its first batch may have taken all the time until then
-            usual = max(usual, self._allowance(state.last_grew))
-        return max(self._patience, usual)
+            usual = max(usual, self._time_to_start(state.last_grew))
+        return max(self._silent_after, usual)
 
     def _start_is_overdue(self, now: float, limit: int | None) -> bool:
         started = [state for state in self._chains if state.total]
@@ -234,15 +246,17 @@ class MissingChains:
             return False
         if self._spec.sequential:  # a later chain is only due once the earlier ones have finished
             waited = now - max(self._resumed_at, *(state.last_grew for state in started))
-            return waited > self._patience and all(state.finished(limit) for state in started)
+            return waited > self._silent_after and all(state.finished(limit) for state in started)
         latest = max(state.began or state.loaded_at for state in started)
         is_alone = len(started) == 1 and started[0].draws >= self._spec.rule.min_draws
-        least = self._patience * (_SOONER_WHEN_ALONE if is_alone else 1)
-        return now - max(latest, self._resumed_at) > max(least, self._allowance(latest))
+        least = self._silent_after * (_SOONER_WHEN_ALONE if is_alone else 1)
+        return now - max(latest, self._resumed_at) > max(least, self._time_to_start(latest))
 
-    def _allowance(self, began: float) -> float:
-        """On a busy machine, or with a slow model, all takes longer than usual."""
-        return min(_LONGER_THAN_USUAL * (began - self._born), _LONGEST_START * self._patience)
+    def _time_to_start(self, began: float) -> float:
+        """The wait that a chain is allowed, if another took until `began` for its first draw."""
+        return min(
+            _LONGER_THAN_USUAL * (began - self._started_at), _LONGEST_START * self._silent_after
+        )
 
 
 def _hint(spec: RunSpec) -> str:

@@ -24,7 +24,7 @@ from streamdiag.monitor.workers import Callback, Workers
 from streamdiag.store.folder import RunFolder
 from streamdiag.store.home import Home
 from streamdiag.store.index import Entry, RunIndex, Scan, unreadable
-from streamdiag.wire.messages import Refusal, Start
+from streamdiag.wire.messages import Refusal, Start, run_deleted
 
 T = TypeVar("T")
 Retry = Callable[[BaseException | None], object]  # is given the error, if the work failed
@@ -65,7 +65,7 @@ class Registry:
         self._save_at: dict[str, float] = {}  # each has its own time, so that they take turns
         self._listed: dict[str, tuple[float, int, RunOverview]] = {}  # when, and at which event
         self._deadlines: dict[str, float] = {}  # when the clock ends a run that is at rest
-        self._in_doubt: set[str] = set()  # unfinished runs that no sampler has come back to
+        self._maybe_abandoned: set[str] = set()  # unfinished runs that no sampler is back at
         self._began = self._index_saved_at = time.monotonic()
         # A live run holds its lock, and has a sampler's socket.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -75,7 +75,9 @@ class Registry:
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs or self._in_doubt) or any(run.busy for run in self.loaded.values())
+        return bool(self._jobs or self._maybe_abandoned) or any(
+            run.busy for run in self.loaded.values()
+        )
 
     def is_copying(self, key: str) -> bool:
         return key in self._copying
@@ -92,24 +94,15 @@ class Registry:
             raise error
         if run_id := self._index.by_key.get(request.key):
             return self.get(run_id, writing=False)
-        most = min(MOST_LIVE_RUNS, self._most_locks)
-        if len(self.loaded) >= most and self._count_with_samplers(most) >= most:
-            files = (
-                ""
-                if most == MOST_LIVE_RUNS
-                else " Its limit of open files sets that: see ulimit -n."
-            )
-            raise Refusal(
-                "invalid",
-                f"This monitor has {most:,} runs with samplers, which is its limit. "
-                f"Stop some, or use another monitor.{files}",
-            )
+        self._check_live_runs()
         if request.continue_from:
             earlier = self.get(self.find(request.continue_from, since), writing=False)
             self._continue(request, earlier, check_space)
             return None
         check_space(0)
-        create = partial(self._create, request.spec.afresh(), request.key, self._index.next_order())
+        create = partial(
+            self._create, request.spec.as_requested(), request.key, self._index.next_order()
+        )
         raise NotYet(
             self._job(_start_job(request.key), self._workers.open, create, self._on_loaded)
         )
@@ -167,9 +160,9 @@ class Registry:
         shown = self._loaded_overviews(self.loaded.keys() & entries.keys())
         idle = {"state": "idle", "reason": "Unfinished, and no sampler is connected."}
         for run_id, entry in entries.items():
-            is_in_doubt = entry.overview.state in _UNDER_WAY and run_id not in shown
-            if is_in_doubt and entry.label and entry.label.host == self._host:
-                self._in_doubt.add(run_id)
+            is_unconfirmed = entry.overview.state in _UNDER_WAY and run_id not in shown
+            if is_unconfirmed and entry.label and entry.label.host == self._host:
+                self._maybe_abandoned.add(run_id)
                 unknown = {"draws_per_second": None, "seconds_left": None}
                 shown[run_id] = entry.overview.model_copy(update=idle | unknown)
         return lambda: [
@@ -200,7 +193,7 @@ class Registry:
                 raise NotYet(waiting_for_copy)
         is_damaged = self._index.entries[run_id].overview.state == "damaged"
         run = self.loaded.get(run_id) if force or is_damaged else self.get(run_id, writing=False)
-        if run and not (force or run.verdict or run.abandoned or run.is_beyond_help):
+        if run and not (force or run.verdict or run.abandoned or run.may_never_end):
             raise Refusal(
                 "invalid",
                 f"Run {run.spec.name!r} has no verdict yet. Stop it first, or use `rm --force`.",
@@ -208,7 +201,7 @@ class Registry:
         if run:
             run.end("stopped")
             run.announce()
-        self._release(run_id)
+        self._unload(run_id)
         discard = RunFolder(self.root / run_id).discard
 
         def on_discarded(delete: Callable[[], None]) -> None:
@@ -220,7 +213,7 @@ class Registry:
 
     def forget(self, run_id: str) -> None:
         """Its folder has gone."""
-        self._release(run_id)
+        self._unload(run_id)
         self._index.put(run_id, None)
 
     def tick(self, now: float) -> None:
@@ -234,18 +227,20 @@ class Registry:
             run.tick(now)
             if run.may_rest(now):
                 self._rest(run)
-            elif self._is_spent(run, now):
+            elif self._may_unload(run, now):
                 self._save(run)
-                self._release(run_id)
+                self._unload(run_id)
             elif is_due or run.samplers.changed:
                 self._save(run)
         for run_id in [run_id for run_id, at in self._deadlines.items() if now >= at]:
             del self._deadlines[run_id]
             self._load_unasked(run_id, writing=True)  # to end it
-        if self._in_doubt:
+        if self._maybe_abandoned:
             unheard = sum(run.live and not run.samplers.seen for run in self.loaded.values())
-            for _ in range(min(len(self._in_doubt), _MOST_UNASKED - unheard - len(self._jobs))):
-                self._load_unasked(self._in_doubt.pop(), writing=False)
+            for _ in range(
+                min(len(self._maybe_abandoned), _MOST_UNASKED - unheard - len(self._jobs))
+            ):
+                self._load_unasked(self._maybe_abandoned.pop(), writing=False)
         if now - self._index_saved_at >= _SAVE_INDEX_SECONDS:
             self._save_index()
 
@@ -286,7 +281,7 @@ class Registry:
             self._index.apply(scan)
             self._scanned_from = began
             for run_id in self.loaded.keys() - self._index.entries.keys():
-                self._release(run_id)
+                self._unload(run_id)
 
         work = partial(self._index.scan, dict(self._index.entries), list(self.loaded))
         return self._job(_SCAN, self._workers.save, work, apply)  # after the saves so far
@@ -296,8 +291,8 @@ class Registry:
         began, listed = time.thread_time(), self._listed
         for run_id in sorted(ids, key=lambda run_id: listed.get(run_id, (0.0,))[0]):
             events = len((run := self.loaded[run_id]).journal.events)
-            has_news = run_id not in listed or listed[run_id][1] != events
-            if has_news or time.thread_time() - began < _LISTING_SECONDS:
+            is_changed = run_id not in listed or listed[run_id][1] != events
+            if is_changed or time.thread_time() - began < _LISTING_SECONDS:
                 listed[run_id] = time.monotonic(), events, overview(run)
         return {run_id: listed[run_id][2] for run_id in ids}
 
@@ -306,7 +301,7 @@ class Registry:
 
     def _load(self, folder: RunFolder, **options: Any) -> ServedRun:
         if not folder.path.exists():
-            raise Refusal("unknown_run", f"Run {folder.id} has been deleted.")
+            raise run_deleted(folder.id)
         return ServedRun(folder, self._service, **options)
 
     def _create(self, spec: RunSpec, key: str, order: float) -> ServedRun:
@@ -317,18 +312,18 @@ class Registry:
         self, request: Start, earlier: ServedRun, check_space: Callable[[int], None]
     ) -> None:
         """Begin to make a run from a copy of an earlier one's draws."""
-        is_over = earlier.decided or earlier.ending or not earlier.owes_draws
+        is_over = earlier.decided or earlier.ending or not earlier.has_unfinished_chain
         if state_of(earlier) in ("warmup", "sampling") and not is_over:
             raise Refusal(
                 "invalid",
                 f"Run {earlier.spec.name!r} is still being sampled. Change its rule with "
                 f"`streamdiag set {earlier.folder.id}`, or stop it and then go on from it.",
             )
-        key, held, order = request.key, min(earlier.states.counts()), self._index.next_order()
+        key, held, order = request.key, earlier.states.common, self._index.next_order()
         check_space(held * earlier.spec.chains * earlier.files.row_bytes)
 
         def create() -> ServedRun:
-            spec = request.spec.afresh().continuing(earlier.spec, earlier.folder.id, held)
+            spec = request.spec.as_requested().continuing(earlier.spec, earlier.folder.id, held)
             return self._create(spec, key, order)
 
         def done(error: BaseException | None) -> None:
@@ -341,7 +336,7 @@ class Registry:
         self._copying[key] = earlier.folder.id, []
 
     def _on_loaded(self, run: ServedRun, *, writing: bool = False) -> None:
-        self._release(run.folder.id)
+        self._unload(run.folder.id)
         self.loaded[run.folder.id] = run
         self._deadlines.pop(run.folder.id, None)
         run.asked_at = run.loaded_at = time.monotonic()
@@ -361,11 +356,23 @@ class Registry:
             with contextlib.suppress(NotYet, Refusal):
                 self.get(run_id, writing=writing, ending=writing)
 
-    def _count_with_samplers(self, most: int) -> int:
+    def _check_live_runs(self) -> None:
+        """Refuse another run if as many as the limit have samplers."""
+        if len(self.loaded) < (most := min(MOST_LIVE_RUNS, self._most_locks)):
+            return
         runs = [run for run in self.loaded.values() if run.live and run.samplers.heard]
-        for run in runs if len(runs) >= most else ():
-            run.samplers.tell(run.orders())
-        return sum(bool(run.samplers.heard) for run in runs)
+        if len(runs) < most:
+            return
+        for run in runs:
+            run.samplers.tell(run.orders())  # which shows who has gone
+        if sum(bool(run.samplers.heard) for run in runs) >= most:
+            message = (
+                f"This monitor has {most:,} runs with samplers, which is its limit. "
+                "Stop some, or use another monitor."
+            )
+            if most < MOST_LIVE_RUNS:
+                message += " Its limit of open files sets that: see ulimit -n."
+            raise Refusal("invalid", message)
 
     def _make_room(self) -> bool:
         """Whether another run's lock can be held. Runs whose samplers have gone give way."""
@@ -385,7 +392,7 @@ class Registry:
         if (deadline := run.deadline) is not None:
             self._deadlines[run.folder.id] = deadline
 
-    def _is_spent(self, run: ServedRun, now: float) -> bool:
+    def _may_unload(self, run: ServedRun, now: float) -> bool:
         if run.busy or run.live or run.write_error or (run.verdict and run.folder.unsynced):
             return False
         if run.verdict or (run.resting and run.journal.is_current()):
@@ -395,15 +402,13 @@ class Registry:
     def _save(self, run: ServedRun) -> None:
         """Save what lists the run and what a restart needs, if the run has changed."""
         run_id, events = run.folder.id, len(run.journal.events)
-        standing = run.bytes_on_disk, events, run.figures.draws, run.resting, run.samplers.seen
-        if self._saved.get(run_id) == standing and not run.samplers.changed:
+        snapshot = run.bytes_on_disk, events, run.figures.draws, run.resting, run.samplers.seen
+        if self._saved.get(run_id) == snapshot and not run.samplers.changed:
             return
-        self._saved[run_id], samplers = standing, run.samplers.saved()
-        entry, before = (
-            Entry(label=run.label, overview=overview(run)),
-            self._index.entries.get(run_id),
-        )
-        if before and not run.owned and _told(before.overview) == _told(entry.overview):
+        self._saved[run_id], samplers = snapshot, run.samplers.saved()
+        entry = Entry(label=run.label, overview=overview(run))
+        before = self._index.entries.get(run_id)
+        if before and not run.owned and _main_facts(before.overview) == _main_facts(entry.overview):
             return
         self._index.put(run_id, entry)
         if run.owned or run.verdict or run.resting:
@@ -419,7 +424,7 @@ class Registry:
             self._index.unsaved = False
             self._workers.save(partial(self._index.save, list(self._index.entries.values())))
 
-    def _release(self, run_id: str) -> None:
+    def _unload(self, run_id: str) -> None:
         for known in (self._saved, self._save_at, self._listed):
             known.pop(run_id, None)
         if run := self.loaded.pop(run_id, None):
@@ -430,5 +435,5 @@ def _start_job(key: str) -> str:
     return f"/{key}/"  # no run has this id
 
 
-def _told(run: RunOverview) -> tuple[object, ...]:
+def _main_facts(run: RunOverview) -> tuple[object, ...]:
     return run.state, run.draws, run.bytes_on_disk, run.reason

@@ -63,7 +63,7 @@ class Service(NamedTuple):
 
     workers: Workers
     listeners: Sequence[Listener]
-    patience: float  # seconds before a chain is called silent, or a run abandoned
+    silent_after: float  # seconds before a chain is called silent, or a run abandoned
 
 
 class Ending(NamedTuple):
@@ -105,14 +105,18 @@ class ServedRun:
         except BaseException:
             folder.unlock()
             raise
-        chains, patience = self.states.chains, service.patience
+        chains, silent_after = self.states.chains, service.silent_after
         saved = folder.load_record("samplers", SavedSamplers) or SavedSamplers()
-        self._born = now - max(0.0, time.time() - self.label.started)
-        self.samplers = Samplers(chains, service.listeners, saved, patience, unheard_since or now)
-        self.quiet = MissingChains(self.spec, chains, self.samplers, patience, self._born)
+        self._started_at = now - max(0.0, time.time() - self.label.started)
+        self.samplers = Samplers(
+            chains, service.listeners, saved, silent_after, unheard_since or now
+        )
+        self.missing = MissingChains(
+            self.spec, chains, self.samplers, silent_after, self._started_at
+        )
         self._abandoned = _abandonment(self.journal.events)
         if self._abandoned:
-            self.quiet.excuse()
+            self.missing.allow_late_return()
         self.resting = self.unloaded = False
         self.latest = LatestDraws(self.spec, self.files, self.states.chains, workers)
         self.figures = RunFigures.load(folder, finished=bool(self.verdict))
@@ -129,22 +133,16 @@ class ServedRun:
         self._tracker: Tracker | None = None  # None while a job has it
         self._tracking = self._syncing = self._figures_are_saved = False
         self._tracked: tuple[int, ...] | None = (0,)  # the counts judged; None if partway
-        self._release: int | None = None  # the length that the first of sequential chains has set
-        self._held: tuple[Event, ...] = ()  # a verdict's events, until its draws are synced
+        self._sequential_limit: int | None = None  # set by the first of sequential chains
+        self._verdict_events: tuple[Event, ...] = ()  # unwritten until the draws are synced
         self._sync_error: BaseException | None = None
         self._synced_at = self._refresh_at = self._retry_tracking_at = now
-        self._announced = self._news()
-        self._grace_until = now + _RESEND_GRACE if self.journal.events else now
+        self._announced = self._current_orders()
+        self._resends_until = now + _RESEND_GRACE if self.journal.events else now
         if self.verdict:
             folder.unlock()
         elif self.owned:
-            self.files.recover(self.spec.chains)
-            self.journal.recover()
-            # A crash may have come between a chain's first draw and its event.
-            begun = [chain for chain, state in enumerate(self.states.chains) if state.total]
-            self.journal.add(
-                [_run_started(self.spec), *map(chain_started, begun), *self.spec.changes]
-            )
+            self._recover()
 
     @property
     def verdict(self) -> Verdict | None:
@@ -165,8 +163,7 @@ class ServedRun:
 
     @property
     def limit(self) -> int | None:
-        most = self.spec.rule.max_draws
-        caps = most and max(most, self.spec.judged_from), self._release, self.states.cap
+        caps = self.spec.judged_max_draws, self._sequential_limit, self.states.cap
         return min((cap for cap in caps if cap is not None), default=None)
 
     @property
@@ -175,12 +172,14 @@ class ServedRun:
         if most is None:
             return None
         # The wall clock may step back, and the other stands still while a laptop sleeps.
-        return max(0.0, most - max(time.time() - self.label.started, time.monotonic() - self._born))
+        return max(
+            0.0, most - max(time.time() - self.label.started, time.monotonic() - self._started_at)
+        )
 
     @property
     def deadline(self) -> float | None:
         """When the clock will end the run, by `time.monotonic`."""
-        deadlines = list(self.quiet.deadlines.values())
+        deadlines = list(self.missing.deadlines.values())
         if (left := self.seconds_left) is not None:
             deadlines.append(time.monotonic() + left)
         return min(deadlines, default=None)
@@ -192,7 +191,7 @@ class ServedRun:
         return None if is_over else self._abandoned
 
     @property
-    def owes_draws(self) -> bool:
+    def has_unfinished_chain(self) -> bool:
         """Whether a chain has begun and has not finished."""
         limit = self.limit
         return any((s.total or s.failure) and not s.finished(limit) for s in self.states.chains)
@@ -202,7 +201,7 @@ class ServedRun:
         return self.states.rows * self.files.row_bytes
 
     @property
-    def is_beyond_help(self) -> bool:
+    def may_never_end(self) -> bool:
         """Whether waiting for its verdict may be in vain."""
         return bool(self.tracking_problem or (self.ending and self.write_error))
 
@@ -238,7 +237,7 @@ class ServedRun:
 
     def orders(self, reply_to: int = 0) -> Ack:
         """Every acknowledgement repeats the stop, so a lost one costs only a delay."""
-        stop, limit, notice, revision = self._news()
+        stop, limit, notice, revision = self._current_orders()
         return Ack(
             id=reply_to,
             stop=stop,
@@ -249,14 +248,14 @@ class ServedRun:
             rule=self.spec.changes[-1].settings if revision else None,
         )
 
-    def hear(
+    def receive(
         self, peer: Peer, now: float, push: Push | None = None, rows: memoryview = _NO_ROWS
     ) -> None:
         """Take a sampler's ping or push."""
         self.samplers.note(peer, now)
         if push:
             if self.states.record(push, rows, now):
-                self.quiet.note_failures()
+                self.missing.note_failures()
             self.samplers.note_push(peer, push, now)
             self._note_stop(push.chain, push.stopped_at)
         if self._abandoned and (push or self.samplers.present(self.limit)):
@@ -266,12 +265,12 @@ class ServedRun:
         """Chains that hold back the common length by sending nothing."""
         found = []
         for chain, state in enumerate(self.states.chains):
-            if trouble := self.quiet.troubles.get(chain):
+            if trouble := self.missing.troubles.get(chain):
                 found.append(Blocker(condition=trouble.kind, chain=chain, message=trouble.message))
             elif not state.total:
                 message = f"Chain {chain} has not started."
                 found.append(Blocker(condition="never_started", chain=chain, message=message))
-        dead = self.quiet.deadlines  # these come first, and chains that may only be slow last
+        dead = self.missing.deadlines  # these come first, and chains that may only be slow last
         found.sort(key=lambda each: (each.chain not in dead, each.condition == "silent"))
         return found[:MOST_BLOCKERS]
 
@@ -290,7 +289,7 @@ class ServedRun:
                 f"Run {self.spec.name!r} has ended, and its verdict is final. To sample on under "
                 "another rule, start a run with continue_from.",
             )
-        limit, self._release = self.limit, None  # the new rule finds its own
+        limit, self._sequential_limit = self.limit, None  # the new rule finds its own
         self._note_stops(limit)
         if error := self.journal.error:
             raise OSError(error.errno, error.strerror)
@@ -305,13 +304,13 @@ class ServedRun:
         if self.decided or self.ending or not self.owned:
             return
         if gap > _SUSPENDED_SECONDS:
-            self.samplers.skip(gap)
-            self.quiet.skip(gap, now)
+            self.samplers.note_suspension(gap)
+            self.missing.note_suspension(gap, now)
         self.samplers.probe(self.orders, limit := self.limit, now)
         if not self.disk_full:
-            self.journal.add([*self.quiet.check(now, limit), *self.latest.troubles()])
+            self.journal.add([*self.missing.check(now, limit), *self.latest.troubles()])
             self._note_silent_stops()
-        if now < self._grace_until and (self.seconds_left == 0 or self._failed_before_loading()):
+        if now < self._resends_until and (self.seconds_left == 0 or self._failed_before_loading()):
             return
         if self.seconds_left == 0:
             most = self.spec.rule.max_time
@@ -327,18 +326,19 @@ class ServedRun:
 
     def may_rest(self, now: float) -> bool:
         has_left = self.samplers.all_gone(now) or not any(s.total for s in self.states.chains)
-        has_figures = self.tracking_problem or self.figures.draws >= min(self.states.counts())
+        has_figures = self.tracking_problem or self.figures.draws >= self.states.common
         return bool(
             has_left
             and has_figures
-            and self._is_dormant()
+            and self._is_inactive()
             and not (self.busy or self.folder.unsynced)
         )
 
     def was_at_rest(self) -> bool:
         """For a run just loaded: whether there is nothing to do, and its saved figures serve."""
+        # Suppose that every draw is judged, which is so if the figures were saved at this length.
         tracked, self._tracked = self._tracked, tuple(self.states.counts())
-        if self._is_dormant() and self.figures.draws == min(self._tracked):
+        if self._is_inactive() and self.figures.draws == min(self._tracked):
             self._figures_are_saved = True
             return True
         self._tracked = tracked
@@ -349,7 +349,7 @@ class ServedRun:
         self.samplers.tell(self.orders())
         if not (self.samplers.heard or self.decided or self.ending):
             self._abandon()
-        return self._is_dormant(soon=0)
+        return self._is_inactive(soon=0)
 
     def rest(self) -> None:
         """Give the run up. This object goes on answering observers, until the folder changes."""
@@ -361,8 +361,8 @@ class ServedRun:
             )
 
     def announce(self) -> None:
-        if (news := self._news()) != self._announced:
-            self._announced = news
+        if (orders := self._current_orders()) != self._announced:
+            self._announced = orders
             self.samplers.tell(self.orders())
 
     def advance(self, now: float) -> None:
@@ -386,13 +386,20 @@ class ServedRun:
         with contextlib.suppress(OSError):  # the next monitor syncs everything again
             self.folder.sync(self.folder.unsynced)
 
-    def _news(self) -> tuple[bool, int | None, str | None, int]:
-        """Whether samplers are to stop, their limit, words for their users, and which rule."""
+    def _recover(self) -> None:
+        """A crash may have come partway through a write, or between a write and its event."""
+        self.files.recover(self.spec.chains)
+        self.journal.recover()
+        begun = [chain for chain, state in enumerate(self.states.chains) if state.total]
+        self.journal.add([_run_started(self.spec), *map(chain_started, begun), *self.spec.changes])
+
+    def _current_orders(self) -> tuple[bool, int | None, str | None, int]:
+        """Whether samplers are to stop, their limit, their notice, and the rule's revision."""
         revision = len(self.spec.changes)
         if self.verdict or self.ending:
             return True, self.limit, None, revision
         problems = (problem.message for problem in self.problems())
-        return False, self.limit, self.quiet.notice or next(problems, None), revision
+        return False, self.limit, self.missing.notice or next(problems, None), revision
 
     def _on_changed(self, done: Callable[[Future[Change]], object], job: Future[Change]) -> None:
         waiting, limit, self.changing = self.changing or [], self.limit, None
@@ -401,8 +408,8 @@ class ServedRun:
             self.figures = RunFigures(RuleProgress(history=self.figures.progress.history), {}, {})
             self._refresh_at = self._retry_tracking_at = 0.0
             self._figures_are_saved = False
-            self.quiet.follow(spec)
-            self.latest.follow(spec)
+            self.missing.set_spec(spec)
+            self.latest.set_spec(spec)
             self.journal.add(spec.changes[-1:])
             self._note_stops(limit)  # for a chain that got there while the change was written
         self.announce()
@@ -425,7 +432,7 @@ class ServedRun:
     def _note_silent_stops(self) -> None:
         """An older client stops at the first limit that it heard, and does not say so."""
         earlier = {change.earlier_limit for change in self.spec.changes}
-        for chain, trouble in self.quiet.troubles.items():
+        for chain, trouble in self.missing.troubles.items():
             state = self.states.chains[chain]
             if trouble.kind == "silent" and state.may_keep_old_limit and state.draws in earlier:
                 self._note_stop(chain, state.draws)
@@ -435,36 +442,36 @@ class ServedRun:
 
     def _failed_before_loading(self) -> bool:
         """If so, the chain may have been trying to rejoin while the monitor was away."""
-        chains = (self.states.chains[chain] for chain in self.quiet.deadlines)
+        chains = (self.states.chains[chain] for chain in self.missing.deadlines)
         return any(state.failure and state.failed_at < state.loaded_at for state in chains)
 
     def _is_judged(self) -> bool:
         """Whether the stored draws are known to give no verdict, or cannot be judged."""
         return not self._tracking and bool(self.tracking_problem or not self._check_is_due())
 
-    def _is_dormant(self, soon: float = _IMMINENT_SECONDS) -> bool:
+    def _is_inactive(self, soon: float = _IMMINENT_SECONDS) -> bool:
         """Whether nothing will happen for `soon` seconds unless a sampler comes."""
         if not self.live or self.decided or self.ending or self.write_error or self.samplers.heard:
             return False
         if self.changing is not None:
             return False
         is_unattended = (
-            self._abandoned or not self.owes_draws or self._ends_within(_IMMINENT_SECONDS)
+            self._abandoned or not self.has_unfinished_chain or self._ends_within(_IMMINENT_SECONDS)
         )
         return bool(is_unattended) and self._is_judged() and not self._ends_within(soon)
 
     def _abandon(self) -> None:
         soon = time.monotonic() + _IMMINENT_SECONDS
-        if self._abandoned or any(at < soon for at in self.quiet.deadlines.values()):
+        if self._abandoned or any(at < soon for at in self.missing.deadlines.values()):
             return
-        if self.owes_draws and self._is_judged():
-            draws = min(self.states.counts())
+        if self.has_unfinished_chain and self._is_judged():
+            draws = self.states.common
             errors = [state.failure.message for state in self.states.chains if state.failure]
             gone = f"All the samplers have gone, after {plural(draws, 'draw')} a chain."
             message = " ".join([gone, *errors[:1], "Rejoin the run, or stop it for a verdict."])
             self._abandoned = Abandoned(draws=draws, message=message)
             self.journal.add([self._abandoned])
-            self.quiet.excuse()
+            self.missing.allow_late_return()
 
     def _rejoin(self) -> None:
         self._abandoned = None
@@ -505,7 +512,7 @@ class ServedRun:
     def _tracking_is_due(self, now: float) -> bool:
         shown = self.figures.draws
         is_wanted = self.wanted > shown or now >= self._refresh_at
-        return self._check_is_due() or (is_wanted and min(self.states.counts()) > shown)
+        return self._check_is_due() or (is_wanted and self.states.common > shown)
 
     def _take_job(self) -> TrackingJob:
         tracker, self._tracker, self._tracking = self._tracker, None, True
@@ -539,9 +546,12 @@ class ServedRun:
             self._tracked = counts if result.caught_up else None
             self._has_caught_up |= result.caught_up
             if result.tracker.release is not None:  # a tracker that starts afresh finds the same
-                self._release = result.tracker.release
+                self._sequential_limit = result.tracker.release
             if verdict := result.verdict:
-                self._held, self.decided = (*result.events, VerdictReached.of(verdict)), True
+                self._verdict_events, self.decided = (
+                    (*result.events, VerdictReached.of(verdict)),
+                    True,
+                )
             else:
                 self.journal.add(result.events)
                 if result.state and not self.journal.error:
@@ -549,7 +559,7 @@ class ServedRun:
                         partial(self.folder.save_cache, tracker_cache(spec), result.state)
                     )
         elif end and not self.unloaded:  # a run must be able to end, whatever its check needs
-            self._held, self.decided = (VerdictReached.of(self._unjudged(end)),), True
+            self._verdict_events, self.decided = (VerdictReached.of(self._unjudged(end)),), True
         self.advance(time.monotonic())
 
     def _on_final_figures(self, outcome: Future[RunFigures]) -> None:
@@ -575,19 +585,25 @@ class ServedRun:
         waited = now - self._synced_at
         if self._sync_error:
             return waited >= _SYNC_RETRY_SECONDS
-        if self._held or self.journal.unsynced_verdict or self.bytes_since_sync > _EARLY_SYNC_BYTES:
+        if (
+            self._verdict_events
+            or self.journal.unsynced_verdict
+            or self.bytes_since_sync > _EARLY_SYNC_BYTES
+        ):
             return True
         return bool(self.folder.unsynced) and waited >= _SYNC_SECONDS
 
     def _start_sync(self, now: float) -> None:
         self._syncing, self._synced_at, self.bytes_since_sync = True, now, 0
         unsynced, self.folder.unsynced = self.folder.unsynced, {}
-        held, written = bool(self._held), bool(self.journal.unsynced_verdict)
-        done = partial(self._on_synced, unsynced, held, written)
+        has_verdict, is_written = bool(self._verdict_events), bool(self.journal.unsynced_verdict)
+        done = partial(self._on_synced, unsynced, has_verdict, is_written)
         self._workers.sync(partial(self.folder.sync, unsynced), done)
 
-    def _on_synced(self, unsynced: Unsynced, held: bool, written: bool, job: Future[None]) -> None:
-        """`held` and `written` say how far a verdict had come when the sync began."""
+    def _on_synced(
+        self, unsynced: Unsynced, has_verdict: bool, is_written: bool, job: Future[None]
+    ) -> None:
+        """`has_verdict` and `is_written` say how far a verdict had come when the sync began."""
         if self.unloaded:
             return
         if (error := job.exception()) and not self._sync_error:
@@ -595,10 +611,10 @@ class ServedRun:
         self._syncing, self._sync_error = False, error
         if error:
             self.folder.unsynced |= unsynced
-        elif held:
-            self.journal.add(self._held)
-            self._held = ()
-        elif written:
+        elif has_verdict:
+            self.journal.add(self._verdict_events)
+            self._verdict_events = ()
+        elif is_written:
             self.journal.publish()
             self._workers.save(partial(self.folder.note_finished, self.spec))
             self.folder.unlock()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import zmq
 
 from streamdiag.model.errors import InputError
@@ -48,8 +49,16 @@ class _Later(NamedTuple):
 
 
 _WithDraws = tuple[m.Reply, memoryview]
-_Slow = Callable[[], m.Reply | _WithDraws]  # a worker makes the reply
-_Response = m.Reply | bytes | _WithDraws | _Slow | _Later | None
+_Slow = Callable[[], m.Reply | bytes | _WithDraws]  # a worker makes the reply
+
+
+class _NeedsKernels(NamedTuple):
+    """A reply that a worker makes once numba has loaded, which at first takes seconds."""
+
+    make: _Slow
+
+
+_Response = m.Reply | bytes | _WithDraws | _Slow | _NeedsKernels | _Later | None
 
 
 @dataclass
@@ -135,8 +144,8 @@ class Server:
                 continue
             try:
                 call.decode(frames)
-            except Refusal as refusal:
-                call.send(_failure(m.version_and_id(header).id, refusal))
+            except Exception as error:
+                call.send(_failure(m.version_and_id(header).id, error))
             else:
                 self._answer(call)
 
@@ -159,17 +168,16 @@ class Server:
             response = _failure(call.request.id, error)
         if isinstance(response, _Later):
             self._waiting.append((call, response))
+        elif isinstance(response, _NeedsKernels):
+            self._workers.read(response.make, lambda job: self._answer(call, job.result))
         elif callable(response):
-            self._workers.read(response, lambda job: self._answer(call, job.result))
+            self._workers.open(response, lambda job: self._answer(call, job.result))
         elif isinstance(response, tuple):
             call.send(*response)
         elif isinstance(response, bytes):
             call.peer.send(response)
         elif response:
             call.send(response)
-
-    def _encode_slowly(self, call: _Call, make: Callable[[], m.Reply]) -> None:
-        self._workers.open(lambda: call.encode(make()), lambda job: self._answer(call, job.result))
 
     def _retry(self, call: _Call, error: BaseException | None) -> None:
         """A run that could not be loaded may yet be removed."""
@@ -218,8 +226,7 @@ class Server:
             return None
         if isinstance(request, m.GetRuns):
             runs = registry.overviews(request.name, call.received)
-            self._encode_slowly(call, lambda: Answer(id=request.id, runs=runs()))
-            return None
+            return lambda: call.encode(Answer(id=request.id, runs=runs()))
         if isinstance(request, m.Start):
             return self._start(call, request)
         run_id = registry.find(request.run, call.received)
@@ -240,7 +247,7 @@ class Server:
         if isinstance(request, m.Stop):
             run.end("stopped")
         elif isinstance(request, m.Ping):
-            run.hear(call.peer, run.asked_at)
+            run.receive(call.peer, run.asked_at)
         elif isinstance(request, m.Push):
             self._push(run, request, call)
         elif isinstance(request, m.SetRule):
@@ -315,14 +322,14 @@ class Server:
         try:
             run.samplers.note(call.peer, run.asked_at)  # it is there, even if this is refused
             self._check_space(len(call.payload))
-            run.hear(call.peer, run.asked_at, push, call.payload)
+            run.receive(call.peer, run.asked_at, push, call.payload)
         except OSError as error:
             if not run.folder.path.exists():
                 self._registry.forget(run.folder.id)
-                raise Refusal("unknown_run", f"Run {run.folder.id} has been deleted.") from None
+                raise m.run_deleted(run.folder.id) from None
             if not run.disk_full:
                 message = f"Draws cannot be stored: {error.strerror}. Samplers keep them meanwhile."
-                draws = min(run.states.counts())
+                draws = run.states.common
                 run.journal.add([Trouble(kind="disk_full", draws=draws, message=message)])
             run.disk_full = True
             raise
@@ -363,7 +370,7 @@ def _observe(run: ServedRun, request: m.Reading) -> _Response:
 
     match request:
         case m.GetStatus(fresh=fresh):
-            wanted = min(run.states.counts()) if fresh else 0
+            wanted = run.states.common if fresh else 0
             run.wanted = max(run.wanted, wanted)
             latest_are_read = run.latest.request(fresh)
             return _Later(
@@ -389,8 +396,8 @@ def _observe(run: ServedRun, request: m.Reading) -> _Response:
             )
         case m.GetTable() | m.GetDetail():
             return _Later(
-                lambda: partial(_inspect, run, run.figures, request),
-                partial(figures_cover, min(1, *run.states.counts())),
+                lambda: _NeedsKernels(partial(_inspect, run, run.figures, request)),
+                partial(figures_cover, min(1, run.states.common)),
             )
         case m.GetWarmup(query=query):
             return lambda: answer(warmup=warmup_traces(run.spec, run.files, query))
@@ -431,18 +438,22 @@ def _inspect(run: ServedRun, figures: RunFigures, request: m.GetTable | m.GetDet
 
 
 def _read(run: ServedRun, request: m.Read) -> _Slow:
-    chains = range(request.chain, request.chain + request.chains)
-    files, stop = run.files, request.start + request.rows
-    if chains.stop > run.spec.chains:
-        raise Refusal("invalid", f"This run has chains 0 to {run.spec.chains - 1}.")
-    if request.chains * request.rows * len(run.spec.names) > m.MOST_READ_VALUES:
+    chains, width = request.chains_among(run.spec.chains), len(run.spec.names)
+    files, stop, columns = run.files, request.start + request.rows, request.columns
+    if columns and (max(columns) >= width or len(columns) > width):
+        raise Refusal("invalid", f"This run has columns 0 to {width - 1}. Name each at most once.")
+    if request.chains * request.rows * width > m.MOST_READ_VALUES:
         raise Refusal("invalid", f"Read at most {m.MOST_READ_VALUES:,} values at a time.")
     stored = min(run.states.chains[chain].stored(request.warmup) for chain in chains)
     if stop > stored and (request.warmup or not run.verdict or stop > run.verdict.draws):
         raise Refusal("invalid", f"Only {stored:,} such draws are stored.")
 
     def read() -> _WithDraws:
-        values = files.read(chains, request.start, stop, request.warmup)
+        if columns is None:
+            values = files.read(chains, request.start, stop, request.warmup)
+        else:
+            wanted = request.warmup, range(request.start, stop), np.array(columns, np.intp)
+            values = np.stack([files.chain_columns(chain, *wanted) for chain in chains])
         return Answer(id=request.id), values.ravel().data
 
     return read

@@ -10,4 +10,4 @@ class Settings:
     on_demand: bool = False
     silent_after: float = 15.0
     keep_free_mb: int = 200
-    idle_after: float = 30.0  # seconds until an on-demand monitor with no unfinished run leaves
+    idle_after: float = 30.0  # seconds without a request, before an idle on-demand monitor leaves

@@ -22,16 +22,16 @@ from streamdiag.monitor.run import ServedRun
 
 def overview(run: ServedRun) -> RunOverview:
     spec, states, verdict = run.spec, run.states.chains, run.verdict
-    common, findings = min(run.states.counts()), _findings(run)
+    common, findings = run.states.common, _findings(run)
     rates = [state.rate for state in states if state.rate and not state.closed]
-    rate = min(rates) if rates and not (verdict or run.quiet.troubles) else None
+    rate = min(rates) if rates and not (verdict or run.missing.troubles) else None
     is_progressing, needed = _forecast(run, findings)
     seconds_left, to_limit = _seconds_until(run, needed, rate), None
     if not verdict:
         ends = _seconds_until(run, run.limit, rate), run.seconds_left
         to_limit = min((seconds for seconds in ends if seconds is not None), default=None)
     too_long = needed is not None and run.limit is not None and needed > run.limit
-    too_late = None not in (seconds_left, to_limit) and (seconds_left or 0) > (to_limit or 0)
+    too_late = seconds_left is not None and to_limit is not None and seconds_left > to_limit
     ended = (event.time for event in run.journal.events if isinstance(event, VerdictReached))
     return RunOverview(
         id=run.folder.id,
@@ -126,9 +126,9 @@ def state_of(run: ServedRun) -> State:
     if run.abandoned:
         return "abandoned"
     if not (run.samplers.heard or run.locked_out):
-        if run.resting or (not run.owes_draws and min(run.states.counts()) < (run.limit or 1)):
+        if run.resting or (not run.has_unfinished_chain and run.states.common < (run.limit or 1)):
             return "waiting"
-        if run.owned and run.owes_draws and not run.samplers.seen:
+        if run.owned and run.has_unfinished_chain and not run.samplers.seen:
             return "idle"
     if any(state.is_past_warmup for state in run.states.chains):
         return "sampling"
@@ -142,7 +142,7 @@ def _phase(run: ServedRun, chain: int, state: ChainState) -> Phase:
         return "failed"
     if not state.total:
         return "waiting"
-    if chain in run.quiet.troubles or run.abandoned:
+    if chain in run.missing.troubles or run.abandoned:
         return "silent"
     return "sampling" if state.is_past_warmup else "warmup"
 
@@ -169,7 +169,7 @@ def _reason(run: ServedRun, findings: list[Finding]) -> str:
         return run.verdict.headline
     if not (run.owned or run.resting):
         return f"This run belongs to the monitor on {run.label.host}."
-    if not min(run.states.counts()):
+    if not run.states.common:
         return "Not every chain has finished its warm-up."
     if not run.figures.draws:
         return "The first figures are on their way."
@@ -186,8 +186,9 @@ def _progress(run: ServedRun, common: int, needed: int | None) -> float:
 
 def _seconds_until(run: ServedRun, length: int | None, rate: float | None) -> float | None:
     """Until every chain has `length` draws. How much warm-up is left is not known."""
-    counts = run.states.counts()
-    if not (length and rate and (max if run.spec.sequential else min)(counts)):
+    counts, is_sequential = run.states.counts(), run.spec.sequential
+    is_past_warmup = any(counts) if is_sequential else all(counts)
+    if not (length and rate and is_past_warmup):
         return None
-    owed = [max(0, length - draws) for draws in counts]
-    return (sum(owed) if run.spec.sequential else max(owed)) / rate
+    left = [max(0, length - draws) for draws in counts]
+    return (sum(left) if is_sequential else max(left)) / rate

@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-from pydantic import ValidationError
-
 from streamdiag.model.errors import InputError
 from streamdiag.model.events import RuleChanged
-from streamdiag.model.record import first_problem
+from streamdiag.model.record import validated
 from streamdiag.model.rule import Rule
 from streamdiag.model.spec import RunSpec
 from streamdiag.model.text import plural
@@ -40,25 +38,21 @@ class ChangeJob(NamedTuple):
         """Check the new rule and put it on the disk, or raise `InputError`."""
         old, request = self.spec, self.request
         base = Rule() if request.replace else old.rule
-        rule, warnings = self._within_reach(base.edited(request.settings, request.clear))
+        rule, warnings = self._fitted_to_ceiling(base.edited(request.settings, request.clear))
         if old.continued_from:
             rule = rule.changed(count_warmup=False)
         if not (differences := rule.differences_from(old.rule)):
             return Change(old, "The rule already has these settings.", warnings)
-        draws = min(each for each in (*self.counts, self.limit) if each is not None)
+        common = min(each for each in (*self.counts, self.limit) if each is not None)
+        draws = max(common, old.judged_from)
         event = RuleChanged(
             revision=len(old.changes) + 1,
-            draws=(draws := max(draws, old.judged_from)),
+            draws=draws,
             settings=rule.stated(),
             earlier_limit=self.limit,
             message=f"The rule changed at {plural(draws, 'draw')}: {'; '.join(differences)}.",
         )
-        try:
-            checked = RunSpec.model_validate(
-                dict(old) | {"rule": rule, "interface": request.interface}
-            )
-        except ValidationError as error:
-            raise InputError(first_problem(error)) from None
+        checked = validated(RunSpec, **dict(old) | {"rule": rule, "interface": request.interface})
         spec = checked.model_copy(
             update={
                 "interface": old.interface,
@@ -82,7 +76,7 @@ class ChangeJob(NamedTuple):
             ceilings.append(Ceiling(self.limit, cause))
         return min(ceilings, default=None)
 
-    def _within_reach(self, rule: Rule) -> tuple[Rule, list[str]]:
+    def _fitted_to_ceiling(self, rule: Rule) -> tuple[Rule, list[str]]:
         """A rule with no `max_draws` asks for as many as there can be, so it is not refused."""
         if not (ceiling := self._ceiling()):
             return rule, []
@@ -93,7 +87,6 @@ class ChangeJob(NamedTuple):
         if before and not after:
             warning = f"{ceiling.cause}, so that is the rule's max_draws. {remedy}"
             return rule.changed(max_draws=max(1, ceiling.draws)), [warning]
-        is_news = ceiling.draws != self.spec.most_draws and ceiling.draws <= (
-            after or ceiling.draws
-        )
-        return rule, [f"{ceiling.cause}, so the run ends there. {remedy}"] if is_news else []
+        if ceiling.draws == self.spec.most_draws or (after and after < ceiling.draws):
+            return rule, []  # the user knows of the ceiling, or the run ends before it
+        return rule, [f"{ceiling.cause}, so the run ends there. {remedy}"]

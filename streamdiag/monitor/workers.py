@@ -125,11 +125,11 @@ class Workers:
 
 
 def _load_kernels(may_load: threading.Event) -> None:
-    """Judge a toy run, so that the first real check does not wait for numba."""
+    """Judge a toy run that passes and has later draws, so that no verdict waits for numba."""
     may_load.wait()
     from streamdiag.tracking.tracker import replay
 
-    replay(np.random.default_rng(0).standard_normal((2, 64, 2)))
+    replay(np.random.default_rng(0).standard_normal((4, 2048, 2)))
 
 
 class RunFigures(NamedTuple):
@@ -187,7 +187,7 @@ class TrackingJob(NamedTuple):
     wanted: int  # or sooner, once they can cover this many draws
 
     def track(self) -> TrackingResult:
-        """Judge the draws. Returns early with any news, or when the figures are due."""
+        """Judge the draws. Returns early with an event, a limit or figures that are due."""
         tracker = self._tracker()
         release, checked, started = tracker.release, tracker.checked, time.monotonic()
         deadline = started + _REFRESH_SECONDS
@@ -204,14 +204,10 @@ class TrackingJob(NamedTuple):
         figures, count = self.figures, tracker.accumulator.count
         refresh_at = 0.0 if events else self.refresh_at  # what is announced should soon be shown
         due = (began := time.monotonic()) >= refresh_at or figures.draws < self.wanted <= count
-        if due and count > figures.draws and not (tracker.verdict or events):  # news goes first
+        # A verdict or an event does not wait for the figures.
+        if due and count > figures.draws and not (tracker.verdict or events):
             figures = self._figures(tracker, burn_in=None)
-            # Loading or compiling kernels can take seconds, and says nothing of later costs.
-            most = _MOST_SECONDS_A_SERIES * self.spec.chains * len(self.spec.names)
-            cost = time.monotonic() - began
-            # Explaining a run that has not mixed takes tens of milliseconds, however narrow it is.
-            pause = max(_REFRESH_DUTY * min(cost, most), min(_NARROW_DUTY * cost, _NARROW_SECONDS))
-            refresh_at = time.monotonic() + max(_REFRESH_SECONDS, pause)
+            refresh_at = time.monotonic() + self._pause_after(time.monotonic() - began)
         return TrackingResult(tracker, figures, refresh_at, events, not more, verdict, state)
 
     def final_figures(self, verdict: Verdict) -> RunFigures:
@@ -223,6 +219,14 @@ class TrackingJob(NamedTuple):
         figures = self._figures(tracker, verdict.burn_in)
         figures.save(self.folder, finished=True)
         return figures
+
+    def _pause_after(self, cost: float) -> float:
+        """Seconds until the next running figures, if the last took `cost` seconds."""
+        # Loading or compiling kernels can take seconds, and says nothing of later costs.
+        most = _MOST_SECONDS_A_SERIES * self.spec.chains * len(self.spec.names)
+        # Explaining a run that has not mixed takes tens of milliseconds, however narrow it is.
+        narrow = min(_NARROW_DUTY * cost, _NARROW_SECONDS)
+        return max(_REFRESH_SECONDS, _REFRESH_DUTY * min(cost, most), narrow)
 
     def _tracker(self) -> "Tracker":
         from streamdiag.tracking.tracker import Tracker, TrackerState

@@ -29,7 +29,7 @@ from streamdiag.model.text import listing
 from streamdiag.model.verdict import Verdict
 from streamdiag.wire import first_release
 from streamdiag.wire.connection import write_private
-from streamdiag.wire.messages import FLOAT, RELEASE, Refusal, drop_later_settings
+from streamdiag.wire.messages import FLOAT, RELEASE, Refusal, drop_later_settings, run_deleted
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,8 @@ FORMAT = 1
 M = TypeVar("M", bound=BaseModel)
 Unsynced = dict[str, int]  # for each file, the first byte that a power cut could still lose
 _BYTES_AT_ONCE = 1 << 20
-
-
-_DAMAGE = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EACCES, errno.EIO)  # and no shortage
+# Any other error in reading a file may pass, as a shortage of memory or of descriptors does.
+_DAMAGE = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EACCES, errno.EIO)
 
 
 class LaterVersion(Refusal):
@@ -179,7 +178,7 @@ class RunFolder:
             self._lock = None
 
     def discard(self) -> Callable[[], None]:
-        """Take the run out of sight at once, and return what deletes it at leisure."""
+        """Hide the run at once by renaming it, and return a function that deletes its files."""
         try:
             if not self.lock():
                 raise Refusal(
@@ -280,7 +279,7 @@ class RunFolder:
         except (Refusal, FileNotFoundError):
             if earlier.path.exists():
                 raise
-            raise Refusal("unknown_run", f"Run {earlier.id} has been deleted.") from None
+            raise run_deleted(earlier.id) from None
         self.sync(self.unsynced)
 
     def _read(self, file: str, parse: Callable[[bytes], M]) -> M:

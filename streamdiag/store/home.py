@@ -58,6 +58,11 @@ class Home:
         return self.private("hosts", quote(self.host, safe=""))
 
     @property
+    def host_file(self) -> Path:
+        """The connection file of this host's monitor."""
+        return self.host_folder / "monitor.json"
+
+    @property
     def socket_path(self) -> Path:
         path = self.host_folder / "socket"
         if len(name := os.fsencode(path)) <= _LONGEST_SOCKET_PATH:

@@ -47,7 +47,7 @@ class Scan(NamedTuple):
     before: dict[str, Entry]
     changes: dict[str, Entry | None]  # None for a run that has gone
     folder_time: int | None
-    is_news: bool  # to the saved index
+    differs_from_saved: bool
 
 
 class RunIndex:
@@ -109,12 +109,12 @@ class RunIndex:
                 entry = self._read(run_id, entry)
             if entry is not before.get(run_id):
                 changes[run_id] = entry
-        is_news = any(entry is not known.get(run_id) for run_id, entry in changes.items())
-        return Scan(before, changes, folder_time, is_news)
+        differs = any(entry is not known.get(run_id) for run_id, entry in changes.items())
+        return Scan(before, changes, folder_time, differs)
 
     def apply(self, scan: Scan) -> None:
         """What was put in while the scan ran is the more recent."""
-        self._folder_time, unsaved = scan.folder_time, self.unsaved or scan.is_news
+        self._folder_time, unsaved = scan.folder_time, self.unsaved or scan.differs_from_saved
         for run_id, entry in scan.changes.items():
             if self.entries.get(run_id) is scan.before.get(run_id):
                 self.put(run_id, entry)

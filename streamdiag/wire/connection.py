@@ -52,7 +52,7 @@ def published(path: Path) -> ConnectionInfo | None:
 
 
 def only_ipv6(host: str) -> bool:
-    """Whether this address or name needs ZeroMQ's IPv6 option, which would make it shun IPv4."""
+    """Whether this address or name needs ZeroMQ's IPv6 option, with which it would not use IPv4."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):

@@ -17,7 +17,7 @@ _SETTINGS = frozenset({
     "rhat", "ess", "min_draws", "auto_stop", "psrf", "geweke", "mcse", "only", "ignore",
     "max_draws", "max_time", "max_divergences",
 })  # fmt: skip
-_BESIDE = {"give_up", "count_warmup"}
+_BESIDE = {"give_up", "count_warmup"}  # stored beside `rule`: it can judge without them
 _EVENTS = frozenset({
     "run_started", "chain_started", "chain_closed", "transient_ended", "converged",
     "convergence_lost", "verdict",
@@ -28,9 +28,9 @@ _TROUBLES = frozenset(
 _STATES = {"abandoned": "idle", "newer": "idle"}
 
 
-def sent_it(header: bytes | memoryview) -> bool:
+def sent_it(header: bytes) -> bool:
     """Whether a request is from that release's Python client, which names no `release`."""
-    return bytes(header[:12]) == b'{"v":1,"id":'
+    return header.startswith(b'{"v":1,"id":') and b'"release":' not in header
 
 
 def encode_reply(reply: m.Reply) -> bytes:
@@ -69,15 +69,15 @@ def unknown_settings(rule: Rule) -> set[str]:
 
 
 def stored_spec(spec: RunSpec, *, finished: bool = False) -> bytes:
-    """For `spec.json`. Settings that that release may pass over stand beside the rule.
+    """For `spec.json`. Settings that the first release may ignore stand beside the rule.
 
     It does not know `judged_from`, so the `min_draws` that it reads is at least that. An unknown
     setting stays in the rule until the run is `finished`, so that it refuses to judge the run.
     """
     beside = _BESIDE | unknown_settings(spec.rule) if finished else _BESIDE
-    unsaid = (m.defaults_in(spec.rule) - _SETTINGS) | beside
+    left_out = (m.defaults_in(spec.rule) - _SETTINGS) | beside
     stand_in = spec.rule.changed(min_draws=max(spec.rule.min_draws, spec.judged_from))
-    text = spec.model_copy(update={"rule": stand_in}).model_dump_json(exclude={"rule": unsaid})
+    text = spec.model_copy(update={"rule": stand_in}).model_dump_json(exclude={"rule": left_out})
     beside = beside | {"min_draws"} if spec.judged_from else beside
     return f"{text[:-1]},{spec.rule.model_dump_json(include=beside)[1:]}".encode()
 

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from streamdiag.model.errors import InputError, MonitorError
 from streamdiag.model.events import Event
-from streamdiag.model.record import MOST_CHAINS, Record, first_problem
+from streamdiag.model.record import MOST_CHAINS, MOST_COLUMNS, Record, first_problem
 from streamdiag.model.rule import Rule
 from streamdiag.model.spec import Name, RunSpec
 from streamdiag.model.status import (
@@ -25,7 +25,7 @@ from streamdiag.model.status import (
 from streamdiag.model.verdict import Verdict
 
 VERSION = 1
-RELEASE = 2  # counts the releases of streamdiag, so that two can tell which is the older
+RELEASE = 2  # raised by one for each release of streamdiag, so that two can tell the older
 LONGEST_ERROR = 1_000  # characters
 FLOAT = "<f8"
 MOST_READ_VALUES = 1 << 21
@@ -45,6 +45,10 @@ class Refusal(Exception):
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(message)
         self.code: Code = code
+
+
+def run_deleted(run_id: str) -> Refusal:
+    return Refusal("unknown_run", f"Run {run_id} has been deleted.")
 
 
 class StillCopying(MonitorError):
@@ -78,6 +82,12 @@ class AboutRows(AboutRun):
     start: Count
     rows: Count
     warmup: bool = False
+
+    def chains_among(self, count: int) -> range:
+        """Raises `Refusal` if a run of `count` chains lacks one of them."""
+        if self.chain + self.chains > count:
+            raise Refusal("invalid", f"This run has chains 0 to {count - 1}. Use one of those.")
+        return range(self.chain, self.chain + self.chains)
 
 
 class Push(AboutRows):
@@ -155,7 +165,7 @@ class GetEvents(AboutRun):
 class GetVerdict(AboutRun):
     type: Literal["verdict"] = "verdict"
     wait: float = Field(default=0, ge=0, le=5)  # seconds
-    unless_abandoned: bool = False  # do not wait for a run that is
+    unless_abandoned: bool = False  # do not wait if the run is abandoned
 
 
 class GetTable(AboutRun):
@@ -175,6 +185,7 @@ class GetWarmup(AboutRun):
 
 class Read(AboutRows):
     type: Literal["read"] = "read"
+    columns: tuple[Count, ...] | None = Field(default=None, max_length=MOST_COLUMNS)  # or all
 
 
 class Ack(Message):
@@ -213,15 +224,13 @@ class Failure(Message):
 
     def error(self) -> InputError | MonitorError:
         """The exception that a client's user gets."""
-        users = self.code in ("invalid", "unknown_run", "gap", "conflict")
-        skew = (
-            f" {which_to_upgrade(self)}"
-            if self.code == "invalid" and self.release != RELEASE
-            else ""
-        )
         if self.code == "copying":
             return StillCopying(self.message)
-        return (InputError if users else MonitorError)(self.message + skew)
+        if self.code == "invalid" and self.release != RELEASE:
+            return InputError(f"{self.message} {_which_to_upgrade(self)}")
+        if self.code in ("invalid", "unknown_run", "gap", "conflict"):
+            return InputError(self.message)
+        return MonitorError(self.message)
 
 
 class Answer(Message):
@@ -256,14 +265,14 @@ _replies = TypeAdapter[Reply](Annotated[Reply, Field(discriminator="type")], con
 
 def encode(message: Message) -> bytes:
     """A start leaves out the rule's defaults, since an older monitor may not know them all."""
-    unsaid = (
+    left_out = (
         {"spec": {"rule": defaults_in(message.spec.rule)}} if isinstance(message, Start) else None
     )
-    return b'{"release":%d,' % RELEASE + message.model_dump_json(exclude=unsaid).encode()[1:]
+    return b'{"release":%d,' % RELEASE + message.model_dump_json(exclude=left_out).encode()[1:]
 
 
 def defaults_in(rule: Rule) -> set[str]:
-    """The settings that go without saying."""
+    """The settings that `Rule.stated` leaves out."""
     return Rule.model_fields.keys() - rule.stated()
 
 
@@ -284,11 +293,11 @@ def decode_reply(header: bytes) -> Reply:
         drop_later_settings(fields.get("spec") or fields.get("status") or {})
         return _replies.validate_python(fields)
     except (ValueError, TypeError, AttributeError):
-        remedy = which_to_upgrade(version_and_id(header))
+        remedy = _which_to_upgrade(version_and_id(header))
         raise MonitorError(f"The monitor's reply cannot be read. {remedy}") from None
 
 
-def which_to_upgrade(reply: Message) -> str:
+def _which_to_upgrade(reply: Message) -> str:
     if reply.release < RELEASE:
         return "The monitor runs an older version of streamdiag: upgrade it, and start it again."
     return "The monitor runs a later version of streamdiag: upgrade this one."

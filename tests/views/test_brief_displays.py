@@ -9,7 +9,7 @@ from support import ROOT, ar, cli
 
 import streamdiag as sd
 from streamdiag.client.observer import Observer
-from streamdiag.model.names import varied_first
+from streamdiag.model.names import variable_numbers, varied_first
 from streamdiag.stats.precision import MARGIN
 
 NAMES = ["<img src=x>", "b\x1b[2J", *(f"y[{index}]" for index in range(60))]
@@ -50,7 +50,8 @@ def test_the_worst_parameters_are_of_different_variables_and_misses_come_first()
         return [row.name for row in Observer().parameters(run.id, limit=99, **query).rows]
 
     by_shortfall = listed(reverse=True)[:-1][::-1]
-    assert listed() == [*(by_shortfall[i] for i in varied_first(by_shortfall, 41)), "left out"]
+    order = varied_first(variable_numbers(by_shortfall), 41)
+    assert listed() == [*(by_shortfall[i] for i in order), "left out"]
     assert (listed()[0][:5], listed()[1]) == ("y_hat", "tau")
     assert [row.most_mcse for row in run.parameters("mu")] == [1 / MARGIN]
     shown = cli("status", run.id, "--match", "mu").stdout
