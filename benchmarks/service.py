@@ -277,7 +277,49 @@ def stored_runs(home, count=10_000):
     yield Row(work, f"{whole:.2f} s", peer, "", "< 1 s", whole < 1)
 
 
+def steering(draws, columns, turns):
+    """Each until its verdict, beside `replay` judging the same draws once, at their full length."""
+    candidates = (ar(0.5, (4, draws, columns), seed) for seed in range(99))
+    once, never = sd.Rule(min_draws=draws), sd.Rule(min_draws=10**9)
+    values = next(x for x in candidates if sd.replay(x, once).passed)
+    changing, continuing, peer = [], [], []
+    for _ in range(turns):
+        run = sd.start("steered", names(columns), 4, never)
+        run.extend(values)
+        run.status()
+        began = time.perf_counter()
+        run.set_rule(once)
+        verdict = run.wait()
+        changing.append(time.perf_counter() - began)
+        run.status()  # the monitor is idle once it has the final figures
+        began = time.perf_counter()
+        later = sd.start("continued", names(columns), 4, once, continue_from=run)
+        assert later.wait() == verdict
+        continuing.append(time.perf_counter() - began)
+        discard(later), discard(run)
+        peer.append(seconds(lambda: sd.replay(values, once), 1))
+    bare = statistics.median(peer)
+    for call, times in (("run.set_rule", changing), ("sd.start(continue_from=...)", continuing)):
+        ours = statistics.median(times)
+        yield Row(
+            f"`{call}` until the verdict, on 4 x {draws:,} x {columns:,} stored draws",
+            f"{1e3 * ours:,.0f} ms",
+            f"`sd.replay` {1e3 * bare:,.0f} ms",
+            f"{ours / bare:.1f}x",
+            "<= 2x + 50 ms",
+            ours <= 2 * bare + 0.05,
+        )
+
+
+def steering_rows():
+    with temporary_home():
+        list(stop_delays(1))  # the monitor has then loaded its kernels
+        yield from steering(2000, 10, turns=9)
+        yield from steering(25_000, 400, turns=3)
+
+
 def rows():
+    yield from steering_rows()
     with temporary_home() as home:
         list(stop_delays(3))
         yield latency("deciding draw until `push` returns True", list(stop_delays(300)))

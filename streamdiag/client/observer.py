@@ -5,7 +5,8 @@ import math
 import secrets
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from numbers import Real
 from typing import Any, Literal, TypeVar
 
@@ -220,26 +221,40 @@ class Observer:
         return bytes(data) if answer.saved_state else None
 
     def read(
-        self, run: str, chains: range, draws: range, columns: int, *, warmup: bool = False
+        self,
+        run: str,
+        chains: range,
+        draws: range,
+        width: int,
+        *,
+        warmup: bool = False,
+        columns: Sequence[int] | None = None,
     ) -> Array:
-        """Stored draws, as (chains, draws, columns)."""
-        values = np.empty((len(chains), len(draws), columns))
-        rows = max(1, min(len(draws), m.MOST_READ_VALUES // columns))
-        width = max(1, m.MOST_READ_VALUES // (rows * columns))
-        for chain in range(0, len(chains), width):
-            for row in range(0, len(draws), rows):
-                part = values[chain : chain + width, row : row + rows]
-                request = m.Read(
-                    run=run,
-                    chain=chains[chain],
-                    chains=part.shape[0],
-                    start=draws[row],
-                    rows=part.shape[1],
-                    warmup=warmup,
-                )
-                _, payload = self.exchange(request, m.Answer)
-                part[:] = np.frombuffer(payload, m.FLOAT).reshape(part.shape)
-        return values
+        """Stored draws of a run with `width` names, as (chains, draws, columns)."""
+        # Distinct and in order, so that as many as `width` are the same as all of them.
+        asked = None if columns is None else sorted(set(columns))
+        values = np.empty((len(chains), len(draws), width if asked is None else len(asked)))
+        rows = max(1, min(len(draws), m.MOST_READ_VALUES // width))
+        step = max(1, m.MOST_READ_VALUES // (rows * width))
+        for chain, row in product(range(0, len(chains), step), range(0, len(draws), rows)):
+            part = values[chain : chain + step, row : row + rows]
+            request = m.Read(
+                run=run,
+                chain=chains[chain],
+                chains=part.shape[0],
+                start=draws[row],
+                rows=part.shape[1],
+                warmup=warmup,
+                columns=None if asked is None else tuple(asked),
+            )
+            _, payload = self.exchange(request, m.Answer)
+            sent = np.frombuffer(payload, m.FLOAT).reshape(*part.shape[:2], -1)
+            if sent.shape != part.shape:  # an older monitor sends every column
+                sent = sent.take(asked or [], axis=2)
+            part[:] = sent
+        if asked is None or columns is None:
+            return values
+        return values[..., np.searchsorted(asked, columns)]
 
     def exchange(
         self, request: m.Request, expected: type[R], timeout: float = math.inf, payload: bytes = b""

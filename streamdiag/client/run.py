@@ -31,11 +31,13 @@ from streamdiag.model.draws import Array, Draws
 from streamdiag.model.errors import AbandonedError, InputError, StreamdiagError, whole_number
 from streamdiag.model.events import Event
 from streamdiag.model.labelled import in_name_order
+from streamdiag.model.names import checked_names, column_named
 from streamdiag.model.rule import Rule, checked_rule
 from streamdiag.model.spec import REJOIN_SECONDS, RunSpec
 from streamdiag.model.status import ParameterDetail, ParameterRow, RunStatus
 from streamdiag.model.text import brief_html, listing, plural
 from streamdiag.model.verdict import Verdict
+from streamdiag.model.warmup import WarmupColumns
 from streamdiag.wire import messages as m
 
 _ROWS_A_REQUEST = 1_000
@@ -300,12 +302,21 @@ class Run:
         self.status()  # waits until the figures cover every draw
         return self._observer.parameter(self.id, name, window=window, lags=lags)
 
-    def draws(self, all: bool = False, *, chain: int | None = None, warmup: bool = False) -> Array:
+    def draws(
+        self,
+        all: bool = False,
+        *,
+        chain: int | None = None,
+        warmup: bool = False,
+        names: str | Iterable[str] | None = None,
+    ) -> Array:
         """(chains, draws, names) in the verdict's range.
 
         With `all`, or before a verdict, every draw that all the chains have. `chain` picks one,
-        whatever the others' lengths; `warmup` gives the warm-up draws instead.
+        whatever the others' lengths; `warmup` gives the warm-up draws instead. With `names`, only
+        those columns are read, and they come in that order.
         """
+        columns = None if names is None else self._columns(names)
         flush_or_warn(self._used())
         status = self._results.status(self.id)
         chains = range(self.chains) if chain is None else self._one_chain(chain)
@@ -317,7 +328,8 @@ class Run:
             self._ask_for_orders()
             self._results = DeletedRun(self._observer, self.id, len(self.names))
             self.delete_unless_kept()
-        return self._results.read(self.id, chains, span, len(self.names), warmup=warmup)
+        width = len(self.names)
+        return self._results.read(self.id, chains, span, width, warmup=warmup, columns=columns)
 
     def load(self) -> Draws:
         """Every draw that all the chains have, with names and verdict, for summaries and views."""
@@ -338,7 +350,12 @@ class Run:
         `burn_in` and `until` choose the draws, as for `summary`.
         """
         # By name: the views import the client, and a sampler must not load them.
-        return import_module("streamdiag.views.report").parameter_figure(self, name, **options)
+        report, verdict = import_module("streamdiag.views.report"), self.verdict
+        is_auto = options.get("burn_in", "auto") == "auto"
+        needs_transient = is_auto and (not verdict or options.get("until") is not None)
+        if needs_transient or options.keys() - {"burn_in", "until"}:
+            return report.parameter_figure(self, name, **options)  # which reads every column
+        return report.parameter_figure(self._load_for_plot(name, verdict), name, **options)
 
     def __enter__(self) -> Self:
         return self
@@ -411,6 +428,22 @@ class Run:
 
     def _used(self) -> list[ChainBuffer]:
         return [buffer for _, buffer in list(self._handles.values()) if buffer.used]
+
+    def _columns(self, names: str | Iterable[str]) -> list[int]:
+        given = checked_names([names] if isinstance(names, str) else names)
+        if not given:
+            raise InputError("names is empty. Give some of the run's names, or None for all.")
+        known = {name: column for column, name in enumerate(self.names)}
+        return [known[name] if name in known else column_named(self.names, name) for name in given]
+
+    def _load_for_plot(self, name: str, verdict: Verdict | None) -> Draws:
+        """One column and the divergences, and a parameter in case neither is one."""
+        spec = self._spec
+        columns = column_named(spec.names, name), spec.statistic("divergent__"), spec.parameters[0]
+        names = tuple({spec.names[column]: None for column in columns if column is not None})
+        warmup = WarmupColumns(lambda: (names, self.draws(warmup=True, names=names)))
+        values = self.draws(all=True, names=names)
+        return Draws(values, names, spec.name, verdict=verdict, groups=spec.groups, warmup=warmup)
 
     def _checked(self, draws: Any, axes: int) -> Array:
         values, (chains, columns) = in_name_order(draws, self.names, axes), self._shape

@@ -42,7 +42,7 @@ class ChainClosed(_Event):
 
 
 class ChainStopped(_Event):
-    """`chain` stopped at a limit of `draws` that has since been lifted, so the run ends there."""
+    """`chain` stopped at a limit of `draws` before that could be lifted, so the run ends there."""
 
     type: Literal["chain_stopped"] = "chain_stopped"
     chain: int

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from support import anonymous_memory, ar, eventually, push_all
 
 import streamdiag as sd
 from streamdiag.stats.rhat import psrf
+from streamdiag.wire import messages as m
 
 AB = ["a", "b"]
 NEVER = sd.Rule(min_draws=10**9)
@@ -277,6 +279,58 @@ def test_mistakes_raise_at_once_and_spoil_nothing(call, words):
             call(run)
         run.chain(0).push([3, 4])
     np.testing.assert_array_equal(run.draws(all=True, chain=0), [[[1, 2], [3, 4]]])
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda run: run.chain(0, start=0.5), "start is 0.5"),
+        (lambda run: run.chain(0, start="0"), "start is '0'"),
+        (lambda run: run.chain(0, warmup_start=5), "needs start too"),
+        (lambda run: run.draws(chain=np.arange(2)), "There is no chain"),
+        (lambda run: run.draws(names="aa"), "Did you mean 'a'"),
+        (lambda run: run.draws(names=[]), "names is empty"),
+        (lambda run: run.wait("1s"), "Give a number of seconds"),
+        (lambda run: run.wait(np.nan), "Give a number of seconds"),
+        (lambda run: sd.start("x", set(AB)), "has no order"),
+        (lambda run: sd.start("x", AB, monitor=5557), "path of a connection file"),
+        (lambda run: sd.start("x", AB, 2, groups={0: "a", 1: "a"}), "a label for each chain"),
+        (lambda run: sd.start("x", AB, 2, groups=np.zeros((2, 1))), "a label for each chain"),
+        (lambda run: sd.start("x", AB, 2, groups=np.full(2, np.nan)), "a label for each chain"),
+        (lambda run: sd.Rule(max_draws=10**400), "too large"),
+        (lambda run: sd.Rule(self=1), "no setting 'self'"),
+    ],
+)
+def test_an_argument_that_cannot_be_meant_is_refused(call, words):
+    with pytest.raises(sd.InputError, match=words):
+        call(sd.start("arguments", AB))
+
+
+@pytest.mark.parametrize("case", ["stored", "deleted", "older monitor"])
+def test_some_columns_can_be_read_alone(case, monkeypatch):
+    names, values = ["a", "b[0, 1]", "c"], ar(draws=300, parameters=3)
+    monkeypatch.setattr(m, "MOST_READ_VALUES", 200)
+    if case == "older monitor":
+        monkeypatch.setattr(m, "Read", partial(without_columns, m.Read))
+    with sd.start("columns", names, keep=case != "deleted") as run:
+        run.extend(values[:, :20], warmup=True)
+        run.extend(values[:, 20:])
+    run.wait(60)
+    for asked, columns in (("c", [2]), (["c", "b[0,1]"], [2, 1]), (names[::-1], [2, 1, 0])):
+        np.testing.assert_array_equal(run.draws(all=True, names=asked), values[:, 20:, columns])
+        warmup = run.draws(chain=1, warmup=True, names=asked)
+        np.testing.assert_array_equal(warmup, values[1:2, :20, columns])
+
+
+def without_columns(read, columns, **fields):
+    return read(**fields)
+
+
+def test_spaces_after_commas_do_not_matter_in_a_filter():
+    run = sd.start("filtered", ["b[0, 1]", "c[1,2]"])
+    run.extend(ar(draws=100))
+    for match, name in (("b[0,1]", "b[0, 1]"), ("b[*,1]", "b[0, 1]"), ("1, 2", "c[1,2]")):
+        assert [row.name for row in run.parameters(match)] == [name]
 
 
 def test_a_pushing_process_loads_nothing_heavy():

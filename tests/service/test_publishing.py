@@ -383,3 +383,19 @@ def test_a_pass_that_is_found_during_a_change_of_rule_stands_only_if_that_fails(
             (True, 400) if is_refused else (False, 9000)
         )
         monitor.restart()
+
+
+def test_a_monitor_starts_by_compiling_every_kernel_that_a_default_verdict_needs(python):
+    program = """
+import gc, threading, numba
+from streamdiag.monitor.workers import _load_kernels
+def compiled():
+    kernels = [k for k in gc.get_objects() if isinstance(k, numba.core.dispatcher.Dispatcher)]
+    return {(k.__qualname__, signature) for k in kernels for signature in k.signatures}
+(may_load := threading.Event()).set()
+_load_kernels(may_load)
+before = compiled()
+verdict = sd.replay(np.random.default_rng(1).normal(size=(4, 3000, 5)))
+print(verdict.status, compiled() - before)
+"""
+    assert python(program).stdout.read() == "converged set()\n"

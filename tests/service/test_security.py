@@ -215,3 +215,15 @@ def test_real_use_is_within_the_limits(chains, columns):
         run.extend(values)
     assert run.wait(120).draws == 40
     np.testing.assert_array_equal(run.draws(), values)
+
+
+@pytest.mark.parametrize("field", ["spec", r"\u0073pec"])  # the second is decoded on the loop
+@pytest.mark.parametrize(
+    "rule", ['{"self": 1}', f'{{"max_draws": {10**400}}}'], ids=["self", "huge"]
+)
+def test_a_rule_that_python_cannot_take_is_refused(serve, dealer, field, rule):
+    socket = dealer(json.loads(serve().file.read_text())["address"])
+    spec = f'{{"name": "r", "names": ["a"], "chains": 1, "rule": {rule}}}'
+    socket.send_string(f'{{"type": "start", "key": "k", "{field}": {spec}}}')
+    assert socket.poll(30_000)
+    assert socket.recv_json()["code"] == "invalid"

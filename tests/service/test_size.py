@@ -48,7 +48,8 @@ def test_a_restart_repeats_no_exact_check_and_reaches_the_same_verdict(fake, ser
     fake(
         "import sys\nif 'serve' in sys.argv:\n    from streamdiag.tracking.check import RuleCheck\n"
         "    real = RuleCheck.judge\n    def judge(self, *given, **named):\n"
-        f"        print(self.count, file=open('{tmp_path}/checks', 'a')); time.sleep(0.03)\n"
+        "        if 'a' in self.spec.names:  # and not the run that the monitor warms up on\n"
+        f"            print(self.count, file=open('{tmp_path}/checks', 'a')); time.sleep(0.03)\n"
         "        return real(self, *given, **named)\n    RuleCheck.judge = judge"
     )
     monitor, values, rule = serve(), ar(0.0, draws=3000), sd.Rule(auto_stop=False)
@@ -59,7 +60,7 @@ def test_a_restart_repeats_no_exact_check_and_reaches_the_same_verdict(fake, ser
     run.extend(values[:, 2048:]), run.close()
     assert run.wait(60) == sd.replay(values, rule, names=AB)
     lengths = {int(line) for line in (tmp_path / "checks").read_text().split()}
-    assert min(lengths - {64}) > 2048  # the monitor warms up on 64 draws
+    assert min(lengths) > 2048
 
 
 @pytest.mark.parametrize("slow", ["os.fsync", "os.scandir", "spec.matches"])

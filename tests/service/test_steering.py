@@ -257,3 +257,9 @@ def test_warm_up_is_complete_once_a_later_draw_is_stored(ask):
         rejoined.flush()
     assert run.status().chains[0].warmup == 2
     run.stop()
+
+
+def test_rules_with_their_patterns_in_another_order_differ():
+    rule = sd.Rule(ess={"a": 4000, "*": 400})
+    assert rule == sd.Rule(ess={"a": 4000, "*": 400}) != sd.Rule(ess={"*": 400, "a": 4000})
+    assert rule.edited({}, clear="ess") == sd.Rule()

@@ -125,6 +125,8 @@ def test_the_first_release_meets_nothing_that_it_cannot_read(serve, python):
 
         status, runs, events = (ask(kind)[kind] for kind in ("status", "runs", "events"))
         opened = ask("open")
+        socket.send(b'{"v":1,"id":0,"run":"new","type":"status","release":2}')
+        assert socket.recv_json()["status"]["state"] == "abandoned"
     folder = monitor.home / "runs" / run.id
     stored = list(map(json.loads, (folder / "events.jsonl").read_text().splitlines()))
     assert {event.get("kind", event["type"]) for event in events + stored} <= FIRST_EVENTS
