@@ -122,10 +122,14 @@ class Server:
             if (now := time.monotonic()) >= next_tick:
                 self._tick(now)
                 next_tick = time.monotonic() + _TICK
-            while self._changed:
-                self._changed.pop().advance(now)
+            self._advance_changed(now)
             self._answer_waiting(now)
+            self._advance_changed(now)  # such as a continued run, whose copy has just been made
         self._registry.close()
+
+    def _advance_changed(self, now: float) -> None:
+        while self._changed:
+            self._changed.pop().advance(now)
 
     def _receive(self, listener: Listener) -> None:
         began = time.monotonic()
