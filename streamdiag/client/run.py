@@ -37,7 +37,6 @@ from streamdiag.model.spec import REJOIN_SECONDS, RunSpec
 from streamdiag.model.status import ParameterDetail, ParameterRow, RunStatus
 from streamdiag.model.text import brief_html, listing, plural
 from streamdiag.model.verdict import Verdict
-from streamdiag.model.warmup import WarmupColumns
 from streamdiag.wire import messages as m
 
 _ROWS_A_REQUEST = 1_000
@@ -350,12 +349,7 @@ class Run:
         `burn_in` and `until` choose the draws, as for `summary`.
         """
         # By name: the views import the client, and a sampler must not load them.
-        report, verdict = import_module("streamdiag.views.report"), self.verdict
-        is_auto = options.get("burn_in", "auto") == "auto"
-        needs_transient = is_auto and (not verdict or options.get("until") is not None)
-        if needs_transient or options.keys() - {"burn_in", "until"}:
-            return report.parameter_figure(self, name, **options)  # which reads every column
-        return report.parameter_figure(self._load_for_plot(name, verdict), name, **options)
+        return import_module("streamdiag.views.report").parameter_figure(self, name, **options)
 
     def __enter__(self) -> Self:
         return self
@@ -435,15 +429,6 @@ class Run:
             raise InputError("names is empty. Give some of the run's names, or None for all.")
         known = {name: column for column, name in enumerate(self.names)}
         return [known[name] if name in known else column_named(self.names, name) for name in given]
-
-    def _load_for_plot(self, name: str, verdict: Verdict | None) -> Draws:
-        """One column and the divergences, and a parameter in case neither is one."""
-        spec = self._spec
-        columns = column_named(spec.names, name), spec.statistic("divergent__"), spec.parameters[0]
-        names = tuple({spec.names[column]: None for column in columns if column is not None})
-        warmup = WarmupColumns(lambda: (names, self.draws(warmup=True, names=names)))
-        values = self.draws(all=True, names=names)
-        return Draws(values, names, spec.name, verdict=verdict, groups=spec.groups, warmup=warmup)
 
     def _checked(self, draws: Any, axes: int) -> Array:
         values, (chains, columns) = in_name_order(draws, self.names, axes), self._shape

@@ -34,13 +34,14 @@ def read_columns(
         with contextlib.suppress(Refusal, FileNotFoundError):
             files = ChainFiles(folder, width)
             return files.columns(chains, draws.start, draws.stop, columns, draws.step)
-    # A request gives whole consecutive draws, and skipping a few costs less than asking again.
+    # A request gives consecutive draws, and skipping a few costs less than asking again.
     values = np.empty((chains, len(draws), len(columns)))
     at_once = max(1, _VALUES_A_REQUEST // (chains * width * draws.step))
     for first in range(0, len(draws), at_once):
         some = draws[first : first + at_once]
-        whole = observer.read(run, range(chains), range(some[0], some[-1] + 1), width)
-        values[:, first : first + at_once] = whole[:, :: draws.step, columns]
+        span = range(some[0], some[-1] + 1)
+        read = observer.read(run, range(chains), span, width, columns=columns.tolist())
+        values[:, first : first + at_once] = read[:, :: draws.step]
     return values
 
 

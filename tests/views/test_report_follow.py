@@ -153,7 +153,7 @@ def test_the_sample_is_every_few_draws_and_is_read_once(values, is_local, home, 
     observer = Observer(None if is_local else home / "monitor.json")
     sample = run_draws.DrawSample(observer, run.id, observer.open(run.id).spec)
     original = observer.read
-    monkeypatch.setattr(observer, "read", lambda *a: read.extend(a[2]) or original(*a))
+    monkeypatch.setattr(observer, "read", lambda *a, **k: read.extend(a[2]) or original(*a, **k))
     for length in (0, 9, 16, 17, 250, 250, 300):
         sample.update(length, {"c"})
         columns = [0, 2, 3] if values == 1 else [0, 1, 2, 3]

@@ -1,7 +1,5 @@
 """`Run.plot`, the report's figures for a notebook."""
 
-import io
-
 import numpy as np
 import pytest
 from support import ar, need_module
@@ -64,25 +62,3 @@ def test_a_run_that_is_not_kept_is_plotted_before_and_after_its_deletion():
     assert Observer().runs("unkept") == []
     assert drawn(run.plot("b")) == drawn(before)
     assert before.axes[0].get_xlim()[0] < 0
-
-
-@pytest.mark.parametrize(
-    ("name", "options"), [("b", {}), ("energy__", {}), ("b", {"burn_in": 50, "until": "all"})]
-)
-def test_a_plot_of_one_column_is_that_of_the_whole_run(name, options, monkeypatch):
-    from streamdiag.views.report import parameter_figure
-
-    values = ar(draws=1600, parameters=6)
-    values[..., 5] = values[..., 5] > 2.5
-    names = ["a", "b", "c", "d", "energy__", "divergent__"]
-    with sd.start("narrow", names, rule=sd.Rule(ess={"c": 500}, max_draws=1200)) as run:
-        run.extend(values[:, :100], warmup=True)
-        run.extend(values[:, 100:])
-    run.wait(60)
-    whole = parameter_figure(run, name, **options)
-    monkeypatch.setattr(sd.Run, "load", None)
-    pictures = []
-    for figure in (whole, run.plot(name, **options)):
-        figure.savefig(picture := io.BytesIO(), format="rgba", dpi=40)
-        pictures.append(picture.getvalue())
-    assert pictures[0] == pictures[1]
