@@ -110,7 +110,7 @@ def is_numeric(cell: str) -> bool:
 
 def is_blank(line: str) -> bool:
     """Spreadsheets save an empty row as its delimiters."""
-    return not line.strip(' \t,;|"\x1a\xa0')
+    return not line.strip(' \t\n,;|"\x1a\xa0')
 
 
 def is_comment(line: str) -> bool:

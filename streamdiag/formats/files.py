@@ -168,6 +168,7 @@ def from_frame(frame: Any, **given: Any) -> Draws:
             index + headings,
             frame.to_csv(header=False, index=bool(index), na_rep="nan"),
         )
+    rows = re.sub(r'(?m)^("?)#', r"\1_#", rows)  # a text such as "#1" must not make a row a comment
     text = ",".join(["column"] * len(headings)) + "\n" + rows
     options = replace(ReadOptions(**given), format="csv", delimiter=",", decimal=".")
     reader = FrameReader(options, [str(heading).strip() for heading in headings])

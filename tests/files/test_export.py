@@ -167,6 +167,12 @@ def test_a_zipped_stan_file_with_old_line_ends_is_mended_whole(tmp_path):
     assert load([str(tmp_path / "out/fit_1.csv")]).values.tolist() == [[[1.5, 2.5], [3.5, 4.5]]]
 
 
+def test_a_blank_line_such_as_rstan_writes_is_no_draw_of_a_mended_file(tmp_path):
+    (tmp_path / "fit.csv").write_text(STAN.replace("1.5,2.5", "\n1.5,2.5\n"))
+    export([str(tmp_path / "fit.csv")], tmp_path / "out", burn_in=1)
+    assert load([str(tmp_path / "out/fit_1.csv")]).values.tolist() == [[[3.5, 4.5]]]
+
+
 @pytest.mark.parametrize(
     "text",
     [

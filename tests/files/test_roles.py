@@ -124,6 +124,12 @@ def test_a_data_frames_headings_are_never_taken_for_a_draw(names):
     same(as_draws(frame), counts[None], tuple(map(str, names)))
 
 
+def test_no_row_of_a_data_frame_is_a_comment():
+    notes = np.random.default_rng(0).choice(["#1", "#2, again", "other"], 300)
+    frame = need_module("pandas").DataFrame({"note": notes, "a": ONE[:, 0], "b": ONE[:, 1]})
+    same(as_draws(frame), X[:1])
+
+
 @pytest.mark.parametrize("header", ["energy,depth", "time,topo", "step_size,weight", "post,tune"])
 def test_plain_words_are_parameters_outside_the_layout_that_has_them(read, header):
     draws = read(table(header, *ONE.T))
