@@ -44,7 +44,7 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 # Each thread holds several copies of a column, and memory bandwidth runs out anyway.
 THREADS = min(CORES, 8)
 CHUNK_VALUES = 1 << 17  # a chunk and its working copies stay in cache
-_EVEN_VALUES = 1 << 19
+EVEN_VALUES = 1 << 19
 _SHARED_VALUES = 1 << 16  # fewer are done before a second thread has started
 LONG = 1 << 20  # values; in a longer column, memory counts for more than speed
 
@@ -54,12 +54,12 @@ def column_chunks(columns: int, values_each: int, target: int = CHUNK_VALUES) ->
     return [slice(first, min(first + width, columns)) for first in range(0, columns, width)]
 
 
-def even_chunks(columns: int, values_each: int) -> list[slice]:
+def even_chunks(columns: int, values_each: int, target: int = EVEN_VALUES) -> list[slice]:
     """Chunks of about one width, for work that keeps to one column at a time.
 
     They are wide, to spread the cost of Python's calls, but so many that no thread is left idle.
     """
-    count = len(column_chunks(columns, values_each, _EVEN_VALUES))
+    count = len(column_chunks(columns, values_each, target))
     if columns * values_each > _SHARED_VALUES:
         count = min(columns, -(-count // THREADS) * THREADS)
     return [slice(columns * n // count, columns * (n + 1) // count) for n in range(count)]

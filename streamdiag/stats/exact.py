@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from streamdiag.model.draws import Array, Figures
+from streamdiag.model.draws import Array, Figures, Indices
 from streamdiag.stats.compute import (
-    CHUNK_VALUES,
-    LONG,
+    EVEN_VALUES,
     column_chunks,
     even_chunks,
     joined,
@@ -24,10 +23,12 @@ from streamdiag.stats.pareto import chain_pareto_k
 from streamdiag.stats.precision import ONE_SD, quantile_key, quantile_margin, quantile_mcse
 from streamdiag.stats.ranks import Ranks, Scores, scores_for
 from streamdiag.stats.rhat import halves_rhat, nested_rhat
+from streamdiag.stats.series import SeriesReader, halves_first, series_of
 
 QUANTILES = (0.025, 0.5, 0.975)  # that a summary always gives
 HPD_SHARE = 0.95
 _NEIGHBOURS = 8  # columns, which fill a cache line
+_MOST_READ = 1 << 22  # values that a thread holds at once, unless one column has more
 _TAILS = (0.05, 0.95)
 _TINY = 1e-308  # about the least number whose reciprocal is finite
 _FLAGS = ("fixed", "rare")
@@ -46,8 +47,9 @@ def diagnose(
     Each of `quantiles` adds the like of `q90`, `mcse_q90` and `margin_q90`, the half-width of its
     95% Monte Carlo interval. With them comes `spread`, which stands in for an infinite sd.
     """
-    chains, draws, _ = values.shape
-    return Exact(chains, draws, groups, quantiles, for_summary=True).of(values)
+    chains, draws, columns = values.shape
+    exact = Exact(chains, draws, groups, quantiles, for_summary=True)
+    return exact.of(partial(series_of, values), np.arange(columns))
 
 
 class Exact:
@@ -79,24 +81,22 @@ class Exact:
     def _scores(self) -> Scores:
         return scores_for(math.prod(self._halves))
 
-    def of(self, values: Array, *, with_mcse: bool = True) -> Figures:
-        """As `diagnose`; the mean, sd and MCSE may be left out."""
+    def of(self, read: SeriesReader, columns: Indices, *, with_mcse: bool = True) -> Figures:
+        """As `diagnose`, for the `columns` that `read` gives. The mean, sd and MCSE may be left out."""
+        each = self._chains * self._draws
 
-        def of_chunk(chunk: slice) -> Figures:
-            return self.of_rows(halves_first(values[..., chunk]), with_mcse=with_mcse)
+        def of_part(part: slice) -> Figures:
+            rows = halves_first(read(columns[part]))
+            chunks = column_chunks(len(rows), each, EVEN_VALUES) or [slice(0)]
+            return joined([self._of_rows(rows[chunk], with_mcse) for chunk in chunks])
 
-        def of_neighbours(chunk: slice) -> Figures:
-            near = np.ascontiguousarray(values[..., chunk])
-            parts = (halves_first(near[..., part]) for part in column_chunks(near.shape[2], each))
-            return joined([self.of_rows(rows, with_mcse=with_mcse) for rows in parts])
+        # Neighbouring columns share cache lines and pages, so they are read together.
+        parts = even_chunks(
+            len(columns), each, max(EVEN_VALUES, min(_NEIGHBOURS * each, _MOST_READ))
+        )
+        return joined(parallel_map(of_part, parts or [slice(0)]))
 
-        # In a wide array each draw is on a page of its own, so long columns are fetched together.
-        columns, each = values.shape[2], self._chains * self._draws
-        if columns > 8 * _NEIGHBOURS and CHUNK_VALUES < each <= LONG and values.strides[2] == 8:
-            return joined(parallel_map(of_neighbours, column_chunks(columns, 1, _NEIGHBOURS)))
-        return joined(parallel_map(of_chunk, even_chunks(columns, each) or [slice(0)]))
-
-    def of_rows(self, rows: Array, *, with_mcse: bool) -> Figures:
+    def _of_rows(self, rows: Array, with_mcse: bool) -> Figures:
         """From `halves_first`. The rows are overwritten, so the whole takes 20 bytes a value."""
         figures = dict(zip(self._keys, np.full((len(self._keys), len(rows)), np.nan), strict=True))
         figures |= {key: np.zeros(len(rows)) for key in _FLAGS}
@@ -193,19 +193,6 @@ class Exact:
         whole /= unit[:, None, None]
         moments = mixing(whole, moments_only=True, overwrite=True)
         return nested_rhat(moments.means, moments.variances, self._groups)
-
-
-def halves_first(values: Array) -> Array:
-    """A row a column: each chain's two halves, then the middle draws that odd lengths leave."""
-    chains, draws, count = values.shape
-    half = draws // 2
-    source = values.transpose(2, 0, 1)
-    columns = np.empty((count, chains * draws))
-    halves = columns[:, : 2 * chains * half].reshape(count, chains, 2, half)
-    halves[:, :, 0], halves[:, :, 1] = source[:, :, :half], source[:, :, draws - half :]
-    if draws % 2:
-        columns[:, 2 * chains * half :] = source[:, :, half]
-    return columns
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Rank normalisation: one sort a column gives quantiles, normal scores and folded scores."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from streamdiag.model.draws import Array, Mask
+from streamdiag.model.draws import Array, Indices, Mask
 from streamdiag.stats.compute import LONG, even_chunks, kernel, parallel_map
 
 Positions = NDArray[np.uint32]
@@ -15,6 +16,7 @@ Positions = NDArray[np.uint32]
 _EXACT = 8192  # half-ranks at each end, where the normal quantile bends too fast for a series
 _KNOT_STEP = 32  # half-ranks; this keeps the series' error near rounding error
 _OCTAVES = 32  # of distance from the centre, that the sort's keys tell apart; 26 bits each
+_BAND_BITS = 9  # of a key; this makes eight bands an octave
 _PROBES = 9  # values whose median is that centre
 _MOST_MOVES = 4  # for each value, before an insertion sort is given up
 
@@ -85,11 +87,8 @@ class Ranks:
     def __init__(self, rows: Array, scratch: Array) -> None:
         """`scratch`, of the same shape, becomes `ordered`."""
         self.ordered, self._positions = scratch, np.empty(rows.shape, np.uint32)
-        is_sorted = np.empty(len(rows), np.bool_)
-        _sort(rows, self._positions, self.ordered, is_sorted)
-        for row in np.flatnonzero(~is_sorted):
-            self._positions[row] = np.argsort(rows[row])
-            _fetch(rows[row], self._positions[row], self.ordered[row])
+        sort = _sort_by_bands if rows.shape[1] > LONG else _sort
+        sort(rows, self._positions, self.ordered)
 
     def quantile(self, share: float) -> Array:
         """R's default quantile, rounded as R rounds it."""
@@ -123,8 +122,49 @@ class Ranks:
         _score_folded(self.ordered, self._positions, centres, *scores, out)
 
 
+def _sort(rows: Array, positions: Positions, ordered: Array) -> None:
+    is_sorted = np.empty(len(rows), np.bool_)
+    _sort_by_buckets(rows, positions, ordered, is_sorted)
+    for row in np.flatnonzero(~is_sorted):
+        positions[row] = np.argsort(rows[row])
+        _fetch(rows[row], positions[row], ordered[row])
+
+
+def _sort_by_bands(rows: Array, all_positions: Positions, ordered: Array) -> None:
+    """A long row is first split into bands of values, each of which is then sorted in cache."""
+    for row, positions, values in zip(rows, all_positions, ordered, strict=True):
+        edges = _split_into_bands(row, positions, values)
+        if (widest := np.diff(edges).max()) > len(row) // 8:  # whose copies would cost memory
+            _sort(row[None], positions[None], values[None])
+            continue
+        order, copy = np.empty(widest, np.uint32), np.empty(widest)
+        for first, end in itertools.pairwise(np.unique(edges).tolist()):
+            band, count = slice(first, end), end - first
+            copy[:count] = values[band]
+            _sort(copy[None, :count], order[None, :count], values[None, band])
+            moved = copy.view(np.uint32)[:count]
+            _fetch(positions[band], order[:count], moved)
+            positions[band] = moved
+
+
 @kernel
-def _sort(rows: Array, positions: Positions, ordered: Array, is_sorted: Mask) -> None:
+def _split_into_bands(row: Array, positions: Positions, values: Array) -> Indices:
+    """Order the values by the first bits of their keys, and return where each band starts."""
+    (centre, nearest), edges = _key_scale(row), np.zeros((1 << _BAND_BITS) + 1, np.intp)
+    for value in row:
+        edges[(_key(value, centre, nearest) >> (32 - _BAND_BITS)) + 1] += 1
+    edges = edges.cumsum()
+    ends = edges.copy()
+    for place in range(len(row)):
+        band = np.uint64(_key(row[place], centre, nearest) >> (32 - _BAND_BITS))
+        slot = np.uint64(ends[band])
+        values[slot], positions[slot] = row[place], place
+        ends[band] += 1
+    return edges
+
+
+@kernel
+def _sort_by_buckets(rows: Array, positions: Positions, ordered: Array, is_sorted: Mask) -> None:
     """A bucket sort, with about one value a bucket. It is several times faster than argsort.
 
     It gives up on a row whose values crowd into few buckets without being equal.
@@ -134,7 +174,9 @@ def _sort(rows: Array, positions: Positions, ordered: Array, is_sorted: Mask) ->
         row, order, values = rows[column], positions[column], ordered[column]
         borrowed = values.view(np.uint32)
         buckets, starts = borrowed[:length], borrowed[length:]
-        _write_keys(row, buckets)
+        centre, nearest = _key_scale(row)
+        for place in range(length):
+            buckets[place] = _key(row[place], centre, nearest)
         _spread_evenly(buckets)
         for place in range(length):
             starts[place] = 0
@@ -153,20 +195,22 @@ def _sort(rows: Array, positions: Positions, ordered: Array, is_sorted: Mask) ->
 
 
 @kernel
-def _write_keys(row: Array, keys: Positions) -> None:
-    """32-bit keys that rise with the values: about the log of the distance from a centre.
+def _key(value: float, centre: float, nearest: int) -> int:
+    """32 bits that rise with the value: about the log of its distance from a centre.
 
-    So no heavy tail, scale or offset crowds them.
+    So no heavy tail, scale or offset crowds the keys.
     """
-    centre = _rough_median(row)
-    furthest = 0
+    size = max(_size_bits(value - centre) - nearest, 0) >> 26
+    return (1 << 31) + size if value >= centre else (1 << 31) - 1 - size
+
+
+@kernel
+def _key_scale(row: Array) -> tuple[float, int]:
+    """The centre for a row's keys, and the bits of the least distance that they tell from 0."""
+    centre, furthest = _rough_median(row), 0
     for place in range(len(row)):
         furthest = max(furthest, _size_bits(row[place] - centre))
-    nearest = furthest - ((_OCTAVES << 52) - 1)
-    for place in range(len(row)):
-        gap = row[place] - centre
-        size = max(_size_bits(gap) - nearest, 0) >> 26
-        keys[place] = (1 << 31) + size if gap >= 0 else (1 << 31) - 1 - size
+    return centre, furthest - ((_OCTAVES << 52) - 1)
 
 
 @kernel

@@ -14,7 +14,7 @@ import shutil
 import time
 import zipfile
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -39,6 +39,7 @@ Unsynced = dict[str, int]  # for each file, the first byte that a power cut coul
 _BYTES_AT_ONCE = 1 << 20
 # Any other error in reading a file may pass, as a shortage of memory or of descriptors does.
 _DAMAGE = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EACCES, errno.EIO)
+_MOST_MAPS = 32
 
 
 class LaterVersion(Refusal):
@@ -343,6 +344,26 @@ class ChainFiles:
         self._copy_columns(chain, warmup, draws, columns, values)
         return values
 
+    def series_reader(self, chains: int, draws: range) -> Callable[[Indices], Array]:
+        """What reads any columns of these draws, as (columns, chains, draws).
+
+        To map a wide file costs more than to copy a few of its columns, so the maps are kept for
+        as long as the reader is. Each holds a file handle, so those of many chains are not.
+        """
+        from streamdiag.stats.series import copy_series  # late, as samplers must not load numba
+
+        @lru_cache(chains if chains <= _MOST_MAPS else 0)
+        def mapped(chain: int) -> Array:
+            return self._mapped(chain, False, draws)[None]
+
+        def read(columns: Indices) -> Array:
+            series = np.empty((len(columns), chains, len(draws)))
+            for chain in range(chains if series.size else 0):
+                copy_series(mapped(chain), columns, series, chain)
+            return series
+
+        return read
+
     def picked(self, chains: Indices, draws: Indices) -> Array:
         pairs = zip(chains.tolist(), draws.tolist(), strict=True)
         return np.array([self.read(range(c, c + 1), draw, draw + 1)[0, 0] for c, draw in pairs])
@@ -350,21 +371,22 @@ class ChainFiles:
     def _copy_columns(
         self, chain: int, warmup: bool, draws: range, columns: Indices, out: Array
     ) -> None:
-        """Through a map, which touches only the pages that hold these columns."""
         if not out.size:
             return
-        with (
-            Path(self._checked(chain, warmup, draws.stop)).open("rb") as file,
-            mmap.mmap(file.fileno(), draws.stop * self.row_bytes, prot=mmap.PROT_READ) as mapped,
-        ):
-            if self.row_bytes > 16 * mmap.PAGESIZE:  # reading ahead would fetch other columns
-                mapped.madvise(mmap.MADV_RANDOM)
-            stored = np.frombuffer(mapped, FLOAT).reshape(draws.stop, self._columns)
-            if draws.step == 1:
-                np.take(stored[draws.start :], columns, axis=1, out=out, mode="clip")
-            else:  # `take` would first copy every column of these rows
-                out[:] = stored[draws.start :: draws.step, columns]
-            del stored
+        stored = self._mapped(chain, warmup, draws)
+        if draws.step == 1:
+            np.take(stored, columns, axis=1, out=out, mode="clip")
+        else:  # `take` would first copy every column of these rows
+            out[:] = stored[:, columns]
+
+    def _mapped(self, chain: int, warmup: bool, draws: range) -> Array:
+        """One or more draws. Only the pages that are used get read; the map goes with the array."""
+        stop = draws[-1] + 1
+        with Path(self._checked(chain, warmup, stop)).open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), stop * self.row_bytes, prot=mmap.PROT_READ)
+        if self.row_bytes > 16 * mmap.PAGESIZE:  # reading ahead would fetch other columns
+            mapped.madvise(mmap.MADV_RANDOM)
+        return np.frombuffer(mapped, FLOAT).reshape(stop, -1)[draws.start :: draws.step]
 
     def _checked(self, chain: int, warmup: bool, least: int) -> str:
         if (length := self.length(chain, warmup)) < least:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from streamdiag.model.verdict import MOST_BLOCKERS, Blocker
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS
 from streamdiag.stats.compute import column_chunks, joined
-from streamdiag.stats.exact import Exact, halves_first
+from streamdiag.stats.exact import Exact
 from streamdiag.stats.normal import normal_quantile_error
 from streamdiag.stats.precision import MARGIN, least_tail_ess, quantile_key
 from streamdiag.tracking import faults
@@ -236,15 +235,11 @@ class RuleCheck(DrawsSoFar):
         """Measure columns until one fails and `at_least` are done, or until none is left."""
         spec, draws = self.spec, self.accumulator.count
         exact = Exact(spec.chains, draws - burn_in, spec.groups, spec.rule.quantiles)
-        with_mcse = tails is not None
-        done, parts, failed = [worst_first[:0]], [exact.of(np.empty((spec.chains, 0, 0)))], False
+        read = self.source.series_reader(spec.chains, range(burn_in, draws))
+        done, parts, failed = [worst_first[:0]], [exact.of(read, worst_first[:0])], False
         for slab in self._slabs(worst_first, spec.chains * (draws - burn_in), at_least):
-            read = partial(self.source.columns, spec.chains, burn_in, draws, slab)
             done.append(slab)
-            if len(slab) == 1:  # a long column's first copy is let go before it is ranked
-                parts.append(exact.of_rows(halves_first(read()), with_mcse=with_mcse))
-            else:
-                parts.append(exact.of(read(), with_mcse=with_mcse))
+            parts.append(exact.of(read, slab, with_mcse=tails is not None))
             for measure in missed(self._exact_measures(slab, parts[-1], tails)):
                 self.last_failure, failed = measure.columns[measure.misses()[0]], True
             if failed and sum(map(len, done)) >= at_least:

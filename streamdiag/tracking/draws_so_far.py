@@ -63,7 +63,8 @@ class DrawsSoFar:
         return ebfmi(self.read(draws[span], np.array([column]))[0] for span in spans)
 
     def read(self, draws: range, columns: Indices) -> Array:
-        return read_columns(self.source, self.spec.chains, draws, columns)
+        """As (columns, chains, draws), with the columns in the order given."""
+        return self.source.series_reader(self.spec.chains, draws)(columns)
 
     def read_density(self, draws: range) -> Array | None:
         """The (chains, draws) log densities, if the run has them."""
@@ -97,13 +98,3 @@ class DrawsSoFar:
 
 def thinned(draws: range, most: int) -> range:
     return draws[:: max(1, -(-len(draws) // max(most, 1)))]
-
-
-def read_columns(source: Source, chains: int, draws: range, columns: Indices) -> Array:
-    """As (columns, chains, draws), with the columns in the order given."""
-    order = np.argsort(columns)
-    stop = draws[-1] + 1 if draws else draws.start
-    values = np.empty((len(columns), chains, len(draws)))
-    found = source.columns(chains, draws.start, stop, columns[order], draws.step)
-    values[order] = found.transpose(2, 0, 1)
-    return values

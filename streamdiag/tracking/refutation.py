@@ -1,5 +1,7 @@
 """Whether the draws after a pass plainly contradict it. No healthy run meets this test."""
 
+from functools import partial
+
 import numpy as np
 
 from streamdiag.model.draws import Array, Indices
@@ -9,7 +11,7 @@ from streamdiag.model.spec import DrawSpec
 from streamdiag.model.text import chain_list, diagnostic, plural
 from streamdiag.stats.compute import column_chunks, kernel
 from streamdiag.stats.exact import Exact
-from streamdiag.tracking.draws_so_far import read_columns, thinned
+from streamdiag.tracking.draws_so_far import thinned
 from streamdiag.tracking.running_stats import SPAN_VALUES, Source
 
 _LEAST_EXCESS = 0.05  # of R-hat over 1
@@ -32,10 +34,11 @@ def refutation(spec: DrawSpec, source: Source, kept: range, stored: int) -> Find
     for span, limit in tests:
         if not len(columns := _screened(spec, source, span, limit)):
             continue
-        values = read_columns(source, spec.chains, thinned(span, _EXACT_DRAWS), columns)
+        values = source.series_reader(spec.chains, thinned(span, _EXACT_DRAWS))(columns)
         values = np.nan_to_num(values, nan=_LARGEST, posinf=_LARGEST, neginf=-_LARGEST)
         exact = Exact(spec.chains, values.shape[2], spec.groups)
-        figures = np.nan_to_num(exact.of(values.transpose(1, 2, 0), with_mcse=False)["rhat"])
+        found = exact.of(partial(values.take, axis=0), np.arange(len(values)), with_mcse=False)
+        figures = np.nan_to_num(found["rhat"])
         order = np.argsort(-figures, kind="stable")[: (figures > 1 + limit).sum()]
         if len(order):
             names = spec.named(columns[order])

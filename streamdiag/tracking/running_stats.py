@@ -13,6 +13,7 @@ from streamdiag.stats.burn_in import blocks_to_drop, starts_apart
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS, block_width
 from streamdiag.stats.compute import column_chunks, joined, parallel_map
 from streamdiag.stats.rhat import psrf
+from streamdiag.stats.series import SeriesReader, series_of
 from streamdiag.stats.trend import running_geweke, shared_shape, slow_component
 
 Part = Callable[[Blocks, Sequence[int] | None], Figures]  # of the kept blocks, given the groups
@@ -27,6 +28,9 @@ class Source(Protocol):
 
     def columns(self, chains: int, start: int, stop: int, columns: Indices, step: int = 1) -> Array:
         """Some columns, given in ascending order, of every `step`-th draw."""
+
+    def series_reader(self, chains: int, draws: range) -> SeriesReader:
+        """What reads these draws of any columns, again and again and from any thread."""
 
     def picked(self, chains: Indices, draws: Indices) -> Array:
         """Single draws, each of its own chain, as rows."""
@@ -60,6 +64,9 @@ class ArraySource:
 
     def columns(self, chains: int, start: int, stop: int, columns: Indices, step: int = 1) -> Array:
         return self._values[:chains, start:stop:step, as_slice(columns)]
+
+    def series_reader(self, chains: int, draws: range) -> SeriesReader:
+        return partial(series_of, self._values[:chains, draws.start : draws.stop : draws.step])
 
     def picked(self, chains: Indices, draws: Indices) -> Array:
         return self._values[chains, draws]

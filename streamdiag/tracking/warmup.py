@@ -7,6 +7,7 @@ import numpy as np
 
 from streamdiag.model.draws import Array, Indices
 from streamdiag.model.spec import DrawSpec
+from streamdiag.stats.series import SeriesReader, series_of
 from streamdiag.tracking.check import RuleCheck
 from streamdiag.tracking.running_stats import RunSource, accumulated
 
@@ -61,6 +62,14 @@ class _Stretch:
     def columns(self, chains: int, start: int, stop: int, columns: Indices, step: int = 1) -> Array:
         draws = range(start, stop, step)
         return np.array([self._of_chain(chain, draws, columns) for chain in range(chains)])
+
+    def series_reader(self, chains: int, draws: range) -> SeriesReader:
+        def read(columns: Indices) -> Array:
+            ascending, places = np.unique(columns, return_inverse=True)
+            values = self.columns(chains, draws.start, draws.stop, ascending, draws.step)
+            return series_of(values, places)
+
+        return read
 
     def picked(self, chains: Indices, draws: Indices) -> Array:
         pairs = zip(chains.tolist(), draws.tolist(), strict=True)
