@@ -11,7 +11,7 @@ import numpy as np
 from streamdiag.model.draws import Array, Indices, Mask
 from streamdiag.stats.blocks import Blocks
 from streamdiag.stats.checkpoints import SLOTS
-from streamdiag.stats.compute import column_chunks, kernel
+from streamdiag.stats.compute import LONG, column_chunks, even_chunks, kernel, parallel_map
 from streamdiag.stats.degenerate import LARGEST_PLAIN, unit_for, units_for
 
 _MEAN, _SQUARES, _LOW, _HIGH = range(4)
@@ -28,7 +28,7 @@ class Accumulator:
         self._origin, self.first, self._previous = np.zeros((3, chains, columns))
         self._is_closed = False
         self._is_extreme = False  # whether any unit may be other than 1
-        self._scales, self._saved = np.ones((chains, columns)), np.empty((2, columns))
+        self._scales = np.ones((chains, columns))
         self._moves = np.zeros((SLOTS, chains))
         self.nans, self.non_finite = np.zeros((2, chains, columns), np.int64)
         self.last_non_finite = np.full((chains, columns), -1)
@@ -40,22 +40,32 @@ class Accumulator:
             end = min(stop, start + self.width - filled)
             if not self.count:
                 self.first[:] = self._previous[:] = values[:, start]
-            if not filled:
-                self._origin[:] = self._open[_LOW:] = values[:, start]
-                self._open[:_LOW] = self._moves[slot] = 0
-            state = self._origin, self._open, self._scales, self._saved
-            is_extreme, is_finite = _add(values, start, end, *state)
-            self._is_extreme |= is_extreme
-            _count_moves(values, start, end, self._parameters, self._previous, self._moves[slot])
-            self._previous[:] = values[:, end - 1]
+            is_finite = self._add_to_block(values, start, end, slot, is_new=not filled)
             if not is_finite:
                 self._note_non_finite(values[:, start:end])
             self.count += end - start
             start = end
             if self.count % self.width == 0:
-                self._closed[:, slot] = self._finish(slice(None), self.width)
+                _finish(self._open, self._origin, self._scales, self.width, self._closed[:, slot])
                 if slot == SLOTS - 1:
                     self._widen()
+
+    def _add_to_block(self, values: Array, start: int, stop: int, slot: int, is_new: bool) -> bool:
+        """Whether the block's sums are still finite."""
+
+        def add(chains: slice) -> tuple[bool, bool]:
+            span = values, chains.start, chains.stop, start, stop, is_new
+            _count_moves(*span, self._parameters, self._previous, self._moves[slot])
+            return _add(*span, self._origin, self._open, self._scales)
+
+        chains, _, columns = values.shape
+        if (stop - start) * chains * columns <= LONG:
+            is_extreme, is_finite = add(slice(0, chains))
+        else:
+            extreme, finite = zip(*parallel_map(add, even_chunks(chains, LONG)), strict=True)
+            is_extreme, is_finite = any(extreme), all(finite)
+        self._is_extreme |= is_extreme
+        return is_finite
 
     def close(self) -> None:
         """Take no more draws. Those left over join the last block now, which spares copies."""
@@ -98,7 +108,10 @@ class Accumulator:
         """With the draws left over."""
         whole, extra = divmod(self.count, self.width)
         last = self._closed[:, whole - 1][..., columns]
-        return self._merge(last, self.width, self._finish(columns, extra), extra)
+        state = self._open, self._origin, self._scales
+        sums, origins, scales = (np.ascontiguousarray(part[..., columns]) for part in state)
+        _finish(sums, origins, scales, extra, block := np.empty(sums.shape))
+        return self._merge(last, self.width, block, extra)
 
     def _widen(self) -> None:
         left, right = self._closed[:, ::2], self._closed[:, 1::2]
@@ -107,16 +120,6 @@ class Accumulator:
             self._closed[:, slots] = self._merge(*pair)
         self._moves[: SLOTS // 2] = self._moves[::2] + self._moves[1::2]
         self.width *= 2
-
-    @np.errstate(invalid="ignore", over="ignore")
-    def _finish(self, columns: Indices | slice, count: int) -> Array:
-        sums = self._open[:, :, columns]
-        block, shift = sums.copy(), sums[_MEAN] / count
-        block[_MEAN] = self._origin[:, columns] + shift / self._scales[:, columns]
-        block[_SQUARES] = np.maximum(sums[_SQUARES] - shift * sums[_MEAN], 0)
-        if not (finite := np.isfinite(block[_SQUARES])).all():
-            block[:, ~finite] = np.nan
-        return block
 
     @np.errstate(invalid="ignore", over="ignore")
     def _merge(self, left: Array, left_count: int, right: Array, right_count: int) -> Array:
@@ -160,13 +163,24 @@ def _squares_in(blocks: Array, unit: Array) -> Array:
 
 @kernel
 def _add(
-    values: Array, start: int, stop: int, origins: Array, sums: Array, scales: Array, saved: Array
+    values: Array,
+    first_chain: int,
+    end_chain: int,
+    start: int,
+    stop: int,
+    is_new: bool,
+    origins: Array,
+    sums: Array,
+    scales: Array,
 ) -> tuple[bool, bool]:
     """Returns whether any value is extreme, and whether all the sums are finite."""
-    is_extreme, is_finite = False, True
-    for chain in range(len(values)):
+    is_extreme, is_finite, saved = False, True, np.empty((2, values.shape[2]))
+    for chain in range(first_chain, end_chain):
         origin, total, squares = origins[chain], sums[_MEAN, chain], sums[_SQUARES, chain]
         low, high, scale = sums[_LOW, chain], sums[_HIGH, chain], scales[chain]
+        for column in range(len(origin) if is_new else 0):
+            origin[column] = low[column] = high[column] = values[chain, start, column]
+            total[column] = squares[column] = 0.0
         for column in range(len(origin)):
             saved[_MEAN, column], saved[_SQUARES, column] = total[column], squares[column]
         for draw in range(start, stop):
@@ -196,13 +210,41 @@ def _add(
 
 
 @kernel
+def _finish(sums: Array, origins: Array, scales: Array, count: int, block: Array) -> None:
+    """Write the block of the `count` draws in these sums; all NaN if any of them is not finite."""
+    for chain in range(len(origins)):
+        for column in range(origins.shape[1]):
+            total, squares = sums[_MEAN, chain, column], sums[_SQUARES, chain, column]
+            shift = total / count
+            centred = squares - shift * total
+            is_finite = centred < math.inf
+            mean = origins[chain, column] + shift / scales[chain, column]
+            block[_MEAN, chain, column] = mean if is_finite else math.nan
+            block[_SQUARES, chain, column] = max(centred, 0.0) if is_finite else math.nan
+            for end in (_LOW, _HIGH):
+                block[end, chain, column] = sums[end, chain, column] if is_finite else math.nan
+
+
+@kernel
 def _count_moves(
-    values: Array, start: int, stop: int, columns: Indices, previous: Array, moves: Array
+    values: Array,
+    first_chain: int,
+    end_chain: int,
+    start: int,
+    stop: int,
+    is_new: bool,
+    columns: Indices,
+    previous: Array,
+    moves: Array,
 ) -> None:
-    for chain in range(len(values)):
+    for chain in range(first_chain, end_chain):
+        if is_new:
+            moves[chain] = 0
         for draw in range(start, stop):
             for column in columns:
                 old = values[chain, draw - 1, column] if draw > start else previous[chain, column]
                 if abs(values[chain, draw, column] - old) > 0:  # false for NaN, unlike !=
                     moves[chain] += 1
                     break
+        for column in columns:
+            previous[chain, column] = values[chain, stop - 1, column]

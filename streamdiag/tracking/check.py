@@ -10,7 +10,7 @@ from streamdiag.model.spec import DrawSpec
 from streamdiag.model.verdict import MOST_BLOCKERS, Blocker
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS
-from streamdiag.stats.compute import column_chunks, joined
+from streamdiag.stats.compute import LONG, column_chunks, joined
 from streamdiag.stats.exact import Exact
 from streamdiag.stats.normal import normal_quantile_error
 from streamdiag.stats.precision import MARGIN, least_tail_ess, quantile_key
@@ -250,7 +250,8 @@ class RuleCheck(DrawsSoFar):
         """Ever more of the worst columns; then the rest in stored order, which reads faster."""
         order = worst_first[np.argsort(worst_first != self.last_failure, kind="stable")]
         widest = max(2 if each <= _PAIRED_VALUES else 1, _SLAB_VALUES // each)
-        for part in np.split(order, [max(cut, at_least) for cut in (1, 5, 17, 33)]):
+        fewest = min(2, widest) if each > LONG else 1  # a second core would idle for long
+        for part in np.split(order, [max(fewest + more, at_least) for more in (0, 4, 16, 32)]):
             part = np.sort(part)
             yield from (part[first : first + widest] for first in range(0, len(part), widest))
 
