@@ -8,7 +8,7 @@ import numpy as np
 
 from streamdiag.model.draws import Array, Mask
 from streamdiag.stats.degenerate import is_fixed
-from streamdiag.stats.ess import mixing
+from streamdiag.stats.ess import ess_cap, mixing
 from streamdiag.stats.rhat import group_members, halves_rhat
 
 
@@ -113,5 +113,4 @@ def block_ess(blocks: Blocks, groups: Sequence[int] | None) -> Array:
     mixed = mixing(series.reshape(len(series), -1, half))
     spread = mixed.variances.mean(axis=0) * (half - 1) / half + mixed.means.var(axis=0, ddof=1)
     total = blocks.draws * blocks.means.shape[1]
-    estimate = np.minimum(mixed.ess * blocks.variance / spread, total * np.log10(total))
-    return np.asarray(estimate)
+    return np.asarray(np.minimum(mixed.ess * blocks.variance / spread, ess_cap(total)))

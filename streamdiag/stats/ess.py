@@ -52,13 +52,17 @@ def mixing(chains: Array, *, moments_only: bool = False, overwrite: bool = False
     return Mixing(ess, means.T, variances.T)
 
 
-def indicator_ess(flags: Mask) -> Array:
-    """The ESS of the share of true flags, for (series, chains, draws) in C order."""
-    count, width, length = flags.shape
-    ess, wanted, means = np.full(count, np.nan), np.empty(count), np.empty((count, width))
-    if length >= 3:
-        _of_flags(flags, packed(flags), ess, wanted, means)
-        _finish_by_fft(flags, means, means, ess, wanted)
+def indicator_ess(chains: Array, limits: Array) -> Array:
+    """The ESS of the share of (series, chains, draws) that are at most each of (limits, series)."""
+    _, width, length = chains.shape
+    ess, wanted = np.full(limits.shape, np.nan), np.empty(limits.shape)
+    if length < 3:
+        return ess
+    means, words = np.empty((*limits.shape, width)), packed(chains, limits)
+    _of_words(words, length, ess.reshape(-1), wanted.reshape(-1), means.reshape(-1, width))
+    for which in np.flatnonzero((ess == _UNFINISHED).any(axis=1)):
+        flags = chains <= limits[which, :, None, None]
+        _finish_by_fft(flags, means[which], means[which], ess[which], wanted[which])
     return ess
 
 
@@ -218,8 +222,8 @@ def _write_pairs(rows: Array, first: int, covariance: Array) -> None:
 
 
 @kernel
-def _of_flags(flags: Mask, words: Words, ess: Array, wanted: Array, means: Array) -> None:
-    count, width, length = flags.shape
+def _of_words(words: Words, length: int, ess: Array, wanted: Array, means: Array) -> None:
+    count, _, width = words.shape
     covariance = np.empty(min(length, max(1 << 15, width * length // 16)))
     for series in range(count):
         jumps = count_ones(words[series], length, means[series])

@@ -82,7 +82,7 @@ class Exact:
         return scores_for(math.prod(self._halves))
 
     def of(self, read: SeriesReader, columns: Indices, *, with_mcse: bool = True) -> Figures:
-        """As `diagnose`, for the `columns` that `read` gives. The mean, sd and MCSE may be left out."""
+        """As `diagnose`, for some columns. The mean, sd and MCSE may be left out."""
         each = self._chains * self._draws
 
         def of_part(part: slice) -> Figures:
@@ -91,10 +91,8 @@ class Exact:
             return joined([self._of_rows(rows[chunk], with_mcse) for chunk in chunks])
 
         # Neighbouring columns share cache lines and pages, so they are read together.
-        parts = even_chunks(
-            len(columns), each, max(EVEN_VALUES, min(_NEIGHBOURS * each, _MOST_READ))
-        )
-        return joined(parallel_map(of_part, parts or [slice(0)]))
+        at_once = max(EVEN_VALUES, min(_NEIGHBOURS * each, _MOST_READ))
+        return joined(parallel_map(of_part, even_chunks(len(columns), each, at_once) or [slice(0)]))
 
     def _of_rows(self, rows: Array, with_mcse: bool) -> Figures:
         """From `halves_first`. The rows are overwritten, so the whole takes 20 bytes a value."""
@@ -150,10 +148,11 @@ class Exact:
         return figures
 
     def _of_quantiles(self, rows: Array, ranks: Ranks, ess_mean: Array | None) -> Figures:
-        shares = [*_TAILS, *(self._quantiles[key] for key in self._with_errors)]
+        shares = sorted({*_TAILS, *(self._quantiles[key] for key in self._with_errors)})
         limits = {share: ranks.quantile(share) for share in {*shares, *QUANTILES}}
         halves = rows[:, : math.prod(self._halves)].reshape(len(rows), *self._halves)
-        ess = {share: indicator_ess(halves <= limits[share][:, None, None]) for share in {*shares}}
+        found = indicator_ess(halves, np.array([limits[share] for share in shares]))
+        ess = dict(zip(shares, found, strict=True))
 
         figures = {key: limits[share] for key, share in self._quantiles.items()}
         figures["rare"] = is_rare(ranks.ordered).astype(np.float64)

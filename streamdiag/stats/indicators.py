@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from streamdiag.model.draws import Array, Mask
+from streamdiag.model.draws import Array
 from streamdiag.stats.compute import kernel
 
 Words = NDArray[np.uint64]  # (words, chains), with a chain's first draw in the lowest bit
@@ -12,12 +12,29 @@ _MOST_PAIRS = 6  # of jumps, for each draw; more would cost more than an FFT
 _ONE = np.uint64(1)
 
 
-def packed(flags: Mask) -> Words:
-    """(series, chains, draws) as (series, words, chains). Each chain ends in a word of 0s."""
-    count, width, length = flags.shape
-    octets = np.zeros((count, width, 8 * (-(-length // 64) + 1)), np.uint8)
-    octets[..., : -(-length // 8)] = np.packbits(flags, axis=-1, bitorder="little")
-    return np.ascontiguousarray(octets.view("<u8").transpose(0, 2, 1), np.uint64)
+def packed(chains: Array, limits: Array) -> Words:
+    """Whether (series, chains, draws) are at most each of (limits, series).
+
+    The result is (limits x series, words, chains), and each chain ends in a word of 0s.
+    """
+    _, width, length = chains.shape
+    words = np.zeros((*limits.shape, -(-length // 64) + 1, width), np.uint64)
+    _pack(np.ascontiguousarray(chains), limits, words)
+    return words.reshape(-1, *words.shape[2:])
+
+
+@kernel
+def _pack(chains: Array, limits: Array, words: Words) -> None:
+    for series in range(len(chains)):
+        for chain in range(chains.shape[1]):
+            row = chains[series, chain]
+            for first in range(0, len(row), 64):
+                draws = row[first : first + 64]
+                for which in range(len(limits)):
+                    limit, word = limits[which, series], np.uint64(0)
+                    for bit in range(len(draws)):
+                        word |= np.uint64(draws[bit] <= limit) << np.uint64(bit)
+                    words[which, series, first // 64, chain] = word
 
 
 @kernel

@@ -57,7 +57,8 @@ def _at(ordered: Array, shares: Array | float) -> Array:
 def _interval(ordered: Array, share: float, ess: Array, beyond: float) -> tuple[Array, Array]:
     """The draws between which the quantile lies, but for a chance of `beyond` on each side."""
     count, rows = ordered.shape[1], np.arange(len(ordered))
-    shapes = np.nan_to_num(ess) * share + 1, np.nan_to_num(ess) * (1 - share) + 1
+    known = np.fmax(ess, 0)  # 0 for NaN
+    shapes = known * share + 1, known * (1 - share) + 1
     first = np.maximum(np.floor(count * betaincinv(*shapes, beyond)), 1)
     last = np.minimum(np.ceil(count * betaincinv(*shapes, 1 - beyond)), count)
     return ordered[rows, first.astype(np.intp) - 1], ordered[rows, last.astype(np.intp) - 1]

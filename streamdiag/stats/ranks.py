@@ -67,18 +67,22 @@ def _score_of(half_rank: int, count: int, table: Array, knots: Array) -> float:
     return score if lower == half_rank else -score
 
 
-def normal_scores(values: Array) -> tuple[Array, Array]:
-    """The scores of (columns, ...) values, and those of their distances from the median."""
+def normal_scores(values: Array, *, folded: bool = True) -> Array:
+    """The scores of (columns, ...) values, on a new first axis of one or two.
+
+    With `folded`, the second is the scores of their distances from the median.
+    """
     rows = np.ascontiguousarray(values.reshape(len(values), -1))
-    scores, (plain, folded) = scores_for(rows.shape[1]), np.empty((2, *rows.shape))
+    scores, out = scores_for(rows.shape[1]), np.empty((2 if folded else 1, *rows.shape))
 
     def write(chunk: slice) -> None:
         ranks = Ranks(rows[chunk], np.empty(rows[chunk].shape))
-        ranks.write_scores(plain[chunk], scores)
-        ranks.write_folded(folded[chunk], scores, ranks.middle())
+        ranks.write_scores(out[0, chunk], scores)
+        if folded:
+            ranks.write_folded(out[1, chunk], scores, ranks.middle())
 
     parallel_map(write, even_chunks(*rows.shape))
-    return plain.reshape(values.shape), folded.reshape(values.shape)
+    return out.reshape(len(out), *values.shape)
 
 
 class Ranks:

@@ -11,6 +11,7 @@ from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.blocks import Blocks
 from streamdiag.stats.compute import column_chunks
 from streamdiag.stats.energy import ebfmi
+from streamdiag.stats.pareto import pareto_k
 from streamdiag.tracking.running_stats import SPAN_VALUES, RunningStats, Source
 
 
@@ -22,6 +23,7 @@ class DrawsSoFar:
         self.stats = RunningStats(accumulator, spec.watched, spec.groups)
         self._divergent = [np.empty((2, 0), np.intp)]
         self._flags_seen = 0
+        self._shapes: dict[range, dict[int, float]] = {}
 
     @property
     def count(self) -> int:
@@ -72,6 +74,14 @@ class DrawsSoFar:
             return None
         column, factor = self.density
         return np.asarray(factor * self.read(draws, np.array([column]))[0])
+
+    def pareto_k(self, draws: range, column: int) -> float:
+        """A check and its findings ask for the same tails, so those of the last range are kept."""
+        if draws not in self._shapes:
+            self._shapes = {draws: {}}
+        if column not in (shapes := self._shapes[draws]):
+            shapes[column] = pareto_k(self.read(draws, np.array([column])))
+        return shapes[column]
 
     def at_fault(self, columns: Indices) -> list[str]:
         """Their names. The log density follows the parameters, so it is named only if alone."""

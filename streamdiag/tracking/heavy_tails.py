@@ -9,7 +9,7 @@ from streamdiag.model.draws import Array, Figures, Indices
 from streamdiag.model.finding import Finding
 from streamdiag.model.names import folded
 from streamdiag.model.verdict import MOST_BLOCKERS
-from streamdiag.stats.pareto import HEAVIEST_TAIL, pareto_k, tail_length
+from streamdiag.stats.pareto import HEAVIEST_TAIL, tail_length
 from streamdiag.tracking.draws_so_far import DrawsSoFar, thinned
 from streamdiag.tracking.running_stats import mixing_figures
 
@@ -92,6 +92,6 @@ def heavy_tails(draws: DrawsSoFar, start: int) -> Finding | None:
 def _fitted(draws: DrawsSoFar, start: int, columns: Indices) -> Tails:
     chains = draws.spec.chains
     span = thinned(range(start, draws.count), max(16, _MOST_DRAWS // chains))
-    shapes = [pareto_k(draws.read(span, column)) for column in columns[:, None]]
+    shapes = [draws.pareto_k(span, column) for column in columns.tolist()]
     error = 2 / math.sqrt(max(1, tail_length(chains * len(span))))  # of an estimate of k = 1
     return Tails(columns, np.nan_to_num(shapes), min(HEAVIEST_TAIL, 1 - _ERRORS * error))

@@ -138,7 +138,7 @@ def _candidates(draws: DrawsSoFar, burn_in: int, among: Indices) -> tuple[Indice
 
 
 def _autocorrelation_time(kept: Array) -> float:
-    scores, _ = normal_scores(kept[None])
+    (scores,) = normal_scores(kept[None], folded=False)
     return max(1.0, float(np.nan_to_num(kept.size / mixing(scores).ess[0])))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from streamdiag.model.draws import Array, Figures, Indices, Mask
 from streamdiag.model.finding import Finding
-from streamdiag.model.names import folded, is_log_density
+from streamdiag.model.names import folded, is_log_density, varied_first
 from streamdiag.model.text import chain_list, estimate, printable
 from streamdiag.stats.blocks import Blocks
 from streamdiag.stats.degenerate import units_for
@@ -73,10 +73,9 @@ def _variable(name: str) -> str:
     return re.sub(r"(\[.*\]|\(.*\)|[._]?\d+|[._][A-Za-z])$", "", name, flags=re.DOTALL)
 
 
-def _scores(values: Array) -> tuple[Movement, Movement]:
-    """Normal scores, which no scale or heavy tail can distort, and those of the spread."""
-    scores, spread = normal_scores(values)
-    return Movement(scores), Movement(spread)
+def _level(values: Array) -> Movement:
+    """That of the normal scores, which no scale or heavy tail can distort."""
+    return Movement(normal_scores(values, folded=False)[0])
 
 
 def against(one: float, other: float) -> str:
@@ -104,20 +103,20 @@ class _Sample:
         self.span = range(count - length * step, count, step)
         self.candidates = len(unmixed)
         self.variables: dict[str, list[int]] = defaultdict(list)
-        turns = np.empty(len(unmixed), np.intp)  # so that one long variable cannot hide another
-        for place, column in enumerate(unmixed.tolist()):
-            elements = self.variables[_variable(self.spec.names[column])]
-            turns[place] = len(elements)
-            elements.append(column)
+        variables = [*map(_variable, self.spec.named(unmixed))]
+        for variable, column in zip(variables, unmixed.tolist(), strict=True):
+            self.variables[variable].append(column)
         most = min(_MOST_COLUMNS, max(8, _SAMPLE_VALUES // (chains * length)))
-        self.columns = unmixed[np.sort(np.argsort(turns, kind="stable")[:most])]
+        self.columns = unmixed[np.sort(varied_first(variables, 0)[:most])]
         self.values = draws.read(self.span, self.columns)
         self.members = group_members(self.spec.groups or range(chains))
         self.density = draws.read_density(self.span)
 
     @cached_property
     def scores(self) -> tuple[Movement, Movement]:
-        return _scores(self.values)
+        """As `_level`, and the same for the spread."""
+        level, spread = normal_scores(self.values)
+        return Movement(level), Movement(spread)
 
     @property
     def level(self) -> Movement:
@@ -162,9 +161,9 @@ class _Sample:
                 continue
             values = self.draws.read(self.span, elements)
             own = self.level[np.isin(self.columns, elements)].slow_share.max()
-            if _scores(values.sum(axis=0)[None])[0].slow_share[0] > own / 2:
+            if _level(values.sum(axis=0)[None]).slow_share[0] > own / 2:
                 continue  # no order changes the sum, so sorting would not mend it
-            before, after = _scores(values)[0], _scores(np.sort(values, axis=0))[0]
+            before, after = _level(values), _level(np.sort(values, axis=0))
             is_slow = before.slow_share > 4 * np.nanmax(after.slow_share, initial=0)
             halves = after.draws.reshape(len(elements), 2 * self.spec.chains, -1)
             agreement = rhat(halves.mean(axis=2).T, halves.var(axis=2).T, halves.shape[2])

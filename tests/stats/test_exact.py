@@ -109,8 +109,9 @@ def test_an_indicators_ess_by_bits_equals_that_of_its_numbers(draws):
     values = np.concatenate(
         [values, values[:1] + values[3:4], ar(0.9999, 4, draws, 1)[None, ..., 0]]
     )
-    flags = np.ascontiguousarray(np.concatenate([values <= limit for limit in (-2, 0, 1.5)]))
-    np.testing.assert_allclose(indicator_ess(flags), mixing(flags * 1.0).ess, rtol=1e-9)
+    limits = np.array([-2, 0, 1.5])[:, None] + np.zeros(len(values))
+    expected = [mixing((values <= limit[0]) * 1.0).ess for limit in limits]
+    np.testing.assert_allclose(indicator_ess(values, limits), expected, rtol=1e-9)
 
 
 @pytest.mark.parametrize("count", [1, 2, 9, 500, 8192, 8193, 50_001])
