@@ -9,7 +9,7 @@ from streamdiag.analysis.diagnostics import Diagnostics
 from streamdiag.analysis.printing import FLAG, Column, Grid, Sentence
 from streamdiag.model.draws import Array, Indices, Mask
 from streamdiag.model.text import estimate, listing, number, plural
-from streamdiag.stats.classical import ACCURACY, CRITICAL, MINIMUM, QUANTILE
+from streamdiag.stats.classical import ACCURACY, CRITICAL, LEVEL, MINIMUM, QUANTILE
 from streamdiag.stats.exact import HPD_SHARE
 
 _MANY = 20
@@ -181,19 +181,20 @@ def _geweke_series(summary: Diagnostics, name: str) -> Grid:
     return Grid(f"Geweke z of {name} against the start point", dropped, [_scores(scores)])
 
 
-def geweke_counts(summary: Diagnostics) -> tuple[int, int]:
-    """How many scores are beyond the critical value, and how many there are."""
+def geweke_counts(summary: Diagnostics) -> tuple[int, int, float]:
+    """How many scores are beyond the critical value, of how many, and the count expected."""
     scores = np.abs(summary["geweke"])
-    return int((scores > CRITICAL).sum()), int((~np.isnan(scores)).sum())
+    tested = int((~np.isnan(scores)).sum())
+    return int((scores > CRITICAL).sum()), tested, LEVEL * tested
 
 
 def classical_remarks(summary: Diagnostics) -> Iterator[str]:
     if summary.chains > _MOST_CHAINS:
         yield f"Per-chain tables show the first {_MOST_CHAINS} chains; JSON has them all."
-    flagged, tested = geweke_counts(summary)
+    flagged, tested, expected = geweke_counts(summary)
     yield (
         f"Geweke: {flagged:,} of {tested:,} scores are beyond {CRITICAL}; "
-        f"{0.05 * tested:,.1f} are expected by chance."
+        f"{expected:,.1f} are expected by chance."
     )
     joint = {"PSRF": (*summary.multivariate, ".3f"), "ESS": (*summary.multivariate_ess, ",.0f")}
     for name, (figure, remark, spec) in joint.items():

@@ -119,14 +119,14 @@ def _as_record(summary: Summary) -> dict[str, Any]:
         "parameters": _parameters(summary),
     }
     if summary.all:
-        flagged, tested = geweke_counts(summary)
+        flagged, _, expected = geweke_counts(summary)
         record |= {
             "mpsrf": _plain(summary.mpsrf),
             "mpsrf_remark": summary.multivariate[1] or None,
             "mess": _plain(summary.mess),
             "mess_remark": summary.multivariate_ess[1] or None,
             "geweke_flagged": flagged,
-            "geweke_expected": 0.05 * tested,
+            "geweke_expected": expected,
             "rejection_rate": _plain(summary.rejection_rate),
         }
     for name in summary.series:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from streamdiag.model.draws import Array, Mask
+from streamdiag.stats.compute import kernel
 from streamdiag.stats.degenerate import is_fixed
 from streamdiag.stats.ess import ess_cap, mixing
 from streamdiag.stats.rhat import group_members, halves_rhat
@@ -39,9 +40,15 @@ class Blocks:
         return np.asarray(self.means[-1, 0])
 
     @cached_property
+    def _chain_moments(self) -> Array:
+        """Each chain's mean about the origin, and its sum of squares about that mean."""
+        moments = np.zeros((2, *self.means.shape[1:]))
+        _pool(self.counts, self.means, self.squares, moments)
+        return moments
+
+    @property
     def _chain_shifts(self) -> Array:
-        shifted = self.means - self._origin
-        return np.asarray(np.einsum("b,bcp->cp", self.counts, shifted) / self.draws)
+        return np.asarray(self._chain_moments[0])
 
     @cached_property
     def chain_means(self) -> Array:
@@ -53,9 +60,7 @@ class Blocks:
 
     @cached_property
     def chain_variances(self) -> Array:
-        gaps = self.means - self.chain_means
-        between = np.einsum("b,bcp,bcp->cp", self.counts, gaps, gaps)
-        return np.asarray((self.squares.sum(axis=0) + between) / (self.draws - 1))
+        return np.asarray(self._chain_moments[1] / (self.draws - 1))
 
     @cached_property
     def variance(self) -> Array:
@@ -93,6 +98,25 @@ class Blocks:
         spreads = self.squares / self.counts[:, None, None]
         spreads += self.levels**2
         return np.sqrt(spreads, out=spreads)
+
+
+@kernel
+def _pool(counts: Array, means: Array, squares: Array, moments: Array) -> None:
+    blocks, chains, columns = means.shape
+    origin, draws = means[-1, 0], 0.0
+    for block in range(blocks):
+        draws += counts[block]
+    for chain in range(chains):
+        shifts, pooled = moments[0, chain], moments[1, chain]
+        for block in range(blocks):
+            for column in range(columns):
+                shifts[column] += counts[block] * (means[block, chain, column] - origin[column])
+        for column in range(columns):
+            shifts[column] /= draws
+        for block in range(blocks):
+            for column in range(columns):
+                gap = means[block, chain, column] - origin[column] - shifts[column]
+                pooled[column] += squares[block, chain, column] + counts[block] * gap * gap
 
 
 def by_group(series: Array, groups: Sequence[int] | None) -> Array:

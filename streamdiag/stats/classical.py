@@ -8,9 +8,10 @@ from scipy.special import gamma, kv
 
 from streamdiag.model.draws import Array, Figures, Indices, Mask
 from streamdiag.stats.autocorrelation import autocorrelation, autocovariance
-from streamdiag.stats.compute import column_chunks, joined, parallel_map
+from streamdiag.stats.compute import EVEN_VALUES, column_chunks, joined, parallel_map
 from streamdiag.stats.degenerate import is_fixed, units_for
 from streamdiag.stats.rhat import psrf
+from streamdiag.stats.series import series_of
 
 
 def spectrum_at_zero(series: Array) -> Array:
@@ -48,7 +49,7 @@ def _yule_walker(correlation: Array) -> tuple[Array, Array]:
     return innovation, totals
 
 
-CRITICAL = 1.96
+LEVEL, CRITICAL = 0.05, 1.96  # of a test, and its two-sided z
 
 
 def geweke(series: Array, first: float = 0.1, last: float = 0.5) -> Array:
@@ -76,8 +77,7 @@ def geweke_by_start(
     return dropped, np.stack([geweke(series[..., n:], first, last) for n in dropped], axis=-1)
 
 
-_LEVEL = 0.05
-_ACCURACY = 0.1
+_WIDEST_HALFWIDTH = 0.1  # as a share of the mean
 _CERTAIN = 8.0  # beyond this statistic the p-value is under 1e-16
 
 
@@ -96,11 +96,11 @@ def heidelberger(series: Array) -> Heidelberger:
     length = series.shape[-1]
     result = Heidelberger(*np.full((5, int(np.prod(series.shape[:-1]))), np.nan))
     if length >= 4:
-        _test(series.reshape(-1, length), result)
+        _drop_until_stationary(series.reshape(-1, length), result)
     return Heidelberger(*(figure.reshape(series.shape[:-1]) for figure in result))
 
 
-def _test(rows: Array, result: Heidelberger) -> None:
+def _drop_until_stationary(rows: Array, result: Heidelberger) -> None:
     length = rows.shape[1]
     density = spectrum_at_zero(rows[:, (length - 1) // 2 :])
     undecided = np.flatnonzero((density > 0) & np.isfinite(rows).all(axis=1))
@@ -115,13 +115,13 @@ def _test(rows: Array, result: Heidelberger) -> None:
         bridge = np.cumsum(centred, axis=1, out=centred)
         statistic = np.einsum("ij,ij->i", bridge, bridge) / density[undecided] / count**2
         result.p[undecided] = cramer_von_mises_tail(statistic)
-        passes = result.p[undecided] > _LEVEL
+        passes = result.p[undecided] > LEVEL
         passed, kept = undecided[passes], kept[passes]
-        halfwidth = 1.96 * np.sqrt(spectrum_at_zero(kept) / count)
+        halfwidth = CRITICAL * np.sqrt(spectrum_at_zero(kept) / count)
         result.stationary[passed] = 1
         result.start[passed] = dropped + 1
         result.halfwidth[passed] = halfwidth
-        result.halfwidth_ok[passed] = halfwidth <= _ACCURACY * np.abs(kept.mean(axis=1))
+        result.halfwidth_ok[passed] = halfwidth <= _WIDEST_HALFWIDTH * np.abs(kept.mean(axis=1))
         undecided = undecided[~passes]
 
 
@@ -231,16 +231,16 @@ def classical_figures(values: Array, columns: Indices, fractions: tuple[float, f
     chains, draws, _ = values.shape
 
     def of(chunk: slice) -> Figures:
-        series = np.ascontiguousarray(values[:, :, columns[chunk]].transpose(2, 0, 1))
+        series = series_of(values, columns[chunk])
         with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             return _figures(series if len(series) else np.empty((0, chains, 4)), fractions)
 
-    chunks = column_chunks(len(columns), chains * draws, target=1 << 19) or [slice(0)]
+    chunks = column_chunks(len(columns), chains * draws, EVEN_VALUES) or [slice(0)]
     return joined(parallel_map(of, chunks), axis=0)
 
 
 def _figures(series: Array, fractions: tuple[float, float]) -> Figures:
-    count, chains, draws = series.shape
+    _, chains, draws = series.shape
     unit = units_for(np.abs(series).max(axis=(1, 2), initial=0))
     series = series / unit[:, None, None]
     centred = series - series[:, :1, :1]
@@ -250,7 +250,7 @@ def _figures(series: Array, fractions: tuple[float, float]) -> Figures:
     pooled = squares.sum(axis=1) + draws * chains * means.var(axis=1)
     density = spectrum_at_zero(series)
     point, upper = psrf(means.T, variances.T, draws)
-    correlation = autocorrelation(series, max(LAGS)).mean(axis=1) if count else np.empty((0, 51))
+    correlation = autocorrelation(series, max(LAGS)).mean(axis=1)
     stationarity = heidelberger(series)
     stationarity = stationarity._replace(halfwidth=stationarity.halfwidth * unit[:, None])
     return {

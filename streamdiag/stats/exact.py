@@ -47,9 +47,8 @@ def diagnose(
     Each of `quantiles` adds the like of `q90`, `mcse_q90` and `margin_q90`, the half-width of its
     95% Monte Carlo interval. With them comes `spread`, which stands in for an infinite sd.
     """
-    chains, draws, columns = values.shape
-    exact = Exact(chains, draws, groups, quantiles, for_summary=True)
-    return exact.of(partial(series_of, values), np.arange(columns))
+    chains, draws, _ = values.shape
+    return Exact(chains, draws, groups, quantiles, for_summary=True).of(values)
 
 
 class Exact:
@@ -70,19 +69,26 @@ class Exact:
         self._chains, self._draws, self._groups = chains, draws, groups
         self._halves, self._for_summary = (2 * chains, draws // 2), for_summary
         self._quantiles = {quantile_key(share): share for share in (*QUANTILES, *quantiles)}
-        self._held = [quantile_key(share) for share in quantiles]  # to a precision
-        self._with_errors = [*self._quantiles] if for_summary else self._held
+        self._with_margins = [quantile_key(share) for share in quantiles]
+        self._with_errors = [*self._quantiles] if for_summary else self._with_margins
         self._keys = [*_OF_THE_MEAN, *self._quantiles, *_OF_A_CHECK]
         self._keys += [f"mcse_{key}" for key in self._with_errors]
-        self._keys += [*(f"margin_{key}" for key in self._held), "spread"] if quantiles else []
+        self._keys += (
+            [*(f"margin_{key}" for key in self._with_margins), "spread"] if quantiles else []
+        )
         self._keys += _OF_A_SUMMARY if for_summary else []
 
     @cached_property
     def _scores(self) -> Scores:
         return scores_for(math.prod(self._halves))
 
-    def of(self, read: SeriesReader, columns: Indices, *, with_mcse: bool = True) -> Figures:
-        """As `diagnose`, for some columns. The mean, sd and MCSE may be left out."""
+    def of(self, values: Array, *, with_mcse: bool = True) -> Figures:
+        """As `diagnose`; the mean, sd and MCSE may be left out."""
+        read = partial(series_of, values)
+        return self.of_columns(read, np.arange(values.shape[2]), with_mcse=with_mcse)
+
+    def of_columns(self, read: SeriesReader, columns: Indices, *, with_mcse: bool) -> Figures:
+        """As `of`. Each thread reads its own columns, a few at a time."""
         each = self._chains * self._draws
 
         def of_part(part: slice) -> Figures:
@@ -161,12 +167,12 @@ class Exact:
         for key in self._with_errors:
             share = self._quantiles[key]
             figures[f"mcse_{key}"] = quantile_mcse(ranks.ordered, share, ess[share])
-            if key in self._held:
+            if key in self._with_margins:
                 # No draw is above a quantile that is the greatest value, as a binary one may be.
                 own = ess[share]
                 own = own if ess_mean is None else np.where(np.isnan(own), ess_mean, own)
                 figures[f"margin_{key}"] = quantile_margin(ranks.ordered, share, own)
-        if self._held:
+        if self._with_margins:
             figures["spread"] = (ranks.quantile(1 - ONE_SD) - ranks.quantile(ONE_SD)) / 2
         if self._for_summary:
             figures["hpd_low"], figures["hpd_high"] = ranks.shortest_interval(HPD_SHARE)

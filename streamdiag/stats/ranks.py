@@ -146,9 +146,7 @@ def _sort_by_bands(rows: Array, all_positions: Positions, ordered: Array) -> Non
             band, count = slice(first, end), end - first
             copy[:count] = values[band]
             _sort(copy[None, :count], order[None, :count], values[None, band])
-            moved = copy.view(np.uint32)[:count]
-            _fetch(positions[band], order[:count], moved)
-            positions[band] = moved
+            positions[band] = positions[band].take(order[:count])
 
 
 @kernel

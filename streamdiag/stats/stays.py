@@ -1,10 +1,10 @@
-"""A level stay apart from the kept draws, as against a way in or a visit to a tail.
+"""A level stay apart from the kept draws, as against a transient or a visit to a tail.
 
-A way in passes through the values between, and spends as long there as anywhere. A chain that
-leaves a mode crosses them quickly.
+A transient passes through the values between, and spends as long there as anywhere. A chain
+that leaves a mode crosses them quickly.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -48,36 +48,40 @@ def level_stays(windows: Array, before: int, kept: Array) -> Iterator[Stay]:
 
     `windows` is (chains, windows, WINDOW).
     """
-    for early, later, must_mix in _ends(windows, np.sort(kept, axis=None)):
-        centre, sd = later[len(later) // 2], later.std()
-        distances = np.sort(early)[..., WINDOW // 2] - centre
+    middles = np.sort(windows)[..., WINDOW // 2 - 1 : WINDOW // 2 + 1]
+    ordered = np.sort(kept, axis=None)
+    for scale, must_mix in _scales(windows, ordered):
+        later = scale(ordered)
+        later = later if later[0] <= later[-1] else later[::-1]
+        centre, distances = later[len(later) // 2], scale(middles).max(axis=2)
+        distances -= centre
         is_far = distances[:, :before] > later[-1 - int(_FAR_SHARE * len(later))] - centre
         for chain in np.flatnonzero(is_far.sum(axis=1) >= _FEWEST_WINDOWS).tolist():
             candidates = np.sort(distances[chain, :before][is_far[chain]])
             for level, stay in _levels(distances[chain], before, candidates):
-                values = early[chain, stay].ravel()
+                values = scale(windows[chain, stay].ravel())
                 beyond = float((values > later[-1]).mean())
-                values = values[values - centre > level / 2]  # without the ways there and back
+                values = values[values - centre > level / 2]  # without the moves there and back
                 steps, variance = (np.diff(values) ** 2).mean(), values.var()
                 stretches = float(independent_stretches(steps, variance, len(values)))
                 # A pause in a random walk is wider than the kept draws, and does not mix.
-                if stretches >= _FEWEST_STRETCHES or (variance <= 2 * sd**2 and not must_mix):
+                if stretches >= _FEWEST_STRETCHES or (not must_mix and variance <= 2 * later.var()):
                     yield Stay(chain, stay, stretches, beyond)
 
 
-def _ends(early: Array, ordered: Array) -> Iterator[tuple[Array, Array, bool]]:
-    """Each end of the range, turned upwards; for positive values, on a log scale too.
+def _scales(early: Array, ordered: Array) -> Iterator[tuple[Callable[[Array], Array], bool]]:
+    """Maps that turn each end of the range upwards; for positive values, on a log scale too.
 
-    The flag marks a scale that flattens a straight way in, so that only mixing shows a stay.
+    The flag marks a scale that flattens a linear transient, so that only mixing shows a stay.
     """
     unit = units_for(np.abs(ordered).max(keepdims=True))
-    yield early / unit, ordered / unit, False
-    yield -early / unit, -ordered[::-1] / unit, False
+    yield (lambda values: values / unit), False
+    yield (lambda values: -values / unit), False
     if early.min() > 0 and ordered[0] > 0:
-        yield np.log(early), np.log(ordered), True
-        yield -np.log(early), -np.log(ordered[::-1]), False
+        yield np.log, True
+        yield (lambda values: -np.log(values)), False
         if max(early.max(), ordered[-1]) < 1:
-            yield -np.log1p(-early), -np.log1p(-ordered), False
+            yield (lambda values: -np.log1p(-values)), False
 
 
 def _levels(distances: Array, before: int, candidates: Array) -> Iterator[tuple[float, Indices]]:
@@ -95,7 +99,7 @@ def _levels(distances: Array, before: int, candidates: Array) -> Iterator[tuple[
             yield level, near
 
 
-def is_on_way_in(distances: Array, stay: Stay) -> bool:
+def is_in_transient(distances: Array, stay: Stay) -> bool:
     """Whether a stay may be chance, as the chain was still closing in along another column.
 
     `distances` is (columns, chains, windows), from the kept draws' centre in their sds.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from streamdiag.stats.precision import MARGIN, least_tail_ess, quantile_key
 from streamdiag.tracking import faults
 from streamdiag.tracking.draws_so_far import DrawsSoFar
 from streamdiag.tracking.heavy_tails import Tails, heavy_tails, largest_shares, tails_of_precise
-from streamdiag.tracking.measures import TREND_LEVELS, Measure, held, missed
+from streamdiag.tracking.measures import TREND_LEVELS, Measure, missed, where_targeted
 from streamdiag.tracking.running_stats import (
     RunningStats,
     Source,
@@ -194,8 +195,10 @@ class RuleCheck(DrawsSoFar):
         share = figures["ess"] ** -0.5
         return [
             *measures,
-            *held("mcse", columns, share, mcse, estimate=True),
-            *held("within", columns, MARGIN * share * figures["sd"], within, estimate=True),
+            *where_targeted("mcse", columns, share, mcse, estimate=True),
+            *where_targeted(
+                "within", columns, MARGIN * share * figures["sd"], within, estimate=True
+            ),
         ]
 
     def trends(self, figures: Figures, places: Indices) -> list[Measure]:
@@ -236,10 +239,11 @@ class RuleCheck(DrawsSoFar):
         spec, draws = self.spec, self.accumulator.count
         exact = Exact(spec.chains, draws - burn_in, spec.groups, spec.rule.quantiles)
         read = self.source.series_reader(spec.chains, range(burn_in, draws))
-        done, parts, failed = [worst_first[:0]], [exact.of(read, worst_first[:0])], False
+        measured = partial(exact.of_columns, read, with_mcse=tails is not None)
+        done, parts, failed = [worst_first[:0]], [measured(worst_first[:0])], False
         for slab in self._slabs(worst_first, spec.chains * (draws - burn_in), at_least):
             done.append(slab)
-            parts.append(exact.of(read, slab, with_mcse=tails is not None))
+            parts.append(measured(slab))
             for measure in missed(self._exact_measures(slab, parts[-1], tails)):
                 self.last_failure, failed = measure.columns[measure.misses()[0]], True
             if failed and sum(map(len, done)) >= at_least:
@@ -279,13 +283,15 @@ class RuleCheck(DrawsSoFar):
         margin = MARGIN * exact["mcse_mean"]
         is_unclear = np.isin(tails.columns, columns[~is_heavy]) & (tails.shapes > tails.limit)
         measures = [
-            *held("mcse", columns, exact["ess_mean"] ** -0.5, np.where(is_heavy, np.inf, mcse)),
-            *held("within", columns, margin, np.where(is_heavy, np.inf, within)),
+            *where_targeted(
+                "mcse", columns, exact["ess_mean"] ** -0.5, np.where(is_heavy, np.inf, mcse)
+            ),
+            *where_targeted("within", columns, margin, np.where(is_heavy, np.inf, within)),
             Measure("pareto_k", tails.columns[is_unclear], tails.shapes[is_unclear], tails.limit),
         ]
         for key in map(quantile_key, self.spec.rule.quantiles):
             margin, sd = exact[f"margin_{key}"], np.where(is_heavy, exact["spread"], exact["sd"])
             share = np.where(margin == 0, 0, margin / MARGIN / sd)
-            measures += held(f"mcse_{key}", columns, share, mcse)
-            measures += held(f"within_{key}", columns, margin, within)
+            measures += where_targeted(f"mcse_{key}", columns, share, mcse)
+            measures += where_targeted(f"within_{key}", columns, margin, within)
         return measures

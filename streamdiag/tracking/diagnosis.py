@@ -112,7 +112,7 @@ class Diagnosis:
         self.final_from |= {cause.finding.kind: cause.final_from for cause in causes}
         if causes or lost:
             return [lost, *(cause.finding for cause in causes)]
-        # A way in that may not be over would inflate a forecast.
+        # A transient that may not be over would inflate a forecast.
         is_settling = not self._result and is_clear and 2 * start >= check.count
         slow = None if is_settling else self._slow_mixing(start)
         # Chains that have not mixed give no fair sample of a tail.

@@ -19,7 +19,7 @@ from streamdiag.stats.degenerate import is_fixed
 from streamdiag.tracking import faults
 from streamdiag.tracking.diagnosis import EARLIEST
 from streamdiag.tracking.draws_so_far import thinned
-from streamdiag.tracking.sampler_findings import many_steps, odd_step_size
+from streamdiag.tracking.sampler_findings import TIMES_OFF, many_steps, odd_step_size
 
 _WINDOW = 128  # draws; never more than the later half of a chain
 _FEWEST_COMPARED = 32
@@ -27,7 +27,7 @@ _SCREENED_COLUMNS = 16
 _CONFIRMING_VALUES = 1 << 18
 _MOST_PEERS = 16
 _MOST_SUSPECTS = 8
-_TIMES_OFF, _TIMES_THROUGHOUT, _PARTS = 10, 3, 8
+_TIMES_THROUGHOUT, _PARTS = 3, 8  # a slow chain is this many times off in each part of a window
 _SCANNED_DRAWS = 1 << 18  # at once
 _FREE_MOVES = 0.1  # of draws; at this rate a window without a move is a chance in a million
 _TUNED_BY = 1024  # draws; until then a Metropolis proposal may be far too wide in every chain
@@ -170,7 +170,7 @@ class ChainReader:
     def _lags(self, key: str, chain: int, peers: list[int], window: Window) -> bool:
         """By a margin that is wider early in warm-up, and in every part of the window.
 
-        A metric that is estimated on the way in slows a healthy chain until the next estimate.
+        A metric that is estimated during a transient slows a healthy chain until the next one.
         """
         if not peers:
             return False
@@ -182,7 +182,7 @@ class ChainReader:
             return float(np.median(others) / own if key == "step_size" else own / np.median(others))
 
         earliness = max(1, EARLIEST / window.draws.stop) if window.warmup else 1
-        return times_slower(series) >= _TIMES_OFF * earliness**2 and all(
+        return times_slower(series) >= TIMES_OFF * earliness**2 and all(
             times_slower(part) >= _TIMES_THROUGHOUT for part in np.array_split(series, _PARTS, 1)
         )
 

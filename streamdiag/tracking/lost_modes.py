@@ -1,6 +1,7 @@
 """Whether a burn-in hides a mode: a chain stayed level where the kept draws never reach."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,9 @@ from streamdiag.model.text import chain_list, printable
 from streamdiag.stats.blocks import Blocks
 from streamdiag.stats.ess import mixing
 from streamdiag.stats.ranks import normal_scores
-from streamdiag.stats.stays import WINDOW, draws_apart, is_on_way_in, level_stays
+from streamdiag.stats.stays import WINDOW, draws_apart, is_in_transient, level_stays
 from streamdiag.tracking.draws_so_far import DrawsSoFar, thinned
-from streamdiag.tracking.mixing_findings import against, height, trap_depth
+from streamdiag.tracking.mixing_findings import against, density_clause, trap_depth
 from streamdiag.tracking.running_stats import RunningStats
 
 _FEWEST_APART = 8  # draws; the screen undercounts a stay that is shallow or spans blocks
@@ -36,7 +37,7 @@ class _Evidence(NamedTuple):
 
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
 def lost_mode(draws: DrawsSoFar, burn_in: int, among: Indices | None = None) -> Finding | None:
-    """A way in may be dropped, and so may a trap whose log density is clearly lower.
+    """A transient may be dropped, and so may a trap whose log density is clearly lower.
 
     All watched columns are searched, or those `among` them that are given.
     """
@@ -54,7 +55,7 @@ def lost_mode(draws: DrawsSoFar, burn_in: int, among: Indices | None = None) -> 
         f"reaches after draw {burn_in:,} ({which}{against(stay.level, stay.kept_level)}, in draws "
         f"{stay.draws[0]:,} to {stay.draws[-1] + 1:,}"
         f"{f' of chain {stay.chain}' if len(chains) > 1 else ''})"
-        f"{'' if stay.density_gap is None else height(stay.density_gap)}."
+        f"{'' if stay.density_gap is None else density_clause(stay.density_gap)}."
     )
     remedy = (
         "It may be a mode that the later draws leave out. Start some chains there, or use a "
@@ -84,8 +85,12 @@ def _stays(draws: DrawsSoFar, burn_in: int, among: Indices) -> Iterator[_Evidenc
     columns = columns[: max(4, _SAMPLE_VALUES // (chains * (len(span) + len(later))))]
     samples, kept_samples = draws.read(span, columns), draws.read(later, columns)
     samples = samples.reshape(len(columns), chains, -1, WINDOW)
-    centres, sds = (f(kept_samples, axis=(1, 2), keepdims=True) for f in (np.median, np.std))
-    distances = np.abs(samples.mean(axis=3) - centres) / sds
+
+    @cache
+    def distances() -> Array:
+        centres, sds = (f(kept_samples, axis=(1, 2), keepdims=True) for f in (np.median, np.std))
+        return np.asarray(np.abs(samples.mean(axis=3) - centres) / sds)
+
     before = int((places[:, 0] < burn_in).sum())
     for column, windows, kept in zip(columns.tolist(), samples, kept_samples, strict=True):
         stays = list(level_stays(windows, before, kept))
@@ -102,7 +107,7 @@ def _stays(draws: DrawsSoFar, burn_in: int, among: Indices) -> Iterator[_Evidenc
                 gap = float(np.median(own) - np.median(kept_density))
                 if not gap >= -trap_depth(kept_density):
                     continue
-            elif is_on_way_in(distances, stay):
+            elif is_in_transient(distances(), stay):
                 continue
             # A point that a chain could not leave at first says nothing of the mass around it.
             is_blind = draws.density is None or column == draws.density[0]
@@ -132,7 +137,7 @@ def _candidates(draws: DrawsSoFar, burn_in: int, among: Indices) -> tuple[Indice
         return places, range(0)
     places = places[:_MOST_COLUMNS]
     first, last = int(figures["first"][places].min()), int(figures["last"][places].max())
-    margin = max(width, 8 * WINDOW)  # to take in the way there and back
+    margin = max(width, 8 * WINDOW)  # to include the moves to that level and back
     span = range(max(0, first * width - margin), min(draws.count, last * width + margin))
     return among[places], span
 

@@ -119,7 +119,7 @@ def missed(measures: list[Measure]) -> list[Measure]:
     return [measure for measure in measures if not measure.meets.all()]
 
 
-def held(
+def where_targeted(
     condition: str, columns: Indices, values: Array, targets: Array, *, estimate: bool = False
 ) -> list[Measure]:
     """The measure of those columns whose target is finite, if there are any."""

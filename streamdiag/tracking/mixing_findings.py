@@ -1,7 +1,7 @@
 """Why chains do not mix: separate modes, swapped labels, a drift, or a direction with no limit.
 
 Block summaries pick the worst columns, and a thinned sample of those is looked at closely. The
-first quarter of the run is left out, since it may hold the way in.
+first quarter of the run is left out, since it may hold a transient.
 """
 
 import math
@@ -84,7 +84,7 @@ def against(one: float, other: float) -> str:
     return f"{estimate(one, spread, 10)} against {estimate(other, spread, 10)}"
 
 
-def height(gap: float) -> str:
+def density_clause(gap: float) -> str:
     """A clause on how far one log density is above another."""
     if abs(gap) < 1:
         return ", at about the same log density"
@@ -234,7 +234,7 @@ class _Sample:
             "Rule one out by a prior or a constraint, or use a sampler that tempers."
         )
         if self.density is not None:
-            message += height(gap)
+            message += density_clause(gap)
             if abs(gap) > trap_depth(self.density[~furthest]):
                 lone = one and gap < 0
                 who = "It is" if lone else "They are" if gap < 0 else "The others are"
@@ -289,7 +289,7 @@ class _Sample:
         return np.asarray(((related > _LOCKSTEP) & (related < 1 - 1e-12)).any(axis=0))
 
     def _is_climbing(self) -> bool:
-        """Whether any chain's log density is still clearly rising, as on a way in."""
+        """Whether any chain's log density is still clearly rising, as in a transient."""
         if self.density is None:
             return False
         first, middle, last = np.median(self.density.reshape(self.spec.chains, 3, -1), axis=2).T
@@ -338,7 +338,7 @@ class _Sample:
         final_from = max(4 * SURE_FROM, 2 * spec.rule.draw_budget * 3 / times)
         return Cause(finding, final_from if is_sure else 2 * final_from)
 
-    def _ends(self, chosen: Mask) -> tuple[list[str], Array, Array, str]:
+    def _first_and_last(self, chosen: Mask) -> tuple[list[str], Array, Array, str]:
         """The names, and the first of them in the first and last blocks."""
         names = self.draws.at_fault(self.columns[chosen])
         values = self.values[self.columns == self.spec.names.index(names[0])][0]
@@ -347,7 +347,7 @@ class _Sample:
         return names, values[:, :width], values[:, -width:], who
 
     def _drift(self, drifts: Mask, direction: Array, is_climbing: bool) -> Cause:
-        names, first, last, who = self._ends(drifts)
+        names, first, last, who = self._first_and_last(drifts)
         before, now = float(np.median(first)), float(np.median(last))
         way = "one way" if len(set(direction[drifts])) > 1 else "up" if now > before else "down"
         which = f"{printable(names[0])}: " if len(names) > 1 else ""
@@ -356,7 +356,7 @@ class _Sample:
             f"{self.span.start:,}){', and the log density is rising' if is_climbing else ''}."
         )
         remedy = (
-            "This is a long way in. Lengthen the warm-up, or start nearer the posterior."
+            "The chains have not reached the posterior yet. Lengthen the warm-up, or start nearer."
             if is_climbing
             else "Either the start was very far out, or the posterior is improper. Check the "
             "priors, and start where the chains have got to."
@@ -364,7 +364,7 @@ class _Sample:
         return self._drifting(message, remedy, names, is_climbing)
 
     def _widening(self, widens: Mask) -> Cause:
-        names, first, last, _ = self._ends(widens)
+        names, first, last, _ = self._first_and_last(widens)
         figures = against(_deviation(last), _deviation(first))
         message = (
             f"The spread of {folded(names)} keeps growing (mean deviation now {figures} at draw "
@@ -375,7 +375,7 @@ class _Sample:
 
     def _drifting(self, message: str, remedy: str, names: list[str], is_climbing: bool) -> Cause:
         finding = Finding(kind="drift", message=message, remedy=remedy, parameters=names)
-        # A burn-in is at most half of a run, so a way in that ends later than this cannot go.
+        # A burn-in is at most half of a run, so a transient that ends later cannot be dropped.
         final_from = max(4 * SURE_FROM, self.spec.rule.draw_budget / 2)
         return Cause(finding, math.inf if is_climbing else final_from)
 

@@ -100,7 +100,7 @@ def _progress(
         # Estimates can pass while the exact figures, which decide, do not.
         last = tracker.last_check
         if last and last.thresholds and (last.passed or not missed(measures)):
-            measures, (exact, exact_misses) = [], _dated(last, spec.names)
+            measures, (exact, exact_misses) = [], _last_exact_check(last, spec.names)
         else:
             measures += check.classical(figures, places)
         measures = measures + check.trends(figures, places)
@@ -131,8 +131,10 @@ def _least_draws(tracker: Tracker) -> int:
     return max(tracker.spec.rule.min_draws if waits else tracker.least_draws, FEWEST_BLOCKS)
 
 
-def _dated(result: CheckResult, names: Sequence[str]) -> tuple[list[Condition], list[Blocker]]:
-    """The last exact check, under names that set it apart from the running figures."""
+def _last_exact_check(
+    result: CheckResult, names: Sequence[str]
+) -> tuple[list[Condition], list[Blocker]]:
+    """Its labels say when it was, which sets them apart from the running figures."""
     conditions = [measure.worst(names) for measure in result.thresholds]
     blockers = [blocker for measure in result.thresholds for blocker in measure.blockers(names)]
     at, when = f"at {short_count(result.draws)}", f"(exact, at {result.draws:,} draws)."

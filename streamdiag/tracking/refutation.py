@@ -1,7 +1,5 @@
 """Whether the draws after a pass plainly contradict it. No healthy run meets this test."""
 
-from functools import partial
-
 import numpy as np
 
 from streamdiag.model.draws import Array, Indices
@@ -37,8 +35,7 @@ def refutation(spec: DrawSpec, source: Source, kept: range, stored: int) -> Find
         values = source.series_reader(spec.chains, thinned(span, _EXACT_DRAWS))(columns)
         values = np.nan_to_num(values, nan=_LARGEST, posinf=_LARGEST, neginf=-_LARGEST)
         exact = Exact(spec.chains, values.shape[2], spec.groups)
-        found = exact.of(partial(values.take, axis=0), np.arange(len(values)), with_mcse=False)
-        figures = np.nan_to_num(found["rhat"])
+        figures = np.nan_to_num(exact.of(values.transpose(1, 2, 0), with_mcse=False)["rhat"])
         order = np.argsort(-figures, kind="stable")[: (figures > 1 + limit).sum()]
         if len(order):
             names = spec.named(columns[order])

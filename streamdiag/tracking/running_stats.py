@@ -95,7 +95,7 @@ class RunningStats:
         self._known: dict[Hashable, Figures] = {}
 
     def burn_in(self) -> tuple[int, bool]:
-        """How many blocks to drop, and whether they are clearly the chains' way in."""
+        """How many blocks to drop, and whether they are clearly a transient."""
         if self._accumulator.block_count < FEWEST_BLOCKS:
             return 0, False
         chosen = self._remembered("burn-in", self._choose_burn_in)

@@ -22,7 +22,7 @@ _LOCATED_COLUMNS = 16
 _SEPARATE = 8  # draws; divergences closer than this in a chain are one visit
 _LOCATION_LEVEL = 0.001  # shared between the parameters
 _SAMPLE_DRAWS = 2048
-_TIMES_OFF = 10
+TIMES_OFF = 10
 
 
 def counted_from(draws: DrawsSoFar, burn_in: int) -> int:
@@ -188,7 +188,7 @@ def lagging(figures: Array, what: str, *, is_low: bool) -> Finding | None:
         return None
     usual = float(known[len(known) // 2] if is_low else known[(len(known) - 1) // 2])
     times = usual / figures if is_low else figures / usual
-    if not (usual > 0 and (chains := np.flatnonzero(times >= _TIMES_OFF).tolist())):
+    if not (usual > 0 and (chains := np.flatnonzero(times >= TIMES_OFF).tolist())):
         return None
     worst = int(np.nanargmax(times))
     return Finding(

@@ -67,6 +67,20 @@ def test_batching_changes_no_bit(seed):
     np.testing.assert_array_equal(whole.move_rate(3), cut.move_rate(3))
 
 
+def test_spans_that_are_shared_between_cores_give_the_bits_of_short_ones():
+    values = ar(0.5, 5, 300, 3000)
+    values[1, 7, 2], values[4, :, 9] = np.nan, 1e200 * values[4, :, 9]
+    columns = np.arange(3000)
+    long, short = (Accumulator(5, 3000, columns, width=128) for _ in range(2))
+    long.add(values, 0, 300)
+    for start in range(0, 300, 10):
+        short.add(values, start, start + 10)
+    for part in ("means", "squares", "low", "high", "unit"):
+        np.testing.assert_array_equal(*(getattr(a.blocks(columns), part) for a in (long, short)))
+    np.testing.assert_array_equal(long.move_rate(0), short.move_rate(0))
+    assert long.last_non_finite[1, 2] == 7
+
+
 def test_split_rhat_equals_its_definition_at_a_checkpoint():
     values = ar(0.95, 4, 2048, 3)
     halves = values.reshape(8, 1024, 3)
