@@ -14,7 +14,7 @@ import numpy as np
 
 from streamdiag.model.draws import Array, Figures, Indices, Mask
 from streamdiag.model.finding import Finding
-from streamdiag.model.names import folded, is_log_density, varied_first
+from streamdiag.model.names import folded, is_log_density, variable_numbers, varied_first
 from streamdiag.model.text import chain_list, estimate, printable
 from streamdiag.stats.blocks import Blocks
 from streamdiag.stats.degenerate import units_for
@@ -107,7 +107,7 @@ class _Sample:
         for variable, column in zip(variables, unmixed.tolist(), strict=True):
             self.variables[variable].append(column)
         most = min(_MOST_COLUMNS, max(8, _SAMPLE_VALUES // (chains * length)))
-        self.columns = unmixed[np.sort(varied_first(variables, 0)[:most])]
+        self.columns = unmixed[np.sort(varied_first(variable_numbers(variables), 0)[:most])]
         self.values = draws.read(self.span, self.columns)
         self.members = group_members(self.spec.groups or range(chains))
         self.density = draws.read_density(self.span)
