@@ -11,14 +11,16 @@ import termios
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from support import COMMAND
 
 import streamdiag as sd
-from benchmarks.harness import Row, ar, temporary_home
+from benchmarks.harness import Row, ar, seconds, temporary_home
 from streamdiag import lineup
 from streamdiag.client.observer import Observer
+from streamdiag.views.follow import Follower
 
 WIDE = 100_000
 
@@ -27,6 +29,7 @@ def rows() -> Iterator[Row]:
     with temporary_home() as home:
         yield from key_latency()
         yield ingest_cost()
+        yield from run_plot_costs(home)
         yield report_cost(home, (4, 1_000, 20), 4)
         yield report_cost(home, (4, 100_000, 1_000), 9)
     yield from lineup_rates()
@@ -139,7 +142,7 @@ def key_latency():
 def ingest_cost(blocks=8, pairs=5):
     """The best of each kind: the disk makes single runs vary by far more than top does."""
 
-    def seconds(watched):
+    def ingest_seconds(watched):
         with wide_run() as (run, feed), contextlib.ExitStack() as stack:
             if watched:
                 stack.enter_context(contextlib.closing(Terminal(run.id))).press("", "p[77777]")
@@ -150,12 +153,67 @@ def ingest_cost(blocks=8, pairs=5):
                     time.sleep(0.02)
             return time.perf_counter() - began
 
-    ours, alone = np.min([(seconds(True), seconds(False)) for _ in range(pairs)], axis=0).tolist()
+    ours, alone = np.min([(ingest_seconds(True), ingest_seconds(False)) for _ in range(pairs)], axis=0).tolist()
     slower = ours / alone - 1
     work = "ingest of 100,000 parameters, with top attached"
     return Row(
         work, f"{ours:.2f} s", f"{alone:.2f} s without", f"{slower:+.1%}", "< 5%", slower < 0.05
     )
+
+
+def run_plot_costs(folder):
+    """ArviZ starts with the draws in memory, and gets only the parameters that it shows."""
+    import arviz as az
+    from matplotlib import pyplot
+
+    def arviz_plots(values, *functions):
+        tree = az.from_dict({"posterior": {f"x{i}": x for i, x in enumerate(values)}})
+        for function in functions:
+            function(tree, backend="matplotlib").savefig(folder / "arviz.png", dpi=90)
+        pyplot.close("all")
+
+    def arviz_page(values):
+        az.summary(az.from_dict({"posterior": {"x": values[..., :40]}})).to_html()
+        arviz_plots(np.moveaxis(values[..., :4], 2, 0), az.plot_trace_dist)
+
+    def row(work, ours, theirs, peer):
+        ratio = theirs / ours
+        return Row(
+            work, f"{ours:.2f} s", f"{theirs:.2f} s: {peer}", f"{ratio:.1f}x", ">= 1x", ratio >= 1
+        )
+
+    single = az.plot_trace_dist, az.plot_rank, az.plot_autocorr
+    arviz_plots(ar(0.5, (1, 4, 100)), *single)  # the first call pays for imports
+    for shape in ((4, 1_000, 20), (4, 20_000, 1_000), (4, 500, 20_000)):
+        values, size = ar(0.5, shape), " x ".join(f"{n:,}" for n in shape)
+        plot, refresh = _plot_and_refresh_seconds(values, folder / "followed.html")
+        theirs = seconds(partial(arviz_plots, [values[..., 7]], *single), 1)
+        yield row(f"run.plot to PNG, live run of {size}", plot, theirs, "az trace, rank, autocorr")
+        theirs = seconds(partial(arviz_page, values), 1)
+        peer = "az.summary of 40, az.plot_trace_dist of 4"
+        yield row(f"one refresh of report --follow, {size}", refresh, theirs, peer)
+
+
+def _plot_and_refresh_seconds(values, page):
+    """Each refresh comes after new draws, so that the worst parameters may have changed."""
+    chains, length, columns = values.shape
+    first, *later = np.split(values, [length * tenths // 10 for tenths in (7, 8, 9)], axis=1)
+    names = [f"p[{index}]" for index in range(columns)]
+    observer, rule = Observer(), sd.Rule(auto_stop=False, give_up=False)
+    with sd.start("plotted", names, chains, rule) as run:
+        follower = Follower(observer, run.id, page)
+
+        def refresh_seconds(block):
+            run.extend(block)
+            while (status := run.status()).judged < status.draws:
+                time.sleep(0.1)
+            return seconds(lambda: follower.live_page(observer.status(run.id)).write(page), 1)
+
+        refresh_seconds(first)
+        refresh = statistics.median(map(refresh_seconds, later))
+        plot = seconds(lambda: run.plot("p[7]").savefig(page.with_suffix(".png"), dpi=90))
+    observer.remove(run.id, force=True)
+    return plot, refresh
 
 
 # ArviZ's nearest page: its table, and a trace and density of each parameter that we plot.
