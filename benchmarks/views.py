@@ -153,7 +153,9 @@ def ingest_cost(blocks=8, pairs=5):
                     time.sleep(0.02)
             return time.perf_counter() - began
 
-    ours, alone = np.min([(ingest_seconds(True), ingest_seconds(False)) for _ in range(pairs)], axis=0).tolist()
+    ours, alone = np.min(
+        [(ingest_seconds(True), ingest_seconds(False)) for _ in range(pairs)], axis=0
+    ).tolist()
     slower = ours / alone - 1
     work = "ingest of 100,000 parameters, with top attached"
     return Row(
@@ -182,13 +184,14 @@ def run_plot_costs(folder):
             work, f"{ours:.2f} s", f"{theirs:.2f} s: {peer}", f"{ratio:.1f}x", ">= 1x", ratio >= 1
         )
 
-    single = az.plot_trace_dist, az.plot_rank, az.plot_autocorr
+    single = az.plot_trace_dist, az.plot_autocorr  # three plots, against our six
     arviz_plots(ar(0.5, (1, 4, 100)), *single)  # the first call pays for imports
-    for shape in ((4, 1_000, 20), (4, 20_000, 1_000), (4, 500, 20_000)):
+    for shape in ((4, 1_000, 20), (4, 10_000, 1_000), (4, 400, 20_000)):
         values, size = ar(0.5, shape), " x ".join(f"{n:,}" for n in shape)
         plot, refresh = _plot_and_refresh_seconds(values, folder / "followed.html")
         theirs = seconds(partial(arviz_plots, [values[..., 7]], *single), 1)
-        yield row(f"run.plot to PNG, live run of {size}", plot, theirs, "az trace, rank, autocorr")
+        peer = "az.plot_trace_dist and az.plot_autocorr"
+        yield row(f"run.plot to PNG, live run of {size}", plot, theirs, peer)
         theirs = seconds(partial(arviz_page, values), 1)
         peer = "az.summary of 40, az.plot_trace_dist of 4"
         yield row(f"one refresh of report --follow, {size}", refresh, theirs, peer)

@@ -1,12 +1,8 @@
-"""Photograph `streamdiag top` watching the demo: python docs/top_picture.py (needs tmux)."""
+"""Photograph `streamdiag top` watching the demo: python -m docs.top_picture (needs tmux)."""
 
-import json
 import os
 import shlex
-import signal
 import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -19,8 +15,9 @@ from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
 import streamdiag as sd
+from benchmarks.harness import support, temporary_home
 
-COMMAND = [sys.executable, "-m", "streamdiag"]
+COMMAND = support.COMMAND
 COLUMNS, ROWS = 132, 38
 CELL_WIDTH, CELL_HEIGHT, MARGIN = 12, 23, 16
 FONTS = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
@@ -70,8 +67,7 @@ def warm_up() -> None:
 
 
 def main(folder: Path) -> None:
-    os.environ.pop("STREAMDIAG_MONITOR", None)
-    os.environ |= {"STREAMDIAG_HOME": str(folder), "COLORTERM": "truecolor"}
+    os.environ["COLORTERM"] = "truecolor"
 
     def tmux(*arguments: str) -> str:
         command = ["tmux", "-u", "-f", os.devnull, "-S", folder / "tmux", *arguments]
@@ -95,9 +91,8 @@ def main(folder: Path) -> None:
         tmux("kill-server")
         subprocess.run([*COMMAND, "stop", "demo"], stdout=subprocess.DEVNULL)
         sampler.wait()
-    os.kill(json.loads((folder / "monitor.json").read_text())["pid"], signal.SIGTERM)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
-        main(Path(temporary))
+    with temporary_home() as home:
+        main(home)

@@ -28,7 +28,7 @@ from streamdiag.views.evidence import mixing_plots, overview_plot
 from streamdiag.views.pages import page_path
 from streamdiag.views.plots import KINDS, Series, UndefinedError, clear, label, new_axes, note, plot
 from streamdiag.views.report_page import Card, Check, Page, Painter, verdict_sentence
-from streamdiag.views.run_draws import monitored_warmup, read_columns
+from streamdiag.views.run_draws import monitored_warmup
 from streamdiag.views.sampler_plots import sampler_plots, warmup_plots
 from streamdiag.views.shown import Shown
 
@@ -138,7 +138,7 @@ def _series(
     warmup: ArrayLike | None = None,
 ) -> Series:
     """One column of anything that `summary` takes, with its warm-up."""
-    if names is None and warmup is None and not options and _is_stored_run(source):
+    if isinstance(source, Run) and names is None and warmup is None and not options:
         return _series_of_run(source, name, burn_in, until)
     draws = _with_warmup(as_draws(source, names, **options), source, names)
     if given := checked_warmup(warmup, draws.values):
@@ -149,41 +149,28 @@ def _series(
 
 def _series_of_run(run: Run, name: str, burn_in: int | str, until: int | str | None) -> Series:
     """Only the column and its divergences are read, so the burn-in is the one that the run has."""
-    column, status = column_named(run.names, name), run.status()
+    name, status = run.names[column_named(run.names, name)], run.status()
     # `KeptDraws` needs a parameter, and the column may be a sampler's statistic.
-    wanted = {run.names[column], "divergent__", next(filter(is_parameter, run.names))}
-    columns = np.flatnonzero([each in wanted for each in run.names])
-    shape, length = (run.chains, len(run.names)), min(chain.draws for chain in status.chains)
-    draws = Draws(
-        read_columns(run.observer, run.id, shape, range(length), columns),
-        tuple(run.names[each] for each in columns),
-        verdict=status.verdict,
-        warmup=monitored_warmup(run.observer, run.id, run.names),
-    )
+    wanted = {name, "divergent__", next(filter(is_parameter, run.names))}
+    names = tuple(each for each in run.names if each in wanted)
+    draws = Draws(run.draws(all=True, names=names), names, verdict=status.verdict)
     if burn_in == "auto":
         own = (status.verdict or status).burn_in
         burn_in = own if own < end_of(draws, until) else 0
-    kept = KeptDraws(draws, burn_in, until=until)
-    return Shown.of(kept).series(run.names[column], with_warmup=True)
-
-
-def _is_stored_run(source: Any) -> bool:
-    """A run with `keep=False` is deleted once its draws are loaded, and lives on in memory."""
-    if not isinstance(source, Run):
-        return False
-    return any(run.id == source.id for run in source.observer.runs(source.name))
+    kept = KeptDraws(_with_warmup(draws, run, None), burn_in, until=until)
+    return Shown.of(kept).series(name, with_warmup=True)
 
 
 def _with_warmup(draws: Draws, source: Any, names: Iterable[str] | None) -> Draws:
     """The draws that were read from `source`, with a run's warm-up too."""
     if names is not None:  # the warm-up's columns are known only by the source's own names
         return replace(draws, warmup=None)
-    if _is_stored_run(source):
+    if not isinstance(source, Run):
+        return draws
+    if any(run.id == source.id for run in source.observer.runs(source.name)):
         return replace(draws, warmup=monitored_warmup(source.observer, source.id, source.names))
-    if isinstance(source, Run):
-        whole = WarmupColumns(lambda: (source.names, source.draws(warmup=True)))
-        return replace(draws, warmup=whole)
-    return draws
+    # A run with `keep=False` is deleted once its draws are read, and has a copy in memory.
+    return replace(draws, warmup=WarmupColumns(lambda: (source.names, source.draws(warmup=True))))
 
 
 def _verdict_of_range(result: Summary) -> Verdict | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from streamdiag.client.observer import Observer
-from streamdiag.model.draws import Array, Indices
+from streamdiag.model.draws import Array
 from streamdiag.model.names import is_parameter, log_density
 from streamdiag.model.spec import RunSpec
 from streamdiag.model.warmup import ThinnedRows, WarmupReader, WarmupTrace, padded
@@ -22,27 +22,6 @@ def local_folder(observer: Observer, run: str) -> RunFolder | None:
     """The folder of the run with this id, if its monitor is the user's own local one."""
     locator = observer.locator
     return None if locator.file else RunFolder(locator.home.root / "runs" / run)
-
-
-def read_columns(
-    observer: Observer, run: str, shape: tuple[int, int], draws: range, columns: Indices
-) -> Array:
-    """These draws of these columns, of a run whose `shape` is (chains, columns)."""
-    chains, width = shape
-    if folder := local_folder(observer, run):
-        # If the run is deleted or damaged, the request below raises the error that says which.
-        with contextlib.suppress(Refusal, FileNotFoundError):
-            files = ChainFiles(folder, width)
-            return files.columns(chains, draws.start, draws.stop, columns, draws.step)
-    # A request gives consecutive draws, and skipping a few costs less than asking again.
-    values = np.empty((chains, len(draws), len(columns)))
-    at_once = max(1, _VALUES_A_REQUEST // (chains * width * draws.step))
-    for first in range(0, len(draws), at_once):
-        some = draws[first : first + at_once]
-        span = range(some[0], some[-1] + 1)
-        read = observer.read(run, range(chains), span, width, columns=columns.tolist())
-        values[:, first : first + at_once] = read[:, :: draws.step]
-    return values
 
 
 class DrawSample:
@@ -76,10 +55,25 @@ class DrawSample:
         needed = sorted(self._always.union(n for n, x in enumerate(self._names) if x in wanted))
         if not np.isin(needed, self.columns).all():
             self.columns, self._thinned = np.array(needed), ThinnedRows(self._most)
-        missing = self._thinned.missing(length)
-        if missing:
-            values = read_columns(self._observer, self._run, self._shape, missing, self.columns)
-            self._thinned.rows += [draw.copy() for draw in values.swapaxes(0, 1)]
+        if missing := self._thinned.missing(length):
+            self._thinned.rows += [draw.copy() for draw in self._read(missing).swapaxes(0, 1)]
+
+    def _read(self, draws: range) -> Array:
+        """From the folder if it is local, since a request can only give consecutive draws."""
+        chains, width = self._shape
+        if folder := local_folder(self._observer, self._run):
+            # If the run is deleted or damaged, the request below raises the error that says which.
+            with contextlib.suppress(Refusal, FileNotFoundError):
+                files = ChainFiles(folder, width)
+                return files.columns(chains, draws.start, draws.stop, self.columns, draws.step)
+        # Skipping a few draws costs less than asking again.
+        at_once, parts = max(1, _VALUES_A_REQUEST // (chains * width * draws.step)), []
+        for first in range(0, len(draws), at_once):
+            some, columns = draws[first : first + at_once], self.columns.tolist()
+            span = range(some[0], some[-1] + 1)
+            values = self._observer.read(self._run, range(chains), span, width, columns=columns)
+            parts.append(values[:, :: draws.step].copy())
+        return np.concatenate(parts, axis=1)
 
 
 def monitored_warmup(observer: Observer, run: str, names: Sequence[str]) -> WarmupReader:

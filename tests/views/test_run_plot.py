@@ -32,8 +32,7 @@ def drawn(figure):
     return [line.get_xydata().tolist() for axes in figure.axes for line in axes.lines]
 
 
-@pytest.mark.parametrize("is_local", [True, False])
-def test_one_column_gives_the_plots_that_all_the_draws_give(is_local, home, monkeypatch):
+def test_one_column_gives_the_plots_that_all_the_draws_give(monkeypatch):
     names, values = ["energy__", "far", "divergent__", "mu"], ar(draws=3000, parameters=4)
     values[..., 1] += 50 * 0.97 ** np.arange(3000)
     values[..., 2] = values[..., 2] > 2.5
@@ -41,24 +40,20 @@ def test_one_column_gives_the_plots_that_all_the_draws_give(is_local, home, monk
         run.extend(values)
     assert run.wait(60).burn_in > 0  # for the sake of `far`, and so for `mu` too
     whole = run.load()
-    opened = sd.open(run.id, monitor=None if is_local else home / "monitor.json")
     monkeypatch.setattr(sd.Run, "load", None)
-    if is_local:
-        monkeypatch.setattr(Observer, "read", None)
     for name, options in (("mu", {}), ("energy__", {}), ("far", {"burn_in": 7, "until": "all"})):
-        ours, truth = opened.plot(name, **options), parameter_figure(whole, name, **options)
+        ours, truth = run.plot(name, **options), parameter_figure(whole, name, **options)
         assert drawn(ours) == drawn(truth)
         assert ours.axes[0].texts[0].get_text() == truth.axes[0].texts[0].get_text()
-    assert len(opened.plot("far", until=20).axes[0].lines[0].get_xdata()) == 20
+    assert len(run.plot("far", until=20).axes[0].lines[0].get_xdata()) == 20
 
 
-def test_a_run_that_is_not_kept_is_plotted_before_and_after_its_deletion():
+def test_a_run_that_is_not_kept_is_plotted_with_its_warmup_after_its_deletion():
     with sd.start("unkept", ["a", "b"], keep=False) as run:
         run.extend(ar(draws=50, seed=1), warmup=True)
         run.extend(ar(draws=200))
     run.wait(60)
-    before = run.plot("b")
-    run.draws()
+    first = run.plot("b")  # this asks for the draws, and so deletes the run
     assert Observer().runs("unkept") == []
-    assert drawn(run.plot("b")) == drawn(before)
-    assert before.axes[0].get_xlim()[0] < 0
+    assert drawn(run.plot("b")) == drawn(first)
+    assert first.axes[0].get_xlim()[0] < 0
