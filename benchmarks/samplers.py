@@ -8,7 +8,7 @@ import logging
 import os
 
 import numpy as np
-from stan_support import compiled
+import stan_support
 
 import streamdiag as sd
 
@@ -63,7 +63,7 @@ def stan_model(source):
     import cmdstanpy
 
     cmdstanpy.utils.get_logger().setLevel(logging.WARNING)
-    return cmdstanpy.CmdStanModel(exe_file=compiled(source))
+    return stan_support.stan_model(source)
 
 
 def cmdstan_case():

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from platformdirs import user_cache_path
-from support import missing
+from support import ROOT, missing, need_module
 
 # Every compile takes most of a minute, so tests should share this program where they can.
 NORMAL = """
@@ -16,6 +16,7 @@ parameters { real mu; real<lower=0> sigma; vector[N] x; }
 model { mu ~ normal(1, 2); sigma ~ lognormal(0, 0.5); x ~ std_normal(); }
 generated quantities { matrix[2, 3] grid = [[mu, mu + 1, mu + 2], [sigma, sigma + 1, sigma + 2]]; }
 """
+EIGHT_SCHOOLS = (ROOT / "clients/python/eight_schools.stan").read_text()
 
 
 def cmdstan():
@@ -46,6 +47,10 @@ def compiled(source=NORMAL, interface=None):
             assert done.returncode == 0, done.stdout + done.stderr
             (folder / "built").touch()
     return folder / "model"
+
+
+def stan_model(source=NORMAL):
+    return need_module("cmdstanpy").CmdStanModel(exe_file=compiled(source))
 
 
 def _conda_compiler(home):

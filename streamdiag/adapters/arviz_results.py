@@ -1,13 +1,13 @@
 """Results in ArviZ's format: a `DataTree`, or the `InferenceData` of ArviZ 0.x."""
 
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
-from streamdiag.adapters.earlier_run import joined, unknown
+from streamdiag.adapters.earlier_run import nan_draws, with_held
 from streamdiag.adapters.session import Session
 from streamdiag.model.draws import Array
 from streamdiag.model.names import ARVIZ_STATISTICS
@@ -70,24 +70,23 @@ def _add_held(session: Session, tree: Any, negated: Container[str]) -> None:
         whole, is_statistics = group.drop_dims("draw"), name == "sample_stats"
         for variable, values in group.data_vars.items():
             new = values.values[:, :count]
-            held = _held(rows, session.names, variable, new, _STATISTICS if is_statistics else {})
+            column = _STATISTICS.get(variable) if is_statistics else variable
+            held = _held(rows, session.names, column, new) if column else None
             if is_statistics and new.dtype.kind != "f" and held is None:
                 continue
             if held is None:
-                held = unknown(rows.shape[1], new)
+                held = nan_draws(rows.shape[1], new)
             elif is_statistics and variable in negated:
                 held = -held
-            whole[variable] = values.dims, joined(held, new), values.attrs
+            whole[variable] = values.dims, with_held(held, new), values.attrs
         tree[name] = whole.assign_coords(draw=np.arange(rows.shape[1] + count))
     if not min(session.sent):
         for name in [name for name in groups(tree) if name.startswith("warmup_")]:
             del tree[name]
 
 
-def _held(
-    rows: Array, names: list[str], variable: str, like: Any, renamed: Mapping[str, str]
-) -> Array | None:
-    name = renamed.get(variable) if renamed else variable
+def _held(rows: Array, names: list[str], name: str, like: Any) -> Array | None:
+    """One variable's held draws, shaped `like` its new ones; None if they are not in `rows`."""
     if like.ndim == 2:
         columns = [names.index(name)] if name in names else []
     else:

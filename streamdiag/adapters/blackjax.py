@@ -25,12 +25,11 @@ with needing("blackjax"):
     from streamdiag.adapters.jax_chunks import (
         Kernel,
         Outputs,
-        Tree,
         parts_with,
         run_chunks,
         statistics_in,
     )
-    from streamdiag.adapters.jax_states import Resumption, has_same_shapes
+    from streamdiag.adapters.jax_states import Resumption, Tree, has_same_shapes
 
 _STATISTICS = {
     "logdensity": "lp__",
@@ -41,7 +40,7 @@ _STATISTICS = {
     "num_trajectory_expansions": "treedepth__",
     "num_integration_steps": "n_leapfrog__",
 }
-_SHARED, _PER_CHAIN = "tuning/", "per_chain/"  # how their saved names begin
+_SHARED, _PER_CHAIN = "tuning/", "per_chain/"  # prefixes of the names in a saved state
 
 
 @with_shared_options
@@ -138,7 +137,7 @@ class _Carried(NamedTuple):
 
 
 def _resumption(algorithm: Any, first: _Carried, tuning: State) -> Resumption:
-    """A bare step function has no `init`, which alone can compute a state from a position."""
+    """Only an algorithm with an `init` can compute a state, or a density, from a position."""
 
     def states_at(positions: Tree) -> Tree:
         keys = jax.random.split(first.rng_key, len(first.states.logdensity))

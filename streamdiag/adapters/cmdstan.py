@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import math
 import re
 import threading
 from collections.abc import Iterable
@@ -16,12 +17,7 @@ import psutil
 
 from streamdiag.adapters import stan_resuming
 from streamdiag.adapters.internals import Internals, check_internals
-from streamdiag.adapters.session import (
-    Duration,
-    Session,
-    refuse,
-    with_shared_options,
-)
+from streamdiag.adapters.session import Duration, Session, refuse, with_shared_options
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.run import Run
 from streamdiag.formats.follower import Follower
@@ -105,8 +101,8 @@ def sample(
         options = stan_resuming.options_after(earlier, options)
     thin = whole_number("thin", options.get("thin") or 1)
     if iterations is not None:
-        session.take_length(-(-whole_number("iter_sampling", iterations) // thin))
-    elif (session.rule.max_draws or _LONG_RUN) < _LONG_RUN:
+        session.take_length(math.ceil(whole_number("iter_sampling", iterations) / thin))
+    elif session.rule.max_draws and session.rule.max_draws < _LONG_RUN:
         session.take_length(session.rule.max_draws)
     session.max_treedepth, session.most_draws = options.get("max_treedepth"), session.length
 
@@ -122,7 +118,7 @@ def sample(
             with contextlib.closing(_Processes(model, data, options)) as stan, session.sampling():
                 _follow(session, stan, options)
         session.finish(lambda chain: _draws_in(Path(stan.runset.csv_files[chain])))
-        if not min(session.sent):  # files with no draws yet, to put the held ones in
+        if not min(session.sent):  # Stan must write files without draws, for the held ones
             options = stan_resuming.without_warmup(options) | {"iter_sampling": 0}
             with contextlib.closing(_Processes(model, data, options)) as stan:
                 wait([stan.job])
@@ -137,12 +133,12 @@ class _Processes:
         self.runset: Any = None
         self.failed = threading.Event()
         self._model = model
-        self._ended: set[int] = set()  # on purpose
-        twin = copy.copy(model)
-        twin._run_cmdstan = self._run_chain
+        self._ended: set[int] = set()  # the chains that were ended because they reached the cap
+        copied = copy.copy(model)
+        copied._run_cmdstan = self._run_chain
         cmdstanpy.utils.get_logger().addFilter(self._is_worth_logging)
         self._thread = ThreadPoolExecutor(1, "streamdiag cmdstan")
-        self.job = self._thread.submit(twin.sample, data, **options)
+        self.job = self._thread.submit(copied.sample, data, **options)
 
     def close(self) -> None:
         while not self.job.done():
@@ -182,7 +178,7 @@ def _follow(session: Session, stan: _Processes, options: dict[str, Any]) -> None
     followers: list[Follower] = []
     is_saved = False
     while not session.over:
-        # Stan samples on meanwhile, so its files are read a little sooner.
+        # Shorter than a batch, since Stan goes on sampling while its files are read.
         has_ended = bool(wait([stan.job], timeout=session.batch_seconds - 0.1).done)
         if stan.runset:
             followers = followers or [Follower(Path(p)) for p in stan.runset.csv_files]
@@ -202,7 +198,7 @@ def _follow(session: Session, stan: _Processes, options: dict[str, Any]) -> None
 
 
 def _send_new(session: Session, chain: int, follower: Follower, chains: int) -> None:
-    size = follower.size()  # or a fast chain could keep this from the others
+    size = follower.size()  # read no further, or a fast chain could hold up the others
     while follower.position < size and (blocks := follower.poll()) is not None:
         if follower.names and not session.sent:
             session.open(follower.names, chains)

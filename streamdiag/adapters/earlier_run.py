@@ -30,7 +30,7 @@ _COMPARED_DRAWS = 32
 
 
 class EarlierRun:
-    """Its draws are read when first asked for."""
+    """A run to go on from. Its draws are read when first asked for."""
 
     def __init__(self, run: str | Run, monitor: MonitorArgument) -> None:
         if not isinstance(run, str | Run):
@@ -102,7 +102,7 @@ class EarlierRun:
     def check_density(self, now: Any, then: Any = None, slack: float = 0) -> None:
         """Each chain's log density `now` must be as it was `then`, by default at the last draw.
 
-        Draws of two posteriors could pass for one. `slack` allows for more than a sum's rounding.
+        Draws of two posteriors could pass for one. `slack` widens the absolute tolerance.
         """
         now, then = np.asarray(now), np.asarray(self.last(["lp__"])[:, 0] if then is None else then)
         rounding, slack = (1e-9, slack + 1e-3) if now.dtype == np.float64 else (1e-5, slack + 1e-2)
@@ -143,9 +143,10 @@ class RepeatCheck:
 
     def check(self, chain: int, rows: Array, source: object) -> None:
         """Give it all of a chain's new draws after warm-up, before they are pushed."""
-        if not (self._length and (lacking := self._length - len(first := self._first[chain]))):
+        first = self._first[chain]
+        if len(first) == self._length:
             return
-        first.extend(rows[:lacking].copy())
+        first.extend(rows[: self._length - len(first)].copy())
         if len(first) == self._length and np.ptp(first, axis=0).any() and self._begins_any(first):
             raise InputError(
                 f"The draws of {source} are those that run {self._run.continued_from} began with, "
@@ -169,14 +170,14 @@ class StateSaver:
     def __init__(self, run: Run, monitor: MonitorArgument) -> None:
         self._run, self._observer = run, Observer(monitor, start=False)
         self._waiting: tuple[str, State, int] | None = None
-        self._done: object = None
+        self._saved: tuple[str, State, int] | None = None
         self._due = 0.0
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._deliver, name="streamdiag state", daemon=True)
+        self._thread = threading.Thread(target=self._retry, name="streamdiag state", daemon=True)
 
     @property
     def is_due(self) -> bool:
-        """For a state that changes with every draw."""
+        """Whether it is time to save again a state that changes with every draw."""
         return time.monotonic() >= self._due
 
     def save(self, sampler: str, state: State, count: int = 0) -> None:
@@ -186,19 +187,19 @@ class StateSaver:
             self._thread.start()
 
     def close(self, *, is_delivered: bool) -> None:
-        """Save what waits, if the monitor has all the draws."""
+        """End the thread. If the monitor has all the draws, save the last state first."""
         self._closed.set()
         if is_delivered and self._thread.ident:
             self._thread.join()
-            self._try()
+            self._try_saving()
 
-    def _deliver(self) -> None:
-        self._try()
+    def _retry(self) -> None:
+        self._try_saving()
         while not self._closed.wait(_RETRY_SECONDS):
-            self._try()
+            self._try_saving()
 
-    def _try(self) -> None:
-        if (waiting := self._waiting) is None or waiting is self._done:
+    def _try_saving(self) -> None:
+        if (waiting := self._waiting) is None or waiting is self._saved:
             return
         sampler, state, count = waiting
         try:
@@ -214,7 +215,7 @@ class StateSaver:
             cause = str(error).partition(". ")[0]
             message = f"The sampler's tuning is not saved for continue_from. {cause}."
             warnings.warn(message, RuntimeWarning, 2)
-        self._done = waiting
+        self._saved = waiting
 
 
 def as_variables(rows: Array, like: Mapping[str, Any], axes: int) -> dict[str, Any]:
@@ -230,12 +231,12 @@ def as_variables(rows: Array, like: Mapping[str, Any], axes: int) -> dict[str, A
     return variables
 
 
-def joined(held: Any, new: Any) -> Any:
+def with_held(held: Any, new: Any) -> Any:
     """Two (chains, draws, ...) as one, in the type of `new` unless `held` needs floats for NaN."""
     keeps_type = np.issubdtype(new.dtype, np.inexact) or not np.isnan(held).any()
     return np.concatenate([held.astype(new.dtype, copy=False) if keeps_type else held, new], axis=1)
 
 
-def unknown(draws: int, like: Any) -> Array:
+def nan_draws(draws: int, like: Any) -> Array:
     """In place of held draws of something that the run did not store."""
     return np.full((len(like), draws, *like.shape[2:]), np.nan)

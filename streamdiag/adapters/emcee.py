@@ -9,12 +9,7 @@ import numpy as np
 
 from streamdiag.adapters.earlier_run import EarlierRun
 from streamdiag.adapters.internals import Internals, check_internals
-from streamdiag.adapters.session import (
-    Duration,
-    Session,
-    refuse,
-    with_shared_options,
-)
+from streamdiag.adapters.session import Duration, Session, refuse, with_shared_options
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.run import Run
 from streamdiag.model.draws import Array, as_rows
@@ -75,6 +70,7 @@ def sample(
     given, starts = ([samplers], [initial_states]) if is_lone else (samplers, initial_states)
     _check_alike(given)
     warmup = whole_number("warmup", warmup, 0)
+    seed = None if seed is None else whole_number("seed", seed, 0)
     steps = options.pop("iterations", options.pop("nsteps", None))
     walkers = given[0].nwalkers
     session = Session(
@@ -95,15 +91,15 @@ def sample(
         groups = np.repeat(range(len(given)), walkers).tolist()
         session.open([*parameters, *ensembles[0].statistics], len(groups), groups)
         with session.sampling():
-            _feed(session, ensembles, 0, warmup)
-            _feed(session, ensembles, warmup)
+            _step(session, ensembles, warmup, is_warmup=True)
+            _step(session, ensembles, warmup, is_warmup=False)
         end = warmup + min(session.sent)
         kept = session.finish(
             lambda chain: ensembles[chain // walkers].rows(warmup, end)[chain % walkers]
         )
         held = np.split(session.held_rows(), len(given)) if earlier else [None] * len(given)
         results = [
-            each.holding(warmup + kept.start, warmup + kept.stop, rows)
+            each.result(warmup + kept.start, warmup + kept.stop, rows)
             for each, rows in zip(ensembles, held, strict=True)
         ]
     return results[0] if is_lone else results, session.verdict
@@ -119,7 +115,7 @@ def _last_states(earlier: EarlierRun, samplers: Sequence[Any], names: Sequence[s
 
 
 class _Ensemble:
-    """Steps are counted from the start of this call, whatever the backend held before."""
+    """One sampler. Steps count from the start of this call, whatever its backend had before."""
 
     def __init__(self, sampler: Any, start: Any, options: dict[str, Any]) -> None:
         if start is None and not sampler.iteration:
@@ -129,8 +125,8 @@ class _Ensemble:
         if self.state.random_state is None:
             self.state.random_state = sampler.random_state
         self._start = np.array(self.state.coords)
-        self._earlier = int(sampler.iteration)
-        # A walker that moved between two stored steps was accepted only if none was thinned out.
+        self._steps_before = int(sampler.iteration)
+        # Whether a walker moved shows whether a step was accepted, unless steps are thinned out.
         self.statistics = ["lp__", "accept_stat__"] if options.get("thin_by", 1) == 1 else ["lp__"]
         self.steps = self._stepping(dict(options))
 
@@ -143,7 +139,7 @@ class _Ensemble:
             variables["accept_stat__"] = (coords[1:] != coords[:-1]).any(axis=2)
         return as_rows(variables, 2).swapaxes(0, 1)
 
-    def holding(self, first: int, stop: int, held: Array | None) -> Any:
+    def result(self, first: int, stop: int, held: Array | None) -> Any:
         """A sampler like this one, whose backend has these steps alone, after the `held` rows."""
         sampler = self.sampler
         backend = emcee.backends.Backend(sampler.backend.dtype)
@@ -159,19 +155,19 @@ class _Ensemble:
             is_known = "accept_stat__" in self.statistics
             backend.accepted = held[..., -1].sum(1) if is_known else np.full(len(held), np.nan)
         backend.random_state = sampler.random_state
-        twin = object.__new__(type(sampler))  # `copy` would take the pool from the original
-        vars(twin).update(vars(sampler), backend=backend, _random=copy.deepcopy(sampler._random))
-        twin._previous_state = backend.get_last_sample()
+        result = object.__new__(type(sampler))  # `copy` would take the pool from the original
+        vars(result).update(vars(sampler), backend=backend, _random=copy.deepcopy(sampler._random))
+        result._previous_state = backend.get_last_sample()
         if sampler.iteration:
             sampler._previous_state = sampler.get_last_sample()
         _drop_spare_storage(sampler.backend)
-        return twin
+        return result
 
     def _stored(self, name: str, first: int, stop: int) -> Any:
         if not self.sampler.iteration:  # emcee raises, where an empty array will do
             start = getattr(self.state, "coords" if name == "chain" else name)
             return None if start is None else start[None][:0]
-        values = self.sampler.get_value(name, discard=self._earlier + first)
+        values = self.sampler.get_value(name, discard=self._steps_before + first)
         return None if values is None else values[: stop - first]
 
     def _stepping(self, options: dict[str, Any]) -> Iterator[None]:
@@ -195,29 +191,30 @@ def _add_held(backend: Any, rows: Array) -> None:
         backend.blobs = blobs.filled(np.nan) if new.dtype.kind == "f" else blobs
 
 
-def _feed(
-    session: Session, ensembles: list[_Ensemble], done: int, warmup: int | None = None
-) -> None:
-    """Make the steps of warm-up if their number is given, and else those up to the cap."""
+def _step(session: Session, ensembles: list[_Ensemble], warmup: int, *, is_warmup: bool) -> None:
+    """Make and send the `warmup` steps, or else the steps after them, up to the cap."""
 
-    def send(first: int) -> None:
-        rows = np.concatenate([each.rows(first, done) for each in ensembles])
-        session.send_all(rows, warmup=warmup is not None)
+    def send(first: int, stop: int) -> None:
+        rows = np.concatenate([each.rows(first, stop) for each in ensembles])
+        session.send_all(rows, warmup=is_warmup)
 
-    sent, due, stop = done, 0.0, done + session.left if warmup is None else warmup
+    def end() -> float:
+        return warmup if is_warmup else warmup + session.cap - session.held
+
+    done = sent = 0 if is_warmup else warmup
+    due = 0.0
     try:
-        while done < stop and not session.over:
+        while done < end() and not session.over:
             for ensemble in ensembles:
                 next(ensemble.steps)
             done += 1
-            if done == stop or time.monotonic() > due:
+            if done == end() or time.monotonic() > due:
                 first, sent = sent, done
-                send(first)
+                send(first, done)
                 due = time.monotonic() + session.batch_seconds
-                stop = done + session.left if warmup is None else warmup
     finally:
         if sent < done:
-            send(sent)
+            send(sent, done)
 
 
 def _drop_spare_storage(backend: Any) -> None:

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from streamdiag.adapters.earlier_run import EarlierRun, as_variables, joined
-from streamdiag.adapters.jax_states import Checkpoint, Resumption, with_fresh_keys
+from streamdiag.adapters.earlier_run import EarlierRun, as_variables, with_held
+from streamdiag.adapters.jax_states import Checkpoint, Resumption, Tree, with_fresh_keys
 from streamdiag.adapters.session import DEFAULT_CAP, Session
 from streamdiag.adapters.statistics import expect_divergences
 from streamdiag.model.draws import Array, Variables, as_rows
+from streamdiag.model.errors import InputError
 from streamdiag.model.names import column_names
 
-Tree = Any
 Mapper = Callable[[Callable[[Tree], Tree]], Callable[[Tree], Tree]]
 
 _BUFFER_VALUES, _LONGEST_CHUNK = 1 << 20, 1024
@@ -54,98 +54,122 @@ def run_chunks(
     With `resumption`, the state is saved, a continued run starts from that of the earlier one, and
     all but `extra` begin with the held draws. Without it, those are left to the caller.
     """
-    # Tracing a model takes long; under `jit` it is done once, though the loop's body is retraced.
-    kernel = kernel._replace(step=jax.jit(kernel.step), record=jax.jit(kernel.record))
-    one = jax.tree.map(lambda leaf: leaf[0], state) if kernel.across else state
-    shapes = jax.eval_shape(kernel.record, one)
-    chains = len(jax.tree.leaves(state if kernel.across else shapes.watched)[0])
-    names = column_names(_variables(shapes), 0 if kernel.across else 1, dims, coords)
+    chunked = _ChunkedKernel(kernel, state, dims, coords)
     if kernel.has_gradients:
-        expect_divergences(names)
-    session.check_columns(names, chains)
-    room = int(np.clip(_BUFFER_VALUES // (chains * len(names)), 1, _LONGEST_CHUNK))
-    advance = _compiled(kernel, shapes, room)
-    steps, length = 0, 1
+        expect_divergences(chunked.names)
+    session.check_columns(chunked.names, chunked.chains)
+    steps = 0
     if resumption and session.earlier:
-        search = _LastState(session.earlier, resumption, kernel, shapes, names)
-        tuned = search.from_saved(state, advance, room)
-        state, steps, warmup = (*tuned, 0) if tuned else (search.from_draws(), 0, warmup)
+        search = _LastState(session.earlier, resumption, chunked)
+        if tuned := search.from_saved(state):
+            (state, steps), warmup = tuned, 0
+        else:
+            state = search.from_draws()
         state = with_fresh_keys(state, session.earlier, resumption.rng_key)
-    session.open(names, chains, groups, default_cap)
+    session.open(chunked.names, chunked.chains, groups, default_cap)
+    start = Checkpoint(state, session.count, steps, thin)
+    new, state = _sample(session, chunked, start, warmup, resumption)
+    kept = session.finish(lambda c: as_rows(_variables(jax.tree.map(lambda x: x[c], new)), 1))
+    draws = jax.tree.map(lambda leaf: leaf[:, kept], new)
+    if resumption and session.earlier:
+        held = _as_outputs(session.held_rows(), draws, 2)
+        watched, statistics = jax.tree.map(with_held, held[:2], draws[:2])
+        draws = Outputs(watched, statistics, draws.extra)
+    return jax.tree.map(jax.device_put, draws), state
 
-    def save(checkpoint: Checkpoint) -> None:
-        if resumption:
+
+class _ChunkedKernel:
+    """A kernel compiled to make up to `longest` draws of every chain in one call of `advance`."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        state: Tree,
+        dims: Mapping[str, Any] | None,
+        coords: Mapping[str, Any] | None,
+    ) -> None:
+        # Tracing a model is slow. Under `jit` it is done once, though the loop's body is retraced.
+        kernel = kernel._replace(step=jax.jit(kernel.step), record=jax.jit(kernel.record))
+        self.record = jax.vmap(kernel.record) if kernel.across else kernel.record
+        one = jax.tree.map(lambda leaf: leaf[0], state) if kernel.across else state
+        shapes = jax.eval_shape(kernel.record, one)
+        if not jax.tree.leaves(shapes.watched):
+            raise InputError("A draw has no values to judge. Record at least one parameter.")
+        self.chains = len(jax.tree.leaves(state if kernel.across else shapes.watched)[0])
+        axis = (self.chains,) if kernel.across else ()
+        # Arrays with the shapes and types of one draw of every chain.
+        self.shapes = jax.tree.map(lambda x: np.empty(axis + x.shape, x.dtype), shapes)
+        self.names = column_names(_variables(self.shapes), 1, dims, coords)
+        fitting = _BUFFER_VALUES // (self.chains * len(self.names))
+        self.longest = int(np.clip(fitting, 1, _LONGEST_CHUNK))
+        self.advance = _compiled(kernel, shapes, self.longest)
+
+    def no_draws(self) -> Tree:
+        return jax.tree.map(
+            lambda x: np.empty((self.chains, 0, *x.shape[1:]), x.dtype), self.shapes
+        )
+
+
+def _sample(
+    session: Session,
+    kernel: _ChunkedKernel,
+    start: Checkpoint,
+    warmup: int,
+    resumption: Resumption | None,
+) -> tuple[Outputs, Tree]:
+    """All the new draws after warm-up, and the last state."""
+
+    def save(checkpoint: Checkpoint | None) -> None:
+        if resumption and checkpoint:
             arrays = checkpoint.arrays() | resumption.tuning
             session.saver.save(resumption.sampler, arrays, session.count)
 
-    chunks: list[Outputs] = []
-    last = None
+    state, _, steps, thin = start
+    chunks, length, to_save = [kernel.no_draws()], 1, None
     with session.sampling():
         while not session.over:
             is_warmup, before = steps < warmup, Checkpoint(state, session.count, steps, thin)
             count = int(min(length, warmup - steps if is_warmup else session.left))
             stride, began = 1 if is_warmup else thin, time.monotonic()
-            state, buffers = advance(state, steps, count, stride)
+            state, buffers = kernel.advance(state, steps, count, stride)
             chunk = jax.tree.map(lambda x, n=count: np.asarray(x)[:, :n].copy(), buffers)
             steps += count * stride
             fitting = count * session.batch_seconds / (time.monotonic() - began)
-            length = int(np.clip(fitting, 1, min(4 * length, room)))
+            length = int(np.clip(fitting, 1, min(4 * length, kernel.longest)))
             if not is_warmup:
                 chunks.append(chunk)
             session.send_all(as_rows(_variables(chunk), 2), warmup=is_warmup)
             if resumption and not is_warmup:
-                # With no density to compare, only making some draws again can show another model.
+                # With no density to compare, a changed model shows only if some draws are made
+                # again, so the state from before this chunk is saved.
                 after = Checkpoint(state, session.count, steps, thin)
-                last = after if resumption.density else before
+                to_save = after if resumption.density else before
                 if session.saver.is_due:
-                    save(last)
-    if last:
-        save(last)
-
-    def empty(leaf: Any) -> Any:
-        return np.empty((chains, 0, *leaf.shape[0 if kernel.across else 1 :]), leaf.dtype)
-
-    chunks = chunks or [jax.tree.map(empty, shapes)]
-    whole = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *chunks)
-    chunks.clear()
-    kept = session.finish(lambda c: as_rows(_variables(jax.tree.map(lambda x: x[c], whole)), 1))
-    whole = jax.tree.map(lambda leaf: leaf[:, kept], whole)
-    if resumption and session.earlier:
-        held = _as_outputs(session.held_rows(), whole, 2)
-        watched, statistics = jax.tree.map(joined, held[:2], whole[:2])
-        whole = Outputs(watched, statistics, whole.extra)
-    return jax.tree.map(jax.device_put, whole), state
+                    save(to_save)
+    save(to_save)
+    return jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *chunks), state
 
 
 class _LastState:
     """Finds the state at the last draw of an earlier run, and checks that the model is the same."""
 
-    def __init__(
-        self,
-        earlier: EarlierRun,
-        resumption: Resumption,
-        kernel: Kernel,
-        shapes: Outputs,
-        names: list[str],
-    ) -> None:
-        self._earlier, self._resumption, self._names = earlier, resumption, names
-        self._shapes, self._axes = shapes, 0 if kernel.across else 1
-        self._record = jax.vmap(kernel.record) if kernel.across else kernel.record
+    def __init__(self, earlier: EarlierRun, resumption: Resumption, kernel: _ChunkedKernel) -> None:
+        self._earlier, self._resumption, self._kernel = earlier, resumption, kernel
         self._trouble = "it has no saved state of this kind of sampler"
 
-    def from_saved(
-        self, like: Tree, advance: Callable[..., tuple[Tree, Outputs]], room: int
-    ) -> tuple[Tree, int] | None:
+    def from_saved(self, like: Tree) -> tuple[Tree, int] | None:
         """The tuned state and the number of its next step, unless no saved state leads there."""
-        earlier, resumption = self._earlier, self._resumption
+        earlier, resumption, kernel = self._earlier, self._resumption, self._kernel
         if not (saved := Checkpoint.saved(earlier, resumption.sampler, like)):
             return None
         state, steps = resumption.past_warmup(saved.state), saved.steps
         if resumption.density:
-            earlier.check_density(resumption.density(state), self._record(state).statistics["lp__"])
-        for made in range(saved.draws, earlier.held, room):
-            count = min(room, earlier.held - made)
-            state, _ = advance(state, steps, count, saved.thin)
+            earlier.check_density(
+                resumption.density(state), kernel.record(state).statistics["lp__"]
+            )
+        for made in range(saved.draws, earlier.held, kernel.longest):
+            count = min(kernel.longest, earlier.held - made)
+            state, _ = kernel.advance(state, steps, count, saved.thin)
             steps += count * saved.thin
         if difference := self._difference(state, statistics=not resumption.density):
             self._trouble = f"its saved state no longer leads to its last draws ({difference})"
@@ -155,11 +179,12 @@ class _LastState:
     def from_draws(self) -> Tree:
         """An untuned state."""
         earlier, trouble = self._earlier, self._trouble
+        names, shapes = self._kernel.names, self._kernel.shapes
         if restart := self._resumption.restart:
-            last = np.full((earlier.chains, len(self._names)), np.nan)
-            last[:, earlier.columns_among(self._names)] = earlier.draws[:, -1]
-            values = _as_outputs(last, self._shapes, self._axes).watched
-            state = restart(jax.tree.map(_cast, values, self._shapes.watched))
+            last = np.full((earlier.chains, len(names)), np.nan)
+            last[:, earlier.columns_among(names)] = earlier.draws[:, -1]
+            values = _as_outputs(last, shapes, 1).watched
+            state = restart(jax.tree.map(_cast, values, shapes.watched))
             if state is not None:
                 if not (difference := self._difference(state, statistics=False)):
                     return state
@@ -168,8 +193,8 @@ class _LastState:
         raise earlier.refusal(trouble, remedy)
 
     def _difference(self, state: Tree, *, statistics: bool) -> str | None:
-        rows = as_rows(_variables(Outputs(*self._record(state)[:2])), 1)
-        return self._earlier.difference(self._names, rows, statistics=statistics)
+        rows = as_rows(_variables(self._kernel.record(state)), 1)
+        return self._earlier.difference(self._kernel.names, rows, statistics=statistics)
 
 
 def _cast(values: Array, like: Any) -> Any:
@@ -178,7 +203,7 @@ def _cast(values: Array, like: Any) -> Any:
 
 
 def _as_outputs(rows: Array, like: Outputs, axes: int) -> Outputs:
-    """The inverse of `as_rows` of `_variables`."""
+    """Take rows apart into outputs, shaped `like` these after their first `axes`."""
     values = list(as_variables(rows, _variables(like), axes).values())
     structure: Any = jax.tree.structure(like.watched)
     watched, statistics = values[: structure.num_leaves], values[structure.num_leaves :]
@@ -198,7 +223,7 @@ def parts_with(field: str, tree: Tree) -> Iterator[Any]:
     return (part for part in parts if hasattr(part, field))
 
 
-def _compiled(kernel: Kernel, shapes: Outputs, room: int) -> Callable[..., tuple[Tree, Outputs]]:
+def _compiled(kernel: Kernel, shapes: Outputs, longest: int) -> Callable[..., tuple[Tree, Outputs]]:
     """A chunk's length is an argument and its buffer is fixed, so no length compiles again."""
 
     def chunk(state: Tree, first: Any, count: Any, stride: Any) -> tuple[Tree, Outputs]:
@@ -209,7 +234,7 @@ def _compiled(kernel: Kernel, shapes: Outputs, room: int) -> Callable[..., tuple
             values = kernel.record(state)
             return state, jax.tree.map(lambda rows, row: rows.at[index].set(row), buffers, values)
 
-        buffers = jax.tree.map(lambda leaf: jnp.zeros((room, *leaf.shape), leaf.dtype), shapes)
+        buffers = jax.tree.map(lambda leaf: jnp.zeros((longest, *leaf.shape), leaf.dtype), shapes)
         state, buffers = jax.lax.fori_loop(0, count, draw, (state, buffers))
         if not kernel.across:
             buffers = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), buffers)
@@ -235,8 +260,10 @@ def _strongly_typed(leaf: Any) -> Any:
 
 def _variables(record: Outputs) -> Variables:
     """Leaves are named by their path, such as `layer.weights`; a bare array is `x`."""
-    leaves = jax.tree_util.tree_leaves_with_path(record.watched)
-    named = {
-        jax.tree_util.keystr(path, simple=True, separator=".") or "x": leaf for path, leaf in leaves
-    }
-    return named | record.statistics
+    variables = {}
+    for path, leaf in jax.tree_util.tree_leaves_with_path(record.watched):
+        name = jax.tree_util.keystr(path, simple=True, separator=".") or "x"
+        if name in variables or name in record.statistics:  # one of the two would not be judged
+            raise InputError(f"Two of a draw's values would both be named {name!r}. Rename one.")
+        variables[name] = leaf
+    return variables | record.statistics

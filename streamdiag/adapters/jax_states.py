@@ -28,9 +28,11 @@ class Resumption(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
+    """A sampler's state, and how far its run had got."""
+
     state: Tree
     draws: int  # that each chain had
-    steps: int
+    steps: int  # made so far, warm-up included
     thin: int
 
     def arrays(self) -> State:
@@ -53,14 +55,13 @@ class Checkpoint(NamedTuple):
 
 
 def with_fresh_keys(state: Tree, earlier: EarlierRun, rng_key: Any) -> Tree:
+    """So that a continued run does not repeat the earlier one's random numbers."""
     # The top bit keeps this apart from the step numbers that are folded into a key.
     number = np.uint32(earlier.seed(np.asarray(_plain(rng_key))) + (1 << 31))
 
     def folded(keys: Any) -> Any:
-        fold: Callable[[Any], Any] = lambda key: jax.random.fold_in(key, number)  # noqa: E731
-        for _ in range(_plain(keys).ndim - 1):
-            fold = jax.vmap(fold)
-        return fold(keys)
+        is_one = _plain(keys).ndim == 1
+        return jax.random.fold_in(keys, number) if is_one else jax.vmap(folded)(keys)
 
     return with_changed("rng_key", folded, state)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from streamdiag.adapters.earlier_run import joined, unknown
+from streamdiag.adapters.earlier_run import nan_draws, with_held
 from streamdiag.adapters.internals import Internals, check_internals
 from streamdiag.adapters.session import DEFAULT_CAP, Duration, Session, with_shared_options
 from streamdiag.adapters.statistics import combined
@@ -27,12 +27,11 @@ with needing("numpyro"):
         Kernel,
         Mapper,
         Outputs,
-        Tree,
         parts_with,
         run_chunks,
         statistics_in,
     )
-    from streamdiag.adapters.jax_states import Resumption, has_same_shapes, with_changed
+    from streamdiag.adapters.jax_states import Resumption, Tree, has_same_shapes, with_changed
 
 # `MCMC` has no public way to take draws that were made outside its `run`.
 INTERNALS: Internals = {
@@ -106,7 +105,7 @@ def sample_in(
     With it, going on from an earlier run is left to the caller.
     """
     check_internals(INTERNALS)
-    # A vectorised kernel cannot be initialised twice; its copy forgets the first time.
+    # A vectorised kernel cannot be initialised twice; a copy of it can.
     sampler = mcmc.sampler = copy.copy(mcmc.sampler)
     mcmc._cache.clear()
     chains, mcmc._args, mcmc._kwargs = mcmc.num_chains, args, kwargs
@@ -120,25 +119,7 @@ def sample_in(
     has_trees = bool(hamiltonian) and all(isinstance(kernel, NUTS) for kernel in hamiltonian)
     session.max_treedepth = max(map(_depth_limit, hamiltonian)) if has_trees else None
     has_gradients = bool(hamiltonian or list(parts_with("z_grad", state)))
-    getter = numpyro.util.nested_attrgetter
-    own = sampler.sample_field
-    asked = dict.fromkeys([*sampler.default_fields, *extra_fields])
-    dropped = [field.removeprefix(f"~{own}.") for field in asked if field.startswith(f"~{own}.")]
-    fields = [field for field in asked if field != own and not field.startswith("~")]
-    postprocess = mcmc.postprocess_fn or sampler.postprocess_fn(args, kwargs)
-
-    def sites(raw: Tree) -> tuple[Tree, Tree]:
-        samples = postprocess(raw)
-        if dropped:
-            samples = {site: value for site, value in samples.items() if site not in dropped}
-        return (constrain(samples), samples) if constrain else (samples, None)
-
-    def record(state: Tree) -> Outputs:
-        watched, samples = (sites if across else jax.vmap(sites))(getter(own)(state))
-        extra = {field: getter(field)(state) for field in fields}
-        shape = () if across else (chains,)
-        return Outputs(watched, _statistics(state, shape, has_trees), (samples, extra))
-
+    record = _recorder(mcmc, extra_fields, constrain, has_trees, is_vectorised=across is None)
     draws, state = run_chunks(
         session,
         Kernel(lambda state, _: sampler.sample(state, args, kwargs), record, across, has_gradients),
@@ -152,11 +133,43 @@ def sample_in(
     )
     samples, extra = draws.extra
     if session.earlier and not constrain:
-        extra = _with_held(extra, draws, is_lone=hasattr(state, "diverging") or not hamiltonian)
-    mcmc._states, mcmc._states_flat = {own: samples if constrain else draws.watched, **extra}, None
+        extra = _padded_fields(extra, draws, is_lone=hasattr(state, "diverging") or not hamiltonian)
+    mcmc._states = {sampler.sample_field: samples if constrain else draws.watched, **extra}
+    mcmc._states_flat = None
     mcmc._last_state = jax.tree.map(lambda leaf: leaf[0], state) if chains == 1 else state
     mcmc.num_samples = (session.verdict.draws - session.verdict.burn_in) * mcmc.thinning
     mcmc._set_collection_params()
+
+
+def _recorder(
+    mcmc: Any,
+    extra_fields: Sequence[str],
+    constrain: Callable[[Tree], Tree] | None,
+    has_trees: bool,
+    *,
+    is_vectorised: bool,
+) -> Callable[[Tree], Outputs]:
+    """A function that collects from a state what `MCMC.run` would, and the statistics."""
+    sampler, getter = mcmc.sampler, numpyro.util.nested_attrgetter
+    own = sampler.sample_field
+    asked = dict.fromkeys([*sampler.default_fields, *extra_fields])
+    dropped = [field.removeprefix(f"~{own}.") for field in asked if field.startswith(f"~{own}.")]
+    fields = [field for field in asked if field != own and not field.startswith("~")]
+    postprocess = mcmc.postprocess_fn or sampler.postprocess_fn(mcmc._args, mcmc._kwargs)
+
+    def sites(raw: Tree) -> tuple[Tree, Tree]:
+        samples = postprocess(raw)
+        if dropped:
+            samples = {site: value for site, value in samples.items() if site not in dropped}
+        return (constrain(samples), samples) if constrain else (samples, None)
+
+    def record(state: Tree) -> Outputs:
+        watched, samples = (jax.vmap(sites) if is_vectorised else sites)(getter(own)(state))
+        extra = {field: getter(field)(state) for field in fields}
+        shape = (mcmc.num_chains,) if is_vectorised else ()
+        return Outputs(watched, _statistics(state, shape, has_trees), (samples, extra))
+
+    return record
 
 
 def _resumption(
@@ -186,15 +199,18 @@ def _resumption(
     return Resumption("numpyro", rng_key, None, None, past_warmup)
 
 
-def _with_held(extra: dict[str, Any], draws: Outputs, *, is_lone: bool) -> dict[str, Any]:
-    """Extra fields over the whole range. Those that the run does not store begin with NaN."""
+def _padded_fields(extra: dict[str, Any], draws: Outputs, *, is_lone: bool) -> dict[str, Any]:
+    """Extra fields over the whole range. Those that the run does not store begin with NaN.
+
+    The stored statistics are a kernel's own fields only if it `is_lone`, and not a composite.
+    """
     length = jax.tree.leaves(draws.watched)[0].shape[1]
     columns = _STATISTICS | {"adapt_state.step_size": "stepsize__", "potential_energy": "lp__"}
 
     def whole(field: str, new: Any) -> Any:
         held = length - new.shape[1]
         if not (is_lone and (column := columns.get(field, "")) in draws.statistics):
-            return jnp.asarray(joined(unknown(held, new), new))
+            return jnp.asarray(with_held(nan_draws(held, new), new))
         return -draws.statistics[column] if column == "lp__" else draws.statistics[column]
 
     return {field: jax.tree.map(partial(whole, field), new) for field, new in extra.items()}

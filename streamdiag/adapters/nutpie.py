@@ -41,14 +41,13 @@ _POSITION = "unconstrained_draw"
 _ONE_DRAW = {"tune": 1, "draws": 1}
 _OWN_STATISTICS = 32  # about how many values nutpie stores beside each draw
 _SHORTEST_WAIT, _JOIN_WAIT = 0.0005, 0.05  # seconds
-# Each read copies the whole trace. To show progress, reads take this share of the time, unless
-# that would let the sampler run on unseen for a tenth of its time so far.
-_READING_SHARE, _UNSEEN_SHARE = 0.003, 0.1
-# As multiples of the earliest length at which the run may yet end: when the trace is read, and
-# when the sampler is paused. The rest of the promised tenth allows for a misjudged speed.
+_READING_SHARE = 0.003  # of the time, spent on reads for progress; each copies the whole trace
+_UNSEEN_SHARE = 0.1  # the longest gap between two reads, as a share of the time so far
+# The trace is read, and the sampler paused, at these multiples of the next length at which the run
+# could end. The manual promises at most 1.1, which leaves room for an error in the speed.
 _READ_AT, _PAUSE_AT = 1.03, 1.07
 _PAUSE_DELAY = 0.02  # seconds that a pause may need to take hold on a busy machine
-_SLOW_READ = 0.05  # seconds that a read may take there
+_SLOW_READ = 0.05  # seconds that a read may take on a busy machine
 _LONGEST_PAUSE = 10  # seconds, after which the monitor counts as away
 
 
@@ -101,7 +100,8 @@ def sample_in(
     refuse(options, "zarr_store", "The monitor stores the draws; or save the result with to_zarr.")
     chains, session.max_treedepth = session.chains_for(chains), options.get("maxdepth")
     statistics = dict(arviz_results.NUTPIE_STATISTICS)
-    if options.get("sampler") == "mclmc":  # E-BFMI supposes that momentum is drawn afresh
+    is_mclmc = options.get("sampler") == "mclmc"
+    if is_mclmc:  # E-BFMI supposes that momentum is drawn afresh
         del statistics["energy"]
     reader = _ArrowReader(session, model, chains, statistics)
     if earlier := session.earlier:
@@ -111,8 +111,8 @@ def sample_in(
     else:
         [(draws, found)] = _trial(model, 1, options)
     width = _flat(draws, 0).size + _OWN_STATISTICS + (model.n_dim if reader.needs_position else 0)
-    hides_position = reader.needs_position and not options.get("store_unconstrained")
-    options |= {"store_unconstrained": True} if hides_position else {}
+    if hides_position := reader.needs_position and not options.get("store_unconstrained"):
+        options["store_unconstrained"] = True
     options |= {
         "draws": session.reserve(chains, width),
         "chains": chains,
@@ -124,17 +124,27 @@ def sample_in(
     tree: Any = None if session.over else _sampled(session, reader, model, options)
     kept = session.finish(lambda chain: as_rows(reader.chain_of(tree, chain), 1))
     if kept.start == kept.stop:  # only held draws are kept, and one draw gives the shapes
-        still = {} if options.get("sampler") == "mclmc" else {"maxdepth": 0}
-        tree = tree if min(session.sent) else nutpie_sample(model, **options | still | _ONE_DRAW)
         kept = slice(1)
-    # This also cuts the padding that brings the shorter chains up to the longest.
+        if tree is None:
+            no_steps = {} if is_mclmc else {"maxdepth": 0}
+            tree = nutpie_sample(model, **options | no_steps | _ONE_DRAW)
+    _cut(tree, kept)
+    if hides_position:
+        _drop_position(tree)
+    return tree
+
+
+def _cut(tree: Any, kept: slice) -> None:
+    """This also cuts the padding that brings the shorter chains up to the longest."""
     for name, group in arviz_results.groups_of_draws(tree).items():
         cut = group.isel(draw=kept).copy(deep=True)
         tree[name] = cut.assign_coords(draw=np.arange(cut.sizes["draw"]))
-    for name, group in arviz_results.groups(tree).items() if hides_position else ():
+
+
+def _drop_position(tree: Any) -> None:
+    for name, group in arviz_results.groups(tree).items():
         if _POSITION in group:
             tree[name] = group.drop_vars([_POSITION, *group[_POSITION].dims[2:]], errors="ignore")
-    return tree
 
 
 def _sampled(session: Session, reader: "_ArrowReader", model: Any, options: dict[str, Any]) -> Any:
@@ -159,8 +169,8 @@ def _trial(model: Any, chains: int, options: dict[str, Any]) -> list[tuple[Any, 
     Not every kind of model states its shapes, or can be called from Python.
     """
     start = {name: options[name] for name in ("seed", "init_mean") if name in options}
-    still = {"cores": 1, "maxdepth": 0, "progress_bar": False, "return_raw_trace": True}
-    trace = nutpie_sample(model, chains=chains, **start | still | _ONE_DRAW)
+    fixed = {"cores": 1, "maxdepth": 0, "progress_bar": False, "return_raw_trace": True}
+    trace = nutpie_sample(model, chains=chains, **start | fixed | _ONE_DRAW)
     return _batches(trace)
 
 
@@ -201,7 +211,7 @@ def _start_field(model: Any) -> str | None:
 
 
 def _follow(session: Session, sampler: Any, reader: "_ArrowReader") -> None:
-    """Returns when the sampler has reached its own end, or is to be stopped."""
+    """Send the draws until the sampler has reached its own end, or is to be stopped."""
     pace = _Pace(session)
     while True:
         has_ended = False
@@ -289,7 +299,7 @@ class _Pace:
     def _earliest_end(self, judged: int) -> int:
         session = self._session
         warmup = min(rows - sent for rows, sent in zip(self._rows, session.sent, strict=True))
-        least = max(session.earliest_stop, session.run.rule.min_draws - warmup)
+        least = max(session.spec.earliest_stop, session.run.rule.min_draws - warmup)
         return max(least, next_checkpoint(judged))
 
     def _time_of(self, draws: float) -> float:
@@ -326,12 +336,15 @@ class _Pace:
 
 
 class _ArrowReader:
+    """Sends the new rows of nutpie's raw trace: Arrow batches of draws and of statistics."""
+
     def __init__(
         self, session: Session, model: Any, chains: int, statistics: dict[str, str]
     ) -> None:
         self._session, self._model, self._statistics = session, model, statistics
         self.seen = [0] * chains  # rows of the raw trace, which starts with warm-up
-        # The draws of a model from PyMC begin with the position. Those of others need not show it.
+        # A PyMC model's draws begin with its unconstrained position. For a model of Python
+        # functions, nutpie must be asked to store that position among the statistics.
         self.needs_position = _start_field(model) == _START_FIELDS[1] and (
             getattr(model, "reparameterized_names", None) is None
         )

@@ -20,12 +20,7 @@ import numpy as np
 from streamdiag.adapters import arviz_results
 from streamdiag.adapters.earlier_run import EarlierRun, as_variables
 from streamdiag.adapters.internals import Internals, check_internals, unsupported
-from streamdiag.adapters.session import (
-    Duration,
-    Session,
-    refuse,
-    with_shared_options,
-)
+from streamdiag.adapters.session import Duration, Session, refuse, with_shared_options
 from streamdiag.adapters.statistics import combined, expect_divergences
 from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.run import Run
@@ -56,7 +51,7 @@ _LOOP_SETTINGS = {"draws", "model", "step", "traces", "tune"}
 
 Point = dict[str, Any]  # the value variables, which are on the unconstrained scale
 
-_hooked = threading.RLock()
+_replacing_loops = threading.RLock()  # calls from several threads take turns
 # These describe the whole transition only where one step method makes it.
 _LONE_STEP_STATISTICS = {
     "energy": "energy__",
@@ -71,7 +66,8 @@ _GRADIENT_STATISTICS = {
     "tree_size": "n_leapfrog__",
     "n_steps": "n_leapfrog__",
 }
-_FREE_LEAD = 200  # draws
+# A chain waits once it has over this many times the rows of the shortest, plus this many more.
+_LEAD_FACTOR, _LEAD_ROWS = 1.125, 200
 
 
 @with_shared_options
@@ -109,16 +105,10 @@ def sample(
     options |= {"chains": chains, "cores": chains, "progressbar": False}
     points, likelihood = [], None
     if earlier := session.earlier:
-        refuse(options, "return_inferencedata", "A continued run needs it.", allowed=True)
+        likelihood = (options.get("idata_kwargs") or {}).get("log_likelihood")
+        options = _options_after(earlier, options)
         points = _last_points(earlier, model)
-        given = pm.util.get_random_generator(options.get("random_seed")).integers(1 << 62)
-        options["random_seed"] = earlier.seed(given)
-        # PyMC would apply these two to the new draws alone.
-        options["compute_convergence_checks"] = False
-        if options.get("idata_kwargs"):
-            options["idata_kwargs"] = dict(options["idata_kwargs"])
-            likelihood = options["idata_kwargs"].pop("log_likelihood", None)
-    with _hooked, session:
+    with _replacing_loops, session:
         _replace_loops(session, options, points)
         if earlier:
             arviz_results.allow_one_draw(session)
@@ -135,8 +125,18 @@ def sample(
         return result, session.verdict
 
 
+def _options_after(earlier: EarlierRun, given: dict[str, Any]) -> dict[str, Any]:
+    """With a new seed, and without the checks and likelihood that would cover only new draws."""
+    refuse(given, "return_inferencedata", "A continued run needs it.", allowed=True)
+    seed = pm.util.get_random_generator(given.get("random_seed")).integers(1 << 62)
+    options = given | {"random_seed": earlier.seed(seed), "compute_convergence_checks": False}
+    if settings := given.get("idata_kwargs"):
+        options["idata_kwargs"] = {k: x for k, x in settings.items() if k != "log_likelihood"}
+    return options
+
+
 def _last_points(earlier: EarlierRun, model: Any) -> list[Point]:
-    """Each chain's last draw, once it is seen to be of this model."""
+    """Each chain's last draw. Raises if the run was made with another model."""
     coords, dims = pm.backends.arviz.coords_and_dims_for_inferencedata(model)
     shapes = model.eval_rv_shapes()
     free = {rv.name: np.empty(tuple(shapes[rv.name]), rv.dtype) for rv in model.free_RVs}
@@ -210,7 +210,7 @@ def _replace(session: Session, owner: Any, name: str, replacement: Callable[...,
     session.enter_context(patch.object(owner, name, dispatch))
 
 
-class _Enough(BaseException):
+class _StopSampling(BaseException):
     """Leaves PyMC's loop, which ends its workers on the way out."""
 
 
@@ -238,7 +238,7 @@ def _sample_steps(
         reader.open()
     receive = partial(_receive_fairly, reader, Counter())
     _replace(session, pm.sampling.parallel.ProcessAdapter, "recv_draw", receive)
-    with contextlib.ExitStack() as stack, session.sampling(), contextlib.suppress(_Enough):
+    with contextlib.ExitStack() as stack, session.sampling(), contextlib.suppress(_StopSampling):
         for trace in traces:
             stack.enter_context(patch.object(trace, "record", partial(reader.record, trace.record)))
         if not session.over:
@@ -248,8 +248,9 @@ def _sample_steps(
     kept = session.finish(lambda c: as_rows(_variables(traces[c], tune, len(traces[c])), 1))
     if kept.start == kept.stop:  # only held draws are kept, and one draw gives the shapes
         kept = slice(0, 1)
-        for trace in () if min(session.sent) else traces:
-            _allocate(trace, tune + 1)
+        if not min(session.sent):
+            for trace in traces:
+                _allocate(trace, tune + 1)
     for trace in traces:
         _keep(trace, np.r_[:tune, tune + kept.start : tune + kept.stop])
 
@@ -268,18 +269,20 @@ def _receive_fairly(
 ) -> Any:
     """PyMC serves the first worker that is ready, which starves the last chains of a fast model.
 
-    Serve the shortest chain first, and let one wait that is far ahead or at the cap: its lead would
-    be cut.
+    This serves the shortest chain first. A chain that is far ahead, or at the cap, is made to wait,
+    since its extra draws would be cut.
     """
     ordered = sorted(workers, key=counts.__getitem__)
     shortest = counts[ordered[0]]
-    furthest = max(shortest, min(1.125 * shortest + _FREE_LEAD, reader.last_row))
+    furthest = max(shortest, min(_LEAD_FACTOR * shortest + _LEAD_ROWS, reader.last_row))
     draw = receive([worker for worker in ordered if counts[worker] <= furthest], *args)
     counts[draw[0]] += 1
     return draw
 
 
 class _TraceReader:
+    """Sends the rows that PyMC records in its traces, and ends its loop when the run is over."""
+
     def __init__(
         self, session: Session, traces: list[Any], tune: int, model: Any, methods: list[Any]
     ) -> None:
@@ -290,8 +293,8 @@ class _TraceReader:
         self._seen = [0] * len(traces)
         self._due = 0.0
         self._point: Point = {}  # the latest
-        self._has_density = False  # whether the run has one, by which to know its model again
-        self.last_row = math.inf  # of a chain that is at the cap
+        self._has_density = False  # in a column or saved, for continue_from to check the model
+        self.last_row = math.inf  # the index of a chain's row at the cap, warm-up included
 
     def record(self, record: Callable[..., None], point: Point, *args: Any, **kwargs: Any) -> None:
         record(point, *args, **kwargs)
@@ -300,7 +303,7 @@ class _TraceReader:
             self.send()
             self._due = time.monotonic() + self._session.batch_seconds
         if self._session.over:
-            raise _Enough
+            raise _StopSampling
 
     def _are_at_cap(self) -> bool:
         return all(trace.draw_idx > self.last_row for trace in self._traces)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import pymc as pm
 
 from streamdiag.adapters.internals import Internals
-from streamdiag.adapters.jax_chunks import Tree, run_chunks
+from streamdiag.adapters.jax_chunks import run_chunks
+from streamdiag.adapters.jax_states import Tree
 from streamdiag.adapters.session import Session
 from streamdiag.model.errors import InputError
 from streamdiag.model.names import ARVIZ_STATISTICS, renamed_statistics
@@ -54,7 +55,7 @@ def _numpyro(session: Session, var_names: Sequence[str] | None, **settings: Any)
         num_chains=settings["chains"],
         chain_method=settings["chain_method"],
     )
-    constrain, labels = _view(settings["model"], var_names)
+    constrain, labels = _constrainer(settings["model"], var_names)
     key, points = jax.random.PRNGKey(settings["random_seed"]), settings["initial_points"]
     sample_in(session, mcmc, key, _NUMPYRO_FIELDS, points, (), {}, constrain, **labels)
     statistics = pm.sampling.jax._numpyro_stats_to_dict(mcmc)
@@ -85,7 +86,7 @@ def _blackjax(session: Session, var_names: Sequence[str] | None, **settings: Any
     points = settings["initial_points"]
     points = [point[None] for point in points] if chains == 1 else points
     states, key = jax.jit(jax.vmap(init))(points), jax.random.PRNGKey(settings["random_seed"])
-    constrain, labels = _view(settings["model"], var_names)
+    constrain, labels = _constrainer(settings["model"], var_names)
     kernel, start = kernel_of(step, states, key, constrain, {}, keep_positions=True)
     session.max_treedepth = options.get("max_num_doublings")
     draws, _ = run_chunks(session, kernel, start, warmup=tune, thin=1, **labels)
@@ -162,7 +163,7 @@ class _WindowAdaptation:
         return when(number < self._steps, adapt, tuning)
 
 
-def _view(model: Any, var_names: Sequence[str] | None) -> tuple[Callable[[Tree], Tree], Any]:
+def _constrainer(model: Any, var_names: Sequence[str] | None) -> tuple[Callable[[Tree], Tree], Any]:
     """The function from a point to the variables that PyMC will return, and their labels."""
     wanted = [v for v in model.unobserved_value_vars if var_names is None or v.name in var_names]
     outputs = list(pm.util.get_default_varnames(wanted, include_transformed=False))

@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -35,9 +36,10 @@ from streamdiag.stats.normal import normal_quantile_error
 from streamdiag.views.progress import showing_progress
 from streamdiag.views.run_text import console, worst_of_each_kind
 
-_BATCH_SECONDS, _BATCH_SHARE = (0.2, 1.0), 0.03  # the shortest and longest, and of the time so far
+_BATCH_SHARE = 0.03  # the time between two sends, as a share of the time so far
+_BATCH_SECONDS = 0.2, 1.0  # the least and the most time between two sends
 _POLL_SECONDS = 0.005
-_FAILING_SECONDS = 5.0  # that an error waits for its run's verdict
+_FAILING_SECONDS = 5.0  # after a sampler's error, the longest wait for the verdict `failed`
 DEFAULT_CAP = 100_000  # draws a chain
 _CAP_FOR_WITHIN = 1_000_000  # what it needs depends on the sd, which is not known at the start
 _DEFAULT_VALUES = 1 << 28  # 2 GiB; fixed, so that a verdict does not depend on the machine
@@ -91,13 +93,13 @@ class Session(contextlib.ExitStack):
         self.earlier = None if continue_from is None else EarlierRun(continue_from, monitor)
         self.held = self.earlier.held if self.earlier else 0
         self._monitor = monitor or (self.earlier.connection_file if self.earlier else None)
-        self._interrupts, self._began = Interrupts(), time.monotonic()
+        self._interrupts, self._began = _Interrupts(), time.monotonic()
         self._display = contextlib.ExitStack()
         self._told_to_stop = self._has_pushed = self._has_sampled = False
         self._stored: Indices | slice = slice(None)  # the columns that are sent
-        self._reached_cap = math.inf  # which can no longer be raised
+        self._reached_cap = math.inf  # a cap that some chain has reached can no longer be raised
         self._undelivered = ""  # why the monitor may lack draws
-        self.length: int | None = None  # the sampler's own setting for it
+        self.length: int | None = None  # the sampler's own setting for its draws a chain
         # The sampler's limits, to be set before `open`:
         self.max_treedepth: int | None = None
         self.most_draws: int | None = None
@@ -124,20 +126,22 @@ class Session(contextlib.ExitStack):
     def reserve(self, chains: int, columns: int, *, to_spare: bool = False) -> int:
         """For a sampler that allocates all its draws at the start: how many new ones to allow.
 
-        With `to_spare`, the rule's `max_draws` can later be raised as far as the default cap.
+        With `to_spare`, the rule's `max_draws` can later be raised: to the sampler's own length if
+        that is given, and otherwise as far as the default cap.
         """
         most = cap = self.cap_for(chains, columns)
-        needed, memory = 8 * cap * chains * columns, psutil.virtual_memory().total
-        if needed > memory:
-            raise InputError(
-                f"This sampler would reserve {size(needed)} for {cap:,} draws a chain, and the "
-                f"machine has {size(memory)}. Give a lower max_draws, or record fewer variables."
-            )
         if to_spare:
             spare = min(DEFAULT_CAP, _DEFAULT_VALUES // (chains * columns))
             most = self.length or max(cap, spare)
+        needed, memory = 8 * most * chains * columns, psutil.virtual_memory().total
+        if needed > memory:
+            setting = "number of draws" if most == self.length else "max_draws"
+            raise InputError(
+                f"This sampler would reserve {size(needed)} for {most:,} draws a chain, and the "
+                f"machine has {size(memory)}. Give a lower {setting}, or record fewer variables."
+            )
         self.rule, self.most_draws = self.rule.changed(max_draws=cap), most
-        return most - self.held
+        return max(0, most - self.held)  # `open` refuses a cap below the held draws
 
     def check_columns(self, names: Sequence[str], chains: int) -> None:
         """Settle which columns are stored. A continued run has those of the earlier one."""
@@ -162,7 +166,7 @@ class Session(contextlib.ExitStack):
         self._began = time.monotonic()
         if not isinstance(self._stored, slice):
             names = [names[column] for column in self._stored]
-            rule = _without_idle_patterns(rule, names)
+            rule = _without_unmatched_patterns(rule, names)
         self._owner = start(
             self._name,
             names,
@@ -187,17 +191,19 @@ class Session(contextlib.ExitStack):
         if self.earlier and self.run.held != self.held:
             raise self.earlier.refusal("it is still growing", "Stop it, and try again.")
         self._told_to_stop = bool(self.held and self.run.verdict)
+        if self._progress and self.run.groups and not self._told_to_stop:
+            self._explain_raised_ess()
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:
-        self._interrupts.hold(self)
-        with self._interrupts.ending_only_this():
+        self._interrupts.install(self)
+        with self._interrupts.catching():
             yield
         self._has_sampled = True
 
     @property
     def batch_seconds(self) -> float:
-        """Of sampling between sends. Each costs a few milliseconds, so a long run sends seldom."""
+        """The time between sends. Each takes a few milliseconds, so a long run sends seldom."""
         return float(np.clip(_BATCH_SHARE * (time.monotonic() - self._began), *_BATCH_SECONDS))
 
     @property
@@ -215,11 +221,12 @@ class Session(contextlib.ExitStack):
         return max(0, self.cap - self.count) if self.sent else math.inf
 
     @cached_property
-    def earliest_stop(self) -> int:
-        """The fewest draws a chain at which the rule can pass, given a long enough warm-up."""
+    def spec(self) -> DrawSpec:
+        """The run's columns and chains, with the rule that it started with."""
         run = self.run
-        spec = DrawSpec(names=run.names, chains=run.chains, rule=run.rule, groups=run.groups)
-        return spec.earliest_stop
+        return DrawSpec(
+            names=run.names, chains=run.chains, rule=self._first_rule, groups=run.groups
+        )
 
     def send(self, chain: int, rows: Array, *, warmup: bool = False) -> None:
         """One chain's (draws, columns)."""
@@ -254,7 +261,7 @@ class Session(contextlib.ExitStack):
         """
         observer = Observer(self._monitor, start=False)
         status = observer.status(self.run.id)
-        while not (status.verdict or self.over) and min(c.draws for c in status.chains) < count:
+        while not (status.verdict or self.over) and status.draws < count:
             time.sleep(_POLL_SECONDS)
             status = observer.status(self.run.id)
         if status.verdict or observer.status(self.run.id, fresh=True).verdict:
@@ -268,19 +275,7 @@ class Session(contextlib.ExitStack):
         if not self.sent:
             raise KeyboardInterrupt
         was_interrupted = self._interrupts.seen or not self.over
-        verdict, trouble = None, "The wait for the monitor was interrupted."
-        with self._interrupts.ending_only_this():
-            try:
-                verdict = self.run.stop() if was_interrupted else self._last_word()
-                self.run.close()
-                self.saver.close(is_delivered=True)
-            except StreamdiagError as error:
-                trouble = str(error)
-        self._display.close()
-        if verdict is None:
-            self._undelivered = trouble
-            warnings.warn(f"The draws are judged in this process. {trouble}", RuntimeWarning, 2)
-            verdict = self._judge_here(rows_of)
+        verdict = self._monitors_verdict(was_interrupted) or self._judge_here(rows_of)
         self.verdict = verdict
         self._note_rule(self.run.rule)
         if not verdict.draws:
@@ -291,9 +286,9 @@ class Session(contextlib.ExitStack):
                 "there is no result. Allow it more time, or shorten the warm-up."
             )
         if self._progress:
-            console(stderr=True).print(Text(_in_brief(verdict)), soft_wrap=True)
-        elif verdict.status == "failed":  # or a result shorter than was asked for has no reason
-            warnings.warn(_in_brief(verdict), RuntimeWarning, 2)
+            console(stderr=True).print(Text(_closing_report(verdict)), soft_wrap=True)
+        elif verdict.status == "failed":  # nothing else would say why the result is short
+            warn_caller(_closing_report(verdict))
         self.kept = slice(max(0, verdict.burn_in - self.held), max(0, verdict.draws - self.held))
         return self.kept
 
@@ -308,11 +303,9 @@ class Session(contextlib.ExitStack):
         rows[..., self._stored] = held
         stored = set(self.earlier.names)
         if held.size and (lacking := [name for name in self.names if name not in stored]):
-            warnings.warn(
+            warn_caller(
                 f"Run {self.earlier.run.name!r} did not store {folded(lacking)}, so the first "
-                f"{held.shape[1]:,} draws of the result have NaN for them.",
-                RuntimeWarning,
-                2,
+                f"{held.shape[1]:,} draws of the result have NaN for them."
             )
         return rows
 
@@ -322,8 +315,19 @@ class Session(contextlib.ExitStack):
         usual = max(default, _CAP_FOR_WITHIN) if rule.within else default
         return max(least, min(usual, _DEFAULT_VALUES // (chains * columns)))
 
+    def _explain_raised_ess(self) -> None:
+        """The progress display would otherwise show a target that the rule does not state."""
+        spec = self.spec
+        least = spec.least_ess[spec.watched].min()
+        if least > spec.independent_ess[spec.watched].min():
+            note = (
+                f"The {spec.chains:,} chains depend on each other, so each must run for "
+                f"{least / spec.chains:.0f} autocorrelation times. That is an ESS of {least:,.0f}."
+            )
+            console(stderr=True).print(Text(note), soft_wrap=True)
+
     def _note_rule(self, rule: Rule) -> None:
-        """Take in what was changed while the run went on."""
+        """Copy into `self.rule` the settings that were changed during the run."""
         changed = {name: value for name, value in rule if value != getattr(self._first_rule, name)}
         if "ignore" in changed:  # what is not stored is still not judged
             unstored = [each for each in self.rule.ignore if each not in self._first_rule.ignore]
@@ -376,7 +380,7 @@ class Session(contextlib.ExitStack):
         try:
             stop = extend(rows[..., self._stored], warmup)
         except StreamdiagError as refusal:
-            warnings.warn(f"{refusal} Sampling goes on to the cap.", RuntimeWarning, 2)
+            warn_caller(f"{refusal} Sampling goes on to the cap.")
             stop = self._is_out_of_time()
         self.cap = min(self.run.limit or math.inf, self._reached_cap)
         if stop and self.held + sent >= self.cap:  # this chain is told to stop, and not the others
@@ -387,7 +391,23 @@ class Session(contextlib.ExitStack):
     def _is_out_of_time(self) -> bool:
         return time.monotonic() > self._began + (self.run.rule.max_time or math.inf)
 
-    def _last_word(self) -> Verdict:
+    def _monitors_verdict(self, was_interrupted: bool) -> Verdict | None:
+        """None, with a warning, if the monitor is away or Ctrl-C ends the wait for it."""
+        verdict, trouble = None, "The wait for the monitor was interrupted."
+        with self._interrupts.catching():
+            try:
+                verdict = self.run.stop() if was_interrupted else self._wait_for_verdict()
+                self.run.close()
+                self.saver.close(is_delivered=True)
+            except StreamdiagError as error:
+                trouble = str(error)
+        self._display.close()
+        if verdict is None:
+            self._undelivered = trouble
+            warn_caller(f"The draws are judged in this process. {trouble}")
+        return verdict
+
+    def _wait_for_verdict(self) -> Verdict:
         self.run.close()
         # Unlike `wait`, asking for the verdict raises if the monitor has gone.
         while True:
@@ -425,7 +445,7 @@ class Session(contextlib.ExitStack):
 
 
 class _WarmupEnd:
-    """The last of the warm-up, for judging without the monitor. A very wide run does without."""
+    """The last of the warm-up, for judging without the monitor. A very wide run keeps none."""
 
     def __init__(self, run: Run) -> None:
         is_small = run.rule.min_draws * run.chains * len(run.names) <= _WARMUP_VALUES
@@ -458,7 +478,9 @@ def _ess_asked(rule: Rule) -> float:
 
 def _needed(names: Sequence[str], chains: int, rule: Rule) -> Indices:
     """The columns that bear on the verdict."""
-    spec = DrawSpec.checked(names, rule, None, chains=chains)
+    spec = DrawSpec.checked(names, rule, None, warn=False, chains=chains)
+    for warning in spec.warnings():  # `start` is not given the patterns that match nothing
+        warn_caller(warning, UserWarning)
     is_needed = np.ones(len(names), bool)
     is_needed[spec.parameters] = False
     is_needed[spec.watched] = True
@@ -467,7 +489,7 @@ def _needed(names: Sequence[str], chains: int, rule: Rule) -> Indices:
     return np.flatnonzero(is_needed)
 
 
-def _without_idle_patterns(rule: Rule, stored: Sequence[str]) -> Rule:
+def _without_unmatched_patterns(rule: Rule, stored: Sequence[str]) -> Rule:
     parameters = list(filter(is_parameter, stored))
     only, ignore = (
         [pattern for pattern in patterns if any(map(matcher([pattern]).match, parameters))]
@@ -476,7 +498,7 @@ def _without_idle_patterns(rule: Rule, stored: Sequence[str]) -> Rule:
     return rule.changed(only=only, ignore=ignore)
 
 
-def _in_brief(verdict: Verdict) -> str:
+def _closing_report(verdict: Verdict) -> str:
     """The findings, and the worst blocker of each kind, as a wide model may have hundreds."""
     worst = worst_of_each_kind(verdict.blockers)
     text = str(verdict.model_copy(update={"blockers": worst}))
@@ -484,22 +506,22 @@ def _in_brief(verdict: Verdict) -> str:
     return f"{text}\n  verdict.blockers has {more} more." if more else text
 
 
-class Interrupts:
+class _Interrupts:
     """The first Ctrl-C is only noted; a second is raised, for a draw that takes too long."""
 
     def __init__(self) -> None:
         self.seen = False
-        self._is_patient = True
+        self._raises_next = False
 
-    def hold(self, until: contextlib.ExitStack) -> None:
-        """A program's own handler is left in charge."""
+    def install(self, until: contextlib.ExitStack) -> None:
+        """Handle SIGINT until the stack closes, unless the program has its own handler."""
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             until.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
             signal.signal(signal.SIGINT, self._note)
 
     @contextlib.contextmanager
-    def ending_only_this(self) -> Iterator[None]:
+    def catching(self) -> Iterator[None]:
         """Ctrl-C ends the block and not the call, so that the draws so far are returned."""
         try:
             yield
@@ -510,15 +532,24 @@ class Interrupts:
             if not self.seen:
                 raise
         finally:
-            self._is_patient = True
+            self._raises_next = False
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.seen = True
-        if not self._is_patient:
+        if self._raises_next:
             raise KeyboardInterrupt
-        self._is_patient = False
+        self._raises_next = True
+
+
+def warn_caller(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warn at the line that called the adapter. A sampler's own code may lie in between."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    packages = [frame.f_globals.get("__package__") for frame, _ in frames]
+    outermost = max(depth for depth, package in enumerate(packages) if package == __package__)
+    warnings.warn(message, category, stacklevel=outermost + 2)
 
 
 def refuse(options: Mapping[str, Any], name: str, remedy: str, *, allowed: object = None) -> None:
+    """Raise if one of the sampler's options is given any value but the `allowed` one."""
     if options.get(name, allowed) is not allowed:
         raise InputError(f"The adapter cannot take {name}={options[name]!r:.80}. {remedy}")

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import warnings
 from collections.abc import Sequence
 from itertools import groupby, takewhile
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from streamdiag.adapters.earlier_run import EarlierRun, State
+from streamdiag.adapters.session import warn_caller
 from streamdiag.formats.delimited import is_comment
 from streamdiag.formats.paths import staged
 from streamdiag.formats.stan import ADAPTED, metric_in
@@ -28,14 +28,16 @@ _FOR_TRIAL = (
     *("chains", "parallel_chains", "force_one_process_per_chain", "threads_per_chain"),
     *("chain_ids", "seed", "inits", "show_progress"),
 )
-_NARROWEST = 2e4  # the size of a parameter over its sd given the others, which no column shows
-_COARSE = 0.05  # a column that is rounded by more of its sd varies only by rounding
-_CHI_SQUARED_TAIL = 20  # half of one all but never passes its degrees of freedom by this much
+# The largest ratio allowed for between a parameter's size and its sd given the other parameters.
+# That sd cannot be estimated from the columns one by one.
+_NARROWEST = 2e4
+_COARSE = 0.05  # a column whose rounding error is over this share of its sd counts as constant
+_CHI_SQUARED_TAIL = 20  # half a chi-squared variable is almost never this far above its degrees
 _SAME_MODEL = "Give the same model and data, and a run that stored all of its parameters."
 
 
 def tuning_in(paths: Sequence[Path], options: dict[str, Any]) -> State:
-    """From the comments that end warm-up, of chains that all have a draw after it."""
+    """The state to save, from the comments that end warm-up. Every chain must be past those."""
     saved = {name: options[name] for name in _CARRIED_OVER if options.get(name)}
     if each := list(filter(None, map(_adaptation, paths))):
         saved |= {key: [chain[key] for chain in each] for key in ("stepsize", "inv_metric")}
@@ -73,27 +75,21 @@ def without_warmup(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def trial(earlier: EarlierRun, model: Any, data: Any, options: dict[str, Any]) -> Any:
-    """A fit of one step, too short to leave the last draws. It has their density and columns."""
-    still = {"iter_sampling": 1, "max_treedepth": 1, "step_size": 1e-30, "sig_figs": 17}
+    """A fit of one step too small to move, which shows the columns and the last draws' density."""
+    one_step = {"iter_sampling": 1, "max_treedepth": 1, "step_size": 1e-30, "sig_figs": 17}
     try:
         given = {name: options[name] for name in _FOR_TRIAL if name in options}
-        return model.sample(data, **without_warmup(given) | still)
+        return model.sample(data, **without_warmup(given) | one_step)
     except RuntimeError as error:
         cause = " ".join(str(error).partition("Command and output")[0].split()[3:])[:300]
         raise earlier.refusal(f"Stan cannot start from it ({cause})", _SAME_MODEL) from error
 
 
 def check_model(earlier: EarlierRun, trial: Any) -> None:
+    """Raise unless the `trial` has the log density that the last draws had."""
     names = trial.column_names
-    density, (then,) = trial.draws()[0, :, names.index("lp__")], earlier.last(["lp__"]).T
-    # The files round each draw, which moves its density by about that error over the sd.
-    last, recent = earlier.draws[:, -1], earlier.draws[:, -100:]
-    rounding = _rounding(last)
-    with np.errstate(all="ignore"):
-        errors = rounding * np.abs(last).max(axis=0) / recent.std(axis=(0, 1))
-    slack = rounding * (_NARROWEST + np.abs(then).max()) + 5 * np.linalg.norm(
-        errors[errors < _COARSE]
-    )
+    density, then = trial.draws()[0, :, names.index("lp__")], earlier.last(["lp__"])[:, 0]
+    slack = _density_error(earlier, then)
     if np.allclose(density, then, 0, slack + 1e-3):
         return
     stored = set(earlier.names)
@@ -103,17 +99,27 @@ def check_model(earlier: EarlierRun, trial: Any) -> None:
             "or its data differ",
             _SAME_MODEL,
         )
-    if size := _unit_vector_size(earlier):
-        # Its density has a term for a length that no column shows: half a chi-squared variable.
-        earlier.check_density(density, then, float(slack) + size + _CHI_SQUARED_TAIL)
-        warnings.warn(
+    # A unit vector's density has a term for its length before scaling, which no column shows.
+    size = _unit_vector_size(earlier)
+    earlier.check_density(density, then, slack + size + _CHI_SQUARED_TAIL if size else slack)
+    if size:
+        warn_caller(
             "The draws of a unit_vector do not determine the log density, so only a large change "
-            f"of the model or its data since run {earlier.run.name!r} would have been noticed.",
-            RuntimeWarning,
-            3,
+            f"of the model or its data since run {earlier.run.name!r} would have been noticed."
         )
-        return
-    earlier.check_density(density, then, float(slack))
+
+
+def _density_error(earlier: EarlierRun, density: Array) -> float:
+    """How far Stan's rounding of the last draws can move their log density.
+
+    Each value moves it by about its rounding error divided by its sd.
+    """
+    last, recent = earlier.draws[:, -1], earlier.draws[:, -100:]
+    rounding = _rounding(last)
+    with np.errstate(all="ignore"):
+        errors = rounding * np.abs(last).max(axis=0) / recent.std(axis=(0, 1))
+    from_values = 5 * np.linalg.norm(errors[errors < _COARSE])
+    return float(rounding * (_NARROWEST + np.abs(density).max()) + from_values)
 
 
 def insert_draws(paths: Sequence[Path], draws: Array) -> None:

@@ -1,10 +1,11 @@
-"""Sampler statistics where one draw takes several gradient steps, or lacks what it should have."""
+"""The statistics of gradient samplers: combining those of several steps, and missing ones."""
 
-import warnings
 from collections.abc import Container, Mapping, Sequence
 from functools import reduce
 from types import ModuleType
 from typing import Any
+
+from streamdiag.adapters.session import warn_caller
 
 _COMBINED_BY = {
     "divergent__": "logical_or",
@@ -30,9 +31,7 @@ def combined(steps: Sequence[Mapping[str, Any]], xp: ModuleType) -> dict[str, An
 def expect_divergences(columns: Container[str]) -> None:
     """Call this for a sampler that follows gradients."""
     if "divergent__" not in columns:
-        warnings.warn(
+        warn_caller(
             "This sampler follows gradients but reports no divergences, so the verdict cannot take "
-            "them into account. If it wraps NUTS or HMC, have its step return their statistics.",
-            RuntimeWarning,
-            stacklevel=2,
+            "them into account. If it wraps NUTS or HMC, have its step return their statistics."
         )

@@ -72,12 +72,40 @@ def schools_means():
     return {"mu": np.average(mu, weights=density), "tau": np.average(tau, weights=density)}
 
 
+def assert_funnel_found(verdict):
+    """Of the centred eight schools."""
+    assert verdict.status in ("suspect", "failed")
+    assert (verdict.findings[0].kind, verdict.findings[0].parameters) == ("divergences", ["tau"])
+    assert "divergences" in {blocker.condition for blocker in verdict.blockers}
+
+
+def nutpie_model(on_draw=lambda: None):
+    """Python functions for two normals with mean 1."""
+
+    def expand(x):
+        on_draw()
+        return {"x": x.copy()}
+
+    return need_module("nutpie").compiled_pyfunc.from_pyfunc(
+        2,
+        lambda: lambda x: (-0.5 * ((x - 1) ** 2).sum(), 1 - x),
+        lambda *_: expand,
+        [np.dtype("float64")],
+        [(2,)],
+        ["x"],
+    )
+
+
 def shortest(name, warmup=False):
     try:
         chains = Observer(start=False).status(name).chains
     except sd.StreamdiagError:
         return 0
     return min(chain.warmup if warmup else chain.draws for chain in chains)
+
+
+def is_stored(name):
+    return bool(Observer().runs(name))
 
 
 def ctrl_c():

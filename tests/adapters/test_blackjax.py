@@ -8,9 +8,9 @@ from adapters.confirming import (
     assert_monitor_saw,
     assert_trees_reported,
     confirm,
+    is_stored,
     kept,
     once_sampling,
-    shortest,
 )
 from support import need_module
 
@@ -120,7 +120,7 @@ def test_a_release_that_hides_an_algorithms_settings_is_refused(monkeypatch):
     monkeypatch.setattr(blackjax, "nuts", lambda *_, **__: algorithm)
     with pytest.raises(sd.StreamdiagError, match=r"works with blackjax 1\.2 to"):
         sample(algorithm, states, KEY, name="hidden")
-    assert shortest("hidden") == 0
+    assert not is_stored("hidden")
 
 
 def test_ctrl_c():
@@ -135,6 +135,19 @@ def test_a_state_without_chains_is_refused():
     algorithm, _ = mala(1)
     with pytest.raises(sd.InputError, match=r"jax\.vmap\(algorithm.init\)"):
         sample(algorithm, algorithm.init(jnp.zeros(2)), KEY)
+
+
+@pytest.mark.parametrize(
+    ("transform", "cause"),
+    [
+        (lambda x: {"a.b": x[0], "a": {"b": x[1]}}, "both be named 'a.b'"),
+        (lambda x: {"x": x, "lp__": x[0]}, "both be named 'lp__'"),
+        (lambda x: {}, "no values to judge"),
+    ],
+)
+def test_no_value_is_returned_without_being_judged(transform, cause):
+    with pytest.raises(sd.InputError, match=cause):
+        sample(*mala(2), KEY, transform=transform)
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])

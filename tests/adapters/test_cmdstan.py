@@ -10,6 +10,7 @@ import pytest
 from adapters.confirming import (
     ENDLESS,
     SCHOOLS,
+    assert_funnel_found,
     at_least,
     confirm,
     kept,
@@ -17,8 +18,8 @@ from adapters.confirming import (
     schools_means,
     shortest,
 )
-from stan_support import cmdstan, compiled
-from support import ROOT, eventually, need_module
+from stan_support import EIGHT_SCHOOLS, cmdstan, compiled, stan_model
+from support import eventually, need_module
 
 import streamdiag as sd
 
@@ -39,7 +40,7 @@ def load(folder):
 
 @pytest.fixture
 def model():
-    return cmdstanpy.CmdStanModel(exe_file=compiled())
+    return stan_model()
 
 
 def running(model):
@@ -84,9 +85,8 @@ def test_iter_sampling_is_the_cap(model):
 
 @pytest.mark.parametrize("centred", [1, 0])
 def test_eight_schools(centred):
-    program = compiled((ROOT / "clients/python/eight_schools.stan").read_text())
     fit, verdict = sample(
-        cmdstanpy.CmdStanModel(exe_file=program),
+        stan_model(EIGHT_SCHOOLS),
         {"J": 8, "centred": centred, **SCHOOLS},
         iter_sampling=10_000,
         adapt_delta=0.8 if centred else 0.99,
@@ -94,12 +94,7 @@ def test_eight_schools(centred):
     )
     if centred:
         assert fit.divergences.sum() > 0
-        assert verdict.status in ("suspect", "failed")
-        assert (verdict.findings[0].kind, verdict.findings[0].parameters) == (
-            "divergences",
-            ["tau"],
-        )
-        assert "divergences" in {blocker.condition for blocker in verdict.blockers}
+        assert_funnel_found(verdict)
     else:
         confirm(az.from_cmdstanpy(fit), verdict, schools_means())
 

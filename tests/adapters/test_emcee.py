@@ -30,10 +30,11 @@ def walkers(samplers):
     return np.concatenate([sampler.get_chain().swapaxes(0, 1) for sampler in samplers])
 
 
-def test_ensembles_stop_where_arviz_confirms_the_rule():
+def test_ensembles_stop_where_arviz_confirms_the_rule(capsys):
     results, verdict = sample(*ensembles(3), name="three", seed=1)
     draws = walkers(results)
     assert verdict.status == "converged"
+    assert "50 autocorrelation times. That is an ESS of 1,800." in capsys.readouterr().err
     assert draws.shape == (3 * WALKERS, kept(verdict), 2)
     np.testing.assert_array_equal(sd.open("three").draws()[..., :2], draws)
     assert [*sd.open("three").names[:2]] == list(az.summary(az.from_emcee(results[0])).index)
@@ -196,6 +197,7 @@ def test_bad_arguments_name_a_remedy():
         ((samplers, starts), {"names": ["a"]}, "Give 2"),
         ((samplers, starts), {"store": False}, "stored steps"),
         ((samplers, starts), {"warmup": 0.5}, "whole number"),
+        ((samplers, starts), {"seed": -1}, "seed is -1"),
         ((samplers, starts), {"rule": {"ess": 1}}, "Give a Rule"),
     ]:
         with pytest.raises(sd.InputError, match=remedy):

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 from adapters.confirming import SCHOOLS, kept
-from stan_support import compiled
-from support import ROOT, need_module
+from stan_support import EIGHT_SCHOOLS, stan_model
+from support import need_module
 
 import streamdiag as sd
 
 pm = need_module("pymc")
-cmdstanpy = need_module("cmdstanpy")
 pytestmark = pytest.mark.filterwarnings("ignore:failed. more draws will not help")
 
 # One program holds every model, since each compile takes most of a minute.
@@ -43,8 +42,7 @@ generated quantities {
 
 
 def stan(source, data, **options):
-    model = cmdstanpy.CmdStanModel(exe_file=compiled(source))
-    return sd.adapters.cmdstan.sample(model, data, name="found", seed=1, **options)
+    return sd.adapters.cmdstan.sample(stan_model(source), data, name="found", seed=1, **options)
 
 
 def regression(kind, **options):
@@ -54,8 +52,7 @@ def regression(kind, **options):
 
 
 def schools(centred, **options):
-    source = (ROOT / "clients/python/eight_schools.stan").read_text()
-    return stan(source, {"J": 8, "centred": centred, **SCHOOLS}, **options)
+    return stan(EIGHT_SCHOOLS, {"J": 8, "centred": centred, **SCHOOLS}, **options)
 
 
 def mixture(gap, count, **options):

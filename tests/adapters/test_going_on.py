@@ -7,9 +7,9 @@ import warnings
 
 import numpy as np
 import pytest
-from adapters.confirming import as_idata, assert_monitor_saw, confirm, kept, shortest
-from stan_support import compiled
-from support import ROOT, draws_made_in_vain, eventually, need_module
+from adapters.confirming import as_idata, assert_monitor_saw, confirm, is_stored, kept, shortest
+from stan_support import EIGHT_SCHOOLS, stan_model
+from support import draws_made_in_vain, eventually, need_module
 
 import streamdiag as sd
 
@@ -49,13 +49,10 @@ def column(run, draws, name):
     return draws[..., run.names.index(name)]
 
 
-def is_stored(name):
-    return name in {run.name for run in sd.client.observer.Observer().runs()}
-
-
 def stan(data=None, **options):
-    model = cmdstanpy.CmdStanModel(exe_file=compiled())
-    return adapters.cmdstan.sample(model, data or {"N": 3}, seed=1, progress=False, **options)
+    return adapters.cmdstan.sample(
+        stan_model(), data or {"N": 3}, seed=1, progress=False, **options
+    )
 
 
 def test_cmdstan_goes_on_from_ess_400_to_4000_with_its_tuning(tmp_path):
@@ -87,8 +84,9 @@ def test_cmdstan_fills_in_nothing_that_the_store_lacks():
     stan(name="stan-lean", rule=sd.Rule(**lean), iter_sampling=200, store_ignored=False)
     with pytest.raises(sd.InputError, match=r"no draws of grid.*ignore them again"):
         stan(continue_from="stan-lean")
-    with pytest.warns(RuntimeWarning, match="did not store grid"):
+    with pytest.warns(RuntimeWarning, match="did not store grid") as caught:
         fit, _ = stan(name="stan-on", rule=up_to(400, **lean), continue_from="stan-lean")
+    assert caught.pop(RuntimeWarning).filename == __file__
     run, draws = assert_goes_on("stan-on", "stan-lean")
     assert_fresh_random_numbers(draws, 200, run.names.index("mu"))
     grid, mu = fit.stan_variable("grid").reshape(4, -1, 2, 3), column(run, run.draws(), "mu")
@@ -103,9 +101,7 @@ def test_cmdstan_fills_in_nothing_that_the_store_lacks():
 
 
 def test_cmdstan_refuses_other_data_and_tunes_again_if_it_must():
-    model = cmdstanpy.CmdStanModel(
-        exe_file=compiled((ROOT / "clients/python/eight_schools.stan").read_text())
-    )
+    model = stan_model(EIGHT_SCHOOLS)
     data = {"J": 2, "centred": 0, "y": [3, 8], "sigma": [4, 5]}
     fit = model.sample(data, iter_warmup=200, iter_sampling=100, show_progress=False, seed=1)
     with sd.start("pushed", fit.column_names) as run:
@@ -349,6 +345,8 @@ def test_one_of_pymcs_samplers_goes_on_from_another():
     assert sd.open("by-nutpie").draws(all=True).shape[1] == 200
     with pytest.raises(sd.InputError, match="Go on with the sampler that made it"):
         with_pymc("slice", continue_from="by-pymc")
+    with pytest.raises(sd.InputError, match="max_draws is 5, but it counts the 100 draws"):
+        with_pymc("pymc", continue_from="by-pymc", draws=5)
 
 
 def far_modes(spacing=40):

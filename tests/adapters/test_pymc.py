@@ -10,11 +10,13 @@ import pytest
 from adapters.confirming import (
     ENDLESS,
     SCHOOLS,
+    assert_funnel_found,
     assert_monitor_saw,
     assert_trees_reported,
     at_least,
     confirm,
     kept,
+    nutpie_model,
     once_sampling,
     schools_means,
 )
@@ -188,12 +190,7 @@ def test_eight_schools(centred):
         idata, verdict = sample(draws=20_000, random_seed=1, **options)
     if centred:
         assert idata["sample_stats"]["diverging"].sum() > 0
-        assert verdict.status in ("suspect", "failed")
-        assert (verdict.findings[0].kind, verdict.findings[0].parameters) == (
-            "divergences",
-            ["tau"],
-        )
-        assert "divergences" in {blocker.condition for blocker in verdict.blockers}
+        assert_funnel_found(verdict)
     else:
         confirm(idata, verdict, schools_means())
 
@@ -238,24 +235,9 @@ def test_nutpie_that_reaches_the_cap_unseen(compiled, save_warmup):
     assert_monitor_saw(idata, "brief")
 
 
-def python_model(on_draw=lambda: None):
-    def expand(x):
-        on_draw()
-        return {"x": x.copy()}
-
-    return nutpie.compiled_pyfunc.from_pyfunc(
-        2,
-        lambda: lambda x: (-0.5 * ((x - 1) ** 2).sum(), 1 - x),
-        lambda *_: expand,
-        [np.dtype("float64")],
-        [(2,)],
-        ["x"],
-    )
-
-
 @pytest.mark.parametrize("options", [{}, {"sampler": "mclmc"}][: 1 + at_least("nutpie", 0, 16, 11)])
 def test_nutpie_with_python_functions(options):
-    idata, verdict = sd.adapters.nutpie.sample(python_model(), name="plain", seed=1, **options)
+    idata, verdict = sd.adapters.nutpie.sample(nutpie_model(), name="plain", seed=1, **options)
     confirm(idata, verdict, {"x": 1})
     assert ("energy__" in assert_monitor_saw(idata, "plain")) == (not options)
 
@@ -276,7 +258,7 @@ def test_nutpie_waits_for_a_monitor_that_lags(home):
 
     with once_sampling("lag", freeze):
         options = {"name": "lag", "chains": 1, "tune": 100, "seed": 1, "rule": sd.Rule(ess=200)}
-        _, verdict = sd.adapters.nutpie.sample(python_model(on_draw), **options)
+        _, verdict = sd.adapters.nutpie.sample(nutpie_model(on_draw), **options)
     assert verdict.status == "converged"
     assert len(made) - 102 <= 1.1 * verdict.draws  # less the warm-up and the trial step
 

@@ -12,7 +12,8 @@ from pkgutil import resolve_name
 
 import numpy as np
 import pytest
-from stan_support import compiled
+from adapters.confirming import is_stored, nutpie_model
+from stan_support import stan_model
 from support import ROOT, cli, need_module
 
 import streamdiag as sd
@@ -40,15 +41,7 @@ def with_pymc(**options):
 
 
 def with_nutpie(**options):
-    model = nutpie.compiled_pyfunc.from_pyfunc(
-        2,
-        lambda: lambda x: (density(x), -x),
-        lambda *_: lambda x: {"x": x.copy()},
-        [np.dtype("float64")],
-        [(2,)],
-        ["x"],
-    )
-    return sd.adapters.nutpie.sample(model, chains=2, tune=20, **options)
+    return sd.adapters.nutpie.sample(nutpie_model(), chains=2, tune=20, **options)
 
 
 def with_numpyro(**options):
@@ -68,8 +61,7 @@ def with_emcee(log_prob=density, **options):
 
 
 def with_cmdstan(**options):
-    model = cmdstanpy.CmdStanModel(exe_file=compiled())
-    return sd.adapters.cmdstan.sample(model, {"N": 2}, iter_warmup=50, **options)
+    return sd.adapters.cmdstan.sample(stan_model(), {"N": 2}, iter_warmup=50, **options)
 
 
 def normal():
@@ -102,13 +94,6 @@ def remove(monkeypatch, owner, name):
             code = (method := inspect.unwrap(method)).__code__
             names = tuple(f"{each}_2" if each == name else each for each in code.co_names)
             monkeypatch.setattr(method, "__code__", code.replace(co_names=names))
-
-
-def is_stored(name):
-    try:
-        return bool(sd.open(name))
-    except sd.InputError:
-        return False
 
 
 @pytest.mark.parametrize(("adapter", "options", "path", "name"), NEEDED)
@@ -192,6 +177,18 @@ def test_a_run_is_deleted_only_once_its_result_is_built(adapter, monkeypatch, tm
     if adapter == "emcee":
         assert cli(*command.split(), cwd=tmp_path).returncode == 0
         assert (tmp_path / "draws.nc").exists()
+
+
+@pytest.mark.parametrize("adapter", CALLS)
+def test_a_warning_names_the_line_that_called_the_adapter(adapter):
+    with pytest.warns(UserWarning, match="matches no parameter") as caught:
+        CALLS[adapter](rule=BRIEF.changed(ignore="absent"), store_ignored=False)
+    assert {each.filename for each in caught if "absent" in str(each.message)} == {__file__}
+
+
+def test_a_length_that_cannot_be_allocated_is_refused_whatever_the_rule():
+    with pytest.raises(sd.InputError, match="Give a lower number of draws"):
+        with_pymc(draws=10**12, rule=BRIEF)
 
 
 def test_a_model_that_raises_tells_the_monitor_and_keeps_its_draws():

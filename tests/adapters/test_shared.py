@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from stan_support import compiled
+from stan_support import EIGHT_SCHOOLS, compiled
 from support import ROOT, need_module
 
 import streamdiag as sd
@@ -23,9 +23,8 @@ def python(*arguments):
 def test_the_example_converges(sampler):
     need_module("arviz")
     need_module({"cmdstan": "cmdstanpy"}.get(sampler, sampler))
-    program = (EXAMPLES / "eight_schools.stan").read_text()
     done = python(
-        EXAMPLES / f"with_{sampler}.py", *[compiled(program)] if "stan" in sampler else []
+        EXAMPLES / f"with_{sampler}.py", *[compiled(EIGHT_SCHOOLS)] if "stan" in sampler else []
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("converged\n"), done.stderr

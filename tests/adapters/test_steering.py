@@ -86,7 +86,7 @@ def test_without_the_monitor_warm_up_still_allows_the_sooner_stop(monkeypatch):
     def away(_):
         raise sd.MonitorError("It is away.")
 
-    monkeypatch.setattr(Session, "_last_word", away)
+    monkeypatch.setattr(Session, "_wait_for_verdict", away)
     with Session("alone", sd.Rule(max_draws=500), None, False) as session:
         session.open(["x[0]", "x[1]"], 4)
         for first in range(0, 3500, 70):
