@@ -16,7 +16,8 @@ Positions = NDArray[np.uint32]
 _EXACT = 8192  # half-ranks at each end, where the normal quantile bends too fast for a series
 _KNOT_STEP = 32  # half-ranks; this keeps the series' error near rounding error
 _OCTAVES = 32  # of distance from the centre, that the sort's keys tell apart; 26 bits each
-_BAND_BITS = 9  # of a key; this makes eight bands an octave
+_BANDED = 1 << 21  # values; a longer row outgrows the cache, and is sorted a band at a time
+_BAND_BITS = 10  # of a key; this makes 16 bands an octave
 _PROBES = 9  # values whose median is that centre
 _MOST_MOVES = 4  # for each value, before an insertion sort is given up
 
@@ -91,7 +92,7 @@ class Ranks:
     def __init__(self, rows: Array, scratch: Array) -> None:
         """`scratch`, of the same shape, becomes `ordered`."""
         self.ordered, self._positions = scratch, np.empty(rows.shape, np.uint32)
-        sort = _sort_by_bands if rows.shape[1] > LONG else _sort
+        sort = _sort_by_bands if rows.shape[1] > _BANDED else _sort
         sort(rows, self._positions, self.ordered)
 
     def quantile(self, share: float) -> Array:
@@ -135,7 +136,7 @@ def _sort(rows: Array, positions: Positions, ordered: Array) -> None:
 
 
 def _sort_by_bands(rows: Array, all_positions: Positions, ordered: Array) -> None:
-    """A long row is first split into bands of values, each of which is then sorted in cache."""
+    """Split each row into bands of values, and sort each band by itself."""
     for row, positions, values in zip(rows, all_positions, ordered, strict=True):
         edges = _split_into_bands(row, positions, values)
         if (widest := np.diff(edges).max()) > len(row) // 8:  # whose copies would cost memory
@@ -298,6 +299,9 @@ def _score(
     for column in range(len(ordered)):
         values, positions, scores, first = ordered[column], all_positions[column], out[column], 0
         while first < count:
+            while first + 1 < count and values[np.uint64(first + 1)] != values[np.uint64(first)]:
+                scores[positions[np.uint64(first)]] = _score_of(2 * first, count, table, knots)
+                first += 1
             last = first
             while last + 1 < count and values[np.uint64(last + 1)] == values[np.uint64(first)]:
                 last += 1
@@ -324,19 +328,20 @@ def _score_folded(
         left, right = 0, count - 1
         while left <= right:
             low, high = distances[np.uint64(left)], distances[np.uint64(right)]
-            furthest, rank = max(low, high), right - left
-            is_tied = rank > 0 and (
-                (low == high)
-                | (distances[np.uint64(left + 1)] == furthest)
-                | (distances[np.uint64(right - 1)] == furthest)
-            )
-            if not is_tied:
+            while left < right:  # until a tie
+                next_low = distances[np.uint64(left + 1)]
+                next_high = distances[np.uint64(right - 1)]
+                furthest, rank = max(low, high), right - left
+                if (low == high) | (next_low == furthest) | (next_high == furthest):
+                    break
                 # The side is a coin's toss, so it is chosen by arithmetic and not by a branch.
                 from_left = (high - low) >> 63  # all ones, or 0
                 score = _score_of(2 * rank, count, table, knots)
                 scores[positions[np.uint64(right - (rank & from_left))]] = score
                 left, right = left - from_left, right - 1 - from_left
-                continue
+                low = (next_low & from_left) | (low & ~from_left)
+                high = (high & from_left) | (next_high & ~from_left)
+            furthest, rank = max(low, high), right - left
             first, last = left, right
             while left <= right and distances[np.uint64(left)] == furthest:
                 left += 1

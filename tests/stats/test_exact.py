@@ -9,7 +9,6 @@ from scipy.stats import rankdata
 from support import ar, missing, rscript
 
 from streamdiag.stats.autocorrelation import autocorrelation
-from streamdiag.stats.compute import LONG
 from streamdiag.stats.ess import indicator_ess, mixing
 from streamdiag.stats.exact import Exact, diagnose
 from streamdiag.stats.multivariate import multivariate_ess
@@ -115,7 +114,7 @@ def test_an_indicators_ess_by_bits_equals_that_of_its_numbers(draws):
     np.testing.assert_allclose(indicator_ess(values, limits), expected, rtol=1e-9)
 
 
-@pytest.mark.parametrize("count", [1, 2, 9, 500, 8192, 8193, 50_001, LONG + 1])
+@pytest.mark.parametrize("count", [1, 2, 9, 500, 8192, 8193, 50_001, 2_100_001])
 def test_normal_scores_equal_their_definition_however_the_values_crowd(count):
     rng = np.random.default_rng(count)
     z = rng.normal(size=count)
