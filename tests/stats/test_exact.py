@@ -114,7 +114,7 @@ def test_an_indicators_ess_by_bits_equals_that_of_its_numbers(draws):
     np.testing.assert_allclose(indicator_ess(values, limits), expected, rtol=1e-9)
 
 
-@pytest.mark.parametrize("count", [1, 2, 9, 500, 8192, 8193, 50_001, 2_100_001])
+@pytest.mark.parametrize("count", [1, 2, 9, 500, 8192, 8193, 50_001])
 def test_normal_scores_equal_their_definition_however_the_values_crowd(count):
     rng = np.random.default_rng(count)
     z = rng.normal(size=count)
@@ -125,9 +125,18 @@ def test_normal_scores_equal_their_definition_however_the_values_crowd(count):
         5e-324 * np.round(9 * z),
     ]
     values = np.array([z, np.sort(z), np.round(z), 1e300 * z, np.exp(30 * z), 0 * z, *crowded])
+    assert_scores_equal_their_definition(values)
+
+
+def test_so_do_those_of_a_column_that_is_sorted_by_bands():
+    z = np.random.default_rng(0).normal(size=2_100_001)
+    assert_scores_equal_their_definition(np.array([z, np.round(20 * z), z + 1e9 * (z > 1)]))
+
+
+def assert_scores_equal_their_definition(values):
     distances = np.abs(values - np.median(values, axis=1, keepdims=True))
     for got, ranked in zip(normal_scores(values), (values, distances), strict=True):
-        expected = ndtri((rankdata(ranked, axis=1) - 3 / 8) / (count + 1 / 4))
+        expected = ndtri((rankdata(ranked, axis=1) - 3 / 8) / (values.shape[1] + 1 / 4))
         np.testing.assert_allclose(got, expected, atol=1e-11)
 
 
