@@ -4,7 +4,6 @@ import gzip
 import io
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from support import COMMAND
 
-from benchmarks.harness import Row, ar, seconds
+from benchmarks.harness import Row, ar, printed, seconds
 
 SUMMARY = [*COMMAND, "summary"]
 STATISTICS = "lp__,accept_stat__,stepsize__,treedepth__,n_leapfrog__,divergent__,energy__"
@@ -72,12 +71,6 @@ def stan_files(folder: Path, draws: int, parameters: int) -> list[str]:
     return paths
 
 
-def run(command: list[str]) -> str:
-    # An installed package has its bytecode; without it every start would compile numba's source.
-    env = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
-    return subprocess.run(command, check=True, capture_output=True, text=True, env=env).stdout
-
-
 def beside(work: str, ours: float, peer: str, theirs: float, target: int) -> Row:
     ratio = theirs / ours
     return Row(
@@ -98,7 +91,7 @@ def _compressed(folder: Path, repeats: int = 50) -> Row:
     member, path = gzip.compress(text.getvalue(), 1), folder / "large.csv.gz"
     with path.open("wb") as file:
         file.writelines(member for _ in range(repeats))
-    peak, draws = int(run([sys.executable, "-c", PEAK, str(path)])), repeats * block.nbytes
+    peak, draws = int(printed([sys.executable, "-c", PEAK, str(path)])), repeats * block.nbytes
     work = f"reading {repeats * text.tell() / 1e9:.1f} GB of gzipped text, peak memory"
     ratio = peak / draws
     ours, peer = f"{peak / 1e6:.0f} MB", f"its draws {draws / 1e6:.0f} MB"
@@ -109,8 +102,8 @@ def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         small = stan_files(folder, 1000, 10)
-        run([*SUMMARY, "--all", *small])  # compiles the kernels, if this is their first use
-        ours = seconds(lambda: run([*SUMMARY, *small]), 5)
+        printed([*SUMMARY, "--all", *small])  # compiles the kernels, if this is their first use
+        ours = seconds(lambda: printed([*SUMMARY, *small]), 5)
         yield Row(
             "summary, 4 x 1,000 x 10", f"{ours:.2f} s", "", f"{ours:.2f} s", "< 1 s", ours < 1
         )
@@ -120,16 +113,16 @@ def rows() -> Iterator[Row]:
         stansummary = Path(os.environ.get("CMDSTAN", ""), "bin", "stansummary")
         if stansummary.exists():
             wide = stan_files(folder, 1000, 5000)
-            ours = seconds(lambda: run([*SUMMARY, *wide]))
-            theirs = seconds(lambda: run([str(stansummary), *wide]), 1)
+            ours = seconds(lambda: printed([*SUMMARY, *wide]))
+            theirs = seconds(lambda: printed([str(stansummary), *wide]), 1)
             yield beside("summary, 4 x 1,000 x 5,000", ours, "stansummary", theirs, 3)
         else:
             print("Set CMDSTAN to compare with stansummary.", file=sys.stderr)
 
         if shutil.which("Rscript"):
             long = stan_files(folder, 4000, 200)  # long enough for Raftery-Lewis
-            ours = seconds(lambda: run([*SUMMARY, "--all", "--json", *long]))
-            theirs = float(run(["Rscript", "-e", CODA, *long]))
+            ours = seconds(lambda: printed([*SUMMARY, "--all", "--json", *long]))
+            theirs = float(printed(["Rscript", "-e", CODA, *long]))
             yield beside("summary --all, 4 x 4,000 x 200", ours, "coda", theirs, 20)
         else:
             print("Install R and coda to compare with coda.", file=sys.stderr)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import statistics
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -31,6 +32,12 @@ def seconds(function, repeats=3):
         function()
         times.append(time.perf_counter() - began)
     return statistics.median(times)
+
+
+def printed(command, **environment):
+    """What a program prints. It may keep its bytecode, as an installed package has."""
+    env = {k: x for k, x in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"} | environment
+    return subprocess.run(command, check=True, capture_output=True, text=True, env=env).stdout
 
 
 def ar(phi, shape, seed=0):

@@ -14,7 +14,7 @@ import zmq
 from support import COMMAND, anonymous_memory, monitor_pid, stop_monitor
 
 import streamdiag as sd
-from benchmarks.harness import Row, ar, seconds, temporary_home
+from benchmarks.harness import Row, ar, printed, seconds, temporary_home
 from streamdiag.client.observer import Observer
 
 # A receiver that only writes; an empty message ends a turn.
@@ -270,8 +270,7 @@ def stored_runs(home, count=10_000):
         yield Row(
             work, f"{1e3 * many:.1f} ms", peer, f"{many / none:.1f}x", "<= 2x", many <= 2 * none
         )
-    command = [*COMMAND, "status"]
-    whole = seconds(lambda: subprocess.run(command, capture_output=True, check=True), 5)
+    whole = seconds(lambda: printed([*COMMAND, "status"]), 5)
     peer = f"its request alone {seconds(Observer().runs, 5):.2f} s"
     work = f"`streamdiag status` with {count:,} stored runs"
     yield Row(work, f"{whole:.2f} s", peer, "", "< 1 s", whole < 1)

@@ -1,12 +1,10 @@
 """Waits that a user meets before any sampling, each in a fresh process."""
 
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 
-from benchmarks.harness import Row, temporary_home
+from benchmarks.harness import Row, printed, temporary_home
 
 PUSHES = """
 import time, numpy as np, streamdiag as sd
@@ -21,15 +19,10 @@ print(slowest)
 """
 
 
-def printed(script, **environment):
-    command = [sys.executable, "-c", script]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, check=True)
-    return float(done.stdout)
-
-
 def timed(statement, setup="", **environment):
     script = f"import time\n{setup}\nt = time.perf_counter()\n{statement}\n"
-    return printed(script + "print(time.perf_counter() - t)", **environment)
+    script += "print(time.perf_counter() - t)"
+    return float(printed([sys.executable, "-c", script], **environment))
 
 
 def row(work, taken, most):
@@ -49,5 +42,5 @@ def rows():
         everything = "sd.replay(x); str(sd.summary(x, all=True))"
         yield row("first-ever compile", timed(everything, setup, NUMBA_CACHE_DIR=empty), 10)
     with tempfile.TemporaryDirectory() as empty, temporary_home():
-        slowest = printed(PUSHES, NUMBA_CACHE_DIR=empty)
+        slowest = float(printed([sys.executable, "-c", PUSHES], NUMBA_CACHE_DIR=empty))
         yield row("slowest `push` while the monitor compiles", slowest, 0.05)

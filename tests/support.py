@@ -9,16 +9,20 @@ import signal
 import subprocess
 import sys
 import time
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy.signal import lfilter
 
+import streamdiag as sd
+
 ROOT = Path(__file__).parents[1]
 # Where .ci/run installs the newest R and its samplers. Without it, the R on the path serves.
 CI_R = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "streamdiag-ci/r")
 COMMAND = [sys.executable, "-m", "streamdiag"]
+IMPORTS = "import os, sys, time, numpy as np, streamdiag as sd\n"  # for a program given as text
 
 
 def missing(what):
@@ -60,16 +64,29 @@ def shared(relative):
     return path
 
 
-def cli(*arguments, timeout=120, **options):
-    command = [*COMMAND, *map(str, arguments)]
+def run_python(*arguments, timeout=120, **options):
+    command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def run_program(text):
+    return run_python("-c", IMPORTS + text)
+
+
+def cli(*arguments, **options):
+    return run_python(*COMMAND[1:], *arguments, **options)
+
+
+def autoregressive(noise, phi, axis):
+    """Stationary AR(1) along an axis, from standard normal noise, and with its marginals."""
+    np.moveaxis(noise, axis, 0)[1:] *= np.sqrt(1 - phi**2)
+    return lfilter([1.0], [1.0, -phi], noise, axis=axis) if noise.size else noise
 
 
 def ar(phi=0.5, chains=4, draws=2000, parameters=2, seed=0):
     """Stationary AR(1) chains with standard normal marginals."""
     noise = np.random.default_rng(seed).standard_normal((chains, draws, parameters))
-    noise[:, 1:] *= np.sqrt(1 - phi**2)
-    return lfilter([1.0], [1.0, -phi], noise, axis=1) if draws else noise
+    return autoregressive(noise, phi, axis=1)
 
 
 def eventually(condition, timeout=30):
@@ -97,6 +114,23 @@ def push_all(run, values):
     run.close()
 
 
+def sample_until_stopped(chain, pause=0.002):
+    rng = np.random.default_rng(chain.index)
+    with chain:
+        while not chain.push(rng.standard_normal(2)):
+            time.sleep(pause)
+
+
+def stored_chain(name, chain=0, *, warmup=False, monitor=None):
+    """All that one chain of a run has, as (draws, names)."""
+    return sd.open(name, monitor=monitor).draws(all=True, chain=chain, warmup=warmup)[0]
+
+
+def troubles(events, *fields):
+    """These fields of each `trouble` event."""
+    return [attrgetter(*fields)(event) for event in events if event.type == "trouble"]
+
+
 def anonymous_memory(pid):
     """In bytes. Mapped files do not count, since the system can drop them."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
@@ -108,10 +142,8 @@ def draws_made_in_vain(run):
 
     How many it holds is chance, and one length in thirty fails a trend test.
     """
-    from streamdiag import replay
-
     held = run.draws(all=True)[:, : run.held]
-    passes = replay(held, run.rule.changed(min_draws=run.held), names=run.names).passed
+    passes = sd.replay(held, run.rule.changed(min_draws=run.held), names=run.names).passed
     assert run.verdict.status == "converged"
     assert (run.verdict.draws == run.held) == passes, (run.verdict, run.held, passes)
     return run.draws(all=True).shape[1] - run.held if passes else 0

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from adapters.confirming import SCHOOLS, kept
 from stan_support import EIGHT_SCHOOLS, stan_model
-from support import need_module
+from support import need_module, troubles
 
 import streamdiag as sd
 
@@ -64,7 +64,7 @@ def mixture(gap, count, **options):
 
 
 def announced():
-    return [event.kind for event in sd.open("found").events() if event.type == "trouble"]
+    return troubles(sd.open("found").events(), "kind")
 
 
 def test_swapped_starts_are_given_up_as_label_switching(capsys):

@@ -1,11 +1,9 @@
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from stan_support import EIGHT_SCHOOLS, compiled
-from support import ROOT, need_module
+from support import ROOT, need_module, run_python
 
 import streamdiag as sd
 from streamdiag.adapters.session import Session
@@ -16,7 +14,7 @@ EXAMPLES = ROOT / "clients/python"
 
 
 def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600)
+    return run_python(*arguments, timeout=600)
 
 
 @pytest.mark.parametrize("sampler", sd.adapters.__all__)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zmq
-from support import COMMAND, ROOT, cli, eventually, need_module, need_program, rscript
+from support import ROOT, cli, need_module, need_program, rscript
 
 import streamdiag as sd
 
@@ -37,31 +37,9 @@ def r_package(tmp_path_factory):
 
 
 @pytest.fixture
-def spawn():
-    """Starts processes, and ends those that the test leaves running."""
-    started = []
-
-    def start(command, **options):
-        started.append(subprocess.Popen(list(map(str, command)), text=True, **options))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
-
-
-@pytest.fixture
-def serve(home, spawn):
-    """Starts an encrypted monitor on a free loopback port."""
-
-    def start():
-        (home / "monitor.json").unlink(missing_ok=True)
-        process = spawn([*COMMAND, "serve", "--bind", "tcp://127.0.0.1:*"])
-        eventually((home / "monitor.json").exists)
-        return process
-
-    return start
+def serve_with_keys(serve):
+    """Starts an encrypted monitor on a free loopback port, and returns its process."""
+    return lambda: serve("--bind", "tcp://127.0.0.1:*").process
 
 
 class Client:

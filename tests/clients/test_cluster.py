@@ -49,9 +49,9 @@ def output_of(command, cwd=EXAMPLES, **environment):
     return done.stdout
 
 
-def test_dask_workers_stop_at_the_verdict(home, serve, check_run):
+def test_dask_workers_stop_at_the_verdict(home, serve_with_keys, check_run):
     need_module("distributed")
-    serve()
+    serve_with_keys()
     command = [sys.executable, "dask_chains.py", "--chains", "2"]
     check_run(output_of(command, STREAMDIAG_MONITOR=str(home / "monitor.json")), chains=2)
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import ROOT, ar, cli
+from support import ROOT, ar, cli, stored_chain
 from zmq import curve_keypair
 
 import streamdiag as sd
@@ -25,10 +25,6 @@ def language(request):
 @pytest.fixture
 def client(launch, language):
     return launch(language)
-
-
-def stored(run, **options):
-    return sd.open(run, **options).draws(all=True, chain=0)[0]
 
 
 def push_in_batches(client, draws):
@@ -59,7 +55,7 @@ def test_names_and_values_arrive_unchanged(client):
     client.push(values)
     client.do("flush")
     assert sd.open("größe/../1").names == tuple(names) == tuple(client.do("open", name=run))
-    assert stored(run).tobytes() == client.draws(all=True).tobytes() == values.tobytes()
+    assert stored_chain(run).tobytes() == client.draws(all=True).tobytes() == values.tobytes()
     assert client.draws(warmup=True).tobytes() == values[::-1].tobytes()
 
 
@@ -107,7 +103,7 @@ def test_each_draw_is_stored_once_whatever_goes_missing(client, relay, fault):
         relay.on_request = lambda header: spoil(header, outcome, None)
     push_in_batches(client, DRAWS)
     assert spoiled
-    assert stored(run).tobytes() == DRAWS.tobytes()
+    assert stored_chain(run).tobytes() == DRAWS.tobytes()
 
 
 def test_unknown_fields_are_ignored_and_a_notice_is_shown_once(client, relay):
@@ -173,7 +169,7 @@ def test_a_restarted_sampler_rejoins_and_a_second_writer_is_refused(client, laun
     third.do("rejoin", chain=0, start=200)
     third.push(DRAWS[200:])
     third.do("flush")
-    assert stored(run).tobytes() == DRAWS.tobytes()
+    assert stored_chain(run).tobytes() == DRAWS.tobytes()
     third.do("rejoin", chain=0, start=599)
     third.push(DRAWS[:1])
     assert "differs" in third.fails("input", "flush")
@@ -184,7 +180,7 @@ def test_draws_are_delivered_at_exit_and_the_chain_stays_open(client):
     client.push(DRAWS)
     client.process.stdin.close()
     assert client.process.wait(30) == 0
-    assert stored(run).tobytes() == DRAWS.tobytes()
+    assert stored_chain(run).tobytes() == DRAWS.tobytes()
     assert sd.open(run).status().chains[0].phase != "closed"
 
 
@@ -202,8 +198,8 @@ def test_bad_input_is_explained(client):
     assert "closed" in client.fails("input", "push", **client.staged(DRAWS))
 
 
-def test_keys_decide_who_may_write(home, serve, launch, language, tmp_path):
-    serve()
+def test_keys_decide_who_may_write(home, serve_with_keys, launch, language, tmp_path):
+    serve_with_keys()
     client, file = launch(language), str(home / "monitor.json")
     run = client.start(monitor=file, rule=ENDLESS)
     push_in_batches(client, DRAWS)
@@ -220,9 +216,9 @@ def test_keys_decide_who_may_write(home, serve, launch, language, tmp_path):
         assert secret not in message
 
 
-def test_unsent_draws_are_left_for_deliver(home, serve, launch):
+def test_unsent_draws_are_left_for_deliver(home, serve_with_keys, launch):
     """Both clients at once, since each waits a while before it gives up."""
-    monitor = serve()
+    monitor = serve_with_keys()
     clients = [launch("python"), launch("r")]
     runs = [client.start(monitor=str(home / "monitor.json")) for client in clients]
     monitor.kill()
@@ -233,10 +229,10 @@ def test_unsent_draws_are_left_for_deliver(home, serve, launch):
         messages = list(pool.map(lambda client: client.fails("undelivered", "close"), clients))
     for client in clients:
         client.process.kill()
-    serve()
+    serve_with_keys()
     for run, message in zip(runs, messages, strict=True):
         _, *arguments = shlex.split(message.partition("run: ")[2])
         assert cli(*arguments).stdout == "Delivered 609 draws.\n"
-        assert stored(run).tobytes() == DRAWS.tobytes()
+        assert stored_chain(run).tobytes() == DRAWS.tobytes()
         assert sd.open(run).wait(60).draws <= len(DRAWS)
     assert not list((home / "unsent").iterdir())

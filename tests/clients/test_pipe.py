@@ -6,7 +6,7 @@ from subprocess import PIPE
 
 import numpy as np
 import pytest
-from support import COMMAND, ROOT, ar, cli, eventually, need_program
+from support import COMMAND, ROOT, ar, cli, eventually, need_program, stored_chain
 
 import streamdiag as sd
 from streamdiag.formats.files import Parser
@@ -28,10 +28,6 @@ def read(text, names, piece):
         [b.values for part in pieces for b in reader.feed(part, final=not part)]
     )
     return reader.names, values
-
-
-def stored(name, chain=0, **options):
-    return sd.open(name).draws(all=True, chain=chain, **options)[0]
 
 
 @pytest.mark.parametrize("between", [",", ", ", "\t", " ", "   ", ";"])
@@ -97,18 +93,18 @@ def test_rows_above_a_bad_one_are_kept_and_the_chain_can_be_rejoined():
     done = cli("pipe", "--name", "bad row", input=text)
     assert (done.returncode, done.stdout) == (1, "stop\n")
     assert "line 92" in done.stderr and "\x1b" not in done.stderr
-    assert len(stored("bad row")) == 90
+    assert len(stored_chain("bad row")) == 90
     rest = "a,b\n" + text_of(DRAWS[20:])
     assert cli("pipe", "--name", "bad row", "--start", 80, input=rest).returncode == 7
-    assert stored("bad row")[60:].tobytes() == DRAWS.tobytes()
+    assert stored_chain("bad row")[60:].tobytes() == DRAWS.tobytes()
 
 
 def test_a_sampler_that_exits_early_ends_its_run_and_a_cut_row_is_left_out():
     text = "a b\n" + text_of(DRAWS, " ") + "0.25"
     done = cli("pipe", "--name", "early", "--warmup", 10, input=text)
     assert done.returncode == 7 and "ended" in done.stderr and "cut short" in done.stderr
-    assert stored("early", warmup=True).tobytes() == DRAWS[:10].tobytes()
-    assert stored("early").tobytes() == DRAWS[10:].tobytes()
+    assert stored_chain("early", warmup=True).tobytes() == DRAWS[:10].tobytes()
+    assert stored_chain("early").tobytes() == DRAWS[10:].tobytes()
 
 
 def test_a_sampler_that_never_reads_is_cut_off(spawn):
@@ -136,7 +132,7 @@ def test_the_stop_reaches_a_sampler_between_rows_and_a_signal_loses_nothing(spaw
     pipe = idle_pipe("preempted")
     pipe.send_signal(signal.SIGTERM)
     assert pipe.wait(30) == 128 + signal.SIGTERM
-    assert stored("preempted").tobytes() == DRAWS.tobytes()
+    assert stored_chain("preempted").tobytes() == DRAWS.tobytes()
     assert sd.open("preempted").verdict is None
 
 

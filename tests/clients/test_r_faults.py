@@ -48,21 +48,21 @@ def test_pushing_restarts_an_on_demand_monitor_and_resends(home, r):
     assert not r.warnings
 
 
-def test_an_encrypted_monitor_is_found_again_on_another_port(home, serve, r):
-    monitor = serve()
+def test_an_encrypted_monitor_is_found_again_on_another_port(home, serve_with_keys, r):
+    monitor = serve_with_keys()
     draws = ar(chains=1, draws=6000)
     run = r.start(monitor=str(home / "monitor.json"))
     for part in np.array_split(draws[0], 3):
         r.push(part, block=True)
         monitor.kill()
-        monitor = serve()
+        monitor = serve_with_keys()
     r.do("close")
     assert sd.open(run).draws(all=True).tobytes() == draws.tobytes()
     assert r.do("wait")["draws"] == sd.replay(draws).draws
 
 
-def test_memory_is_bounded_while_the_monitor_is_frozen(home, serve, r):
-    monitor = serve()
+def test_memory_is_bounded_while_the_monitor_is_frozen(home, serve_with_keys, r):
+    monitor = serve_with_keys()
     run = r.start(names=WIDE, monitor=str(home / "monitor.json"))
     monitor.send_signal(signal.SIGSTOP)
     before = psutil.Process(r.process.pid).memory_info().rss
@@ -76,8 +76,8 @@ def test_memory_is_bounded_while_the_monitor_is_frozen(home, serve, r):
     assert not folder.exists()
 
 
-def test_sampling_goes_on_when_unsent_draws_cannot_be_kept(home, serve, r):
-    monitor = serve()
+def test_sampling_goes_on_when_unsent_draws_cannot_be_kept(home, serve_with_keys, r):
+    monitor = serve_with_keys()
     run = r.start(names=WIDE, monitor=str(home / "monitor.json"))
     (home / "unsent").write_text("in the way of the folder")
     monitor.send_signal(signal.SIGSTOP)
@@ -89,9 +89,9 @@ def test_sampling_goes_on_when_unsent_draws_cannot_be_kept(home, serve, r):
     assert 0 < kept == sd.open(run).status().chains[0].warmup < 6000
 
 
-def test_jags_returns_its_draws_when_the_monitor_never_comes_back(home, serve, r_package):
+def test_jags_returns_its_draws_when_the_monitor_never_comes_back(home, serve_with_keys, r_package):
     rscript("", "rjags")
-    monitor = serve()
+    monitor = serve_with_keys()
     code = f"""
     model <- rjags::jags.model(textConnection("model {{ x ~ dnorm(0, 1) }}"), quiet = TRUE)
     assignInNamespace("CLOSE_SECONDS", 1, "streamdiag")
@@ -107,8 +107,8 @@ def test_jags_returns_its_draws_when_the_monitor_never_comes_back(home, serve, r
     assert list(Path(re.search(r"deliver '(.*?)'", done.stderr)[1]).glob("*.batches"))
 
 
-def test_a_worker_keeps_its_draws_while_its_parent_holds_earlier_ones(home, serve, r):
-    monitor = serve()
+def test_a_worker_keeps_its_draws_while_its_parent_holds_earlier_ones(home, serve_with_keys, r):
+    monitor = serve_with_keys()
     run = r.start(names=WIDE, monitor=str(home / "monitor.json"))
     monitor.send_signal(signal.SIGSTOP)
     r.do("evaluate", code=PUSH_WIDE.format(blocks=30))  # more than is sent unacknowledged

@@ -28,21 +28,10 @@ time.sleep(120)
 
 
 @pytest.fixture
-def spawn(tmp_path):
-    started = []
-
-    def spawn(*words):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        started.append(subprocess.Popen(list(map(str, words)), cwd=tmp_path, **pipes))
-        return started[-1]
-
-    yield spawn
-    for process in started:
-        if process.poll() is None:
-            for child in psutil.Process(process.pid).children(recursive=True):
-                child.kill()
-        process.kill()
-        process.communicate()
+def spawn(spawn, tmp_path):
+    """In the test's folder, with all that the process prints in one pipe."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return lambda *words: spawn(words, with_children=True, cwd=tmp_path, **pipes)
 
 
 def write(folder, x, stem="chain", start=0):

@@ -1,74 +1,38 @@
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import COMMAND, ROOT, eventually, missing, monitor_pid, need_program
-
-
-class Monitor:
-    """A `streamdiag serve` process that a test can kill and start again."""
-
-    def __init__(self, home, options, prefix=()):
-        self.home, self.file = home, home / "monitor.json"
-        self._command = [*prefix, *COMMAND, "serve", *map(str, options)]
-        self._log = home.with_name(f"{home.name}.log")
-
-    def start(self):
-        with self._log.open("a") as log:
-            environment = os.environ | {"STREAMDIAG_HOME": str(self.home)}
-            self.process = subprocess.Popen(self._command, env=environment, stderr=log)
-        eventually(self._ready)
-        return self
-
-    def _ready(self):
-        assert self.process.poll() is None, self.log
-        try:
-            return monitor_pid(self.home) == self.process.pid
-        except FileNotFoundError:
-            return False
-
-    def kill(self, number=signal.SIGKILL):
-        self.process.send_signal(number)
-        return self.process.wait(30)
-
-    @property
-    def log(self):
-        return self._log.read_text()
+import zmq
+from support import IMPORTS, ROOT, missing, need_program
 
 
 @pytest.fixture
-def serve(home):
-    monitors = []
+def python(spawn):
+    """Starts programs that have numpy and streamdiag at hand."""
 
-    def start(*options, home=home, prefix=()):
-        monitors.append(Monitor(home, options, prefix))
-        return monitors[-1].start()
+    def start(program, prefix=(), **options):
+        command = [*prefix, sys.executable, "-c", IMPORTS + program]
+        return spawn(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
 
-    yield start
-    for monitor in monitors:
-        monitor.kill()
-        (monitor.home / "monitor.json").unlink(missing_ok=True)
-        assert "Traceback" not in monitor.log
+    return start
 
 
 @pytest.fixture
-def python():
-    """Starts programs that have numpy and streamdiag at hand, and ends those left running."""
-    with contextlib.ExitStack() as stack:
+def dealer():
+    """Connects bare sockets to an address."""
+    context, sockets = zmq.Context(), []
 
-        def start(program, prefix=(), **options):
-            head = "import os, numpy as np, streamdiag as sd\n"
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            command = [*prefix, sys.executable, "-c", head + program]
-            process = stack.enter_context(subprocess.Popen(command, **pipes, **options))
-            stack.callback(process.kill)
-            return process
+    def connect(address):
+        sockets.append(socket := context.socket(zmq.DEALER))
+        socket.rcvtimeo = 30_000
+        socket.connect(address)
+        return socket
 
-        yield start
+    yield connect
+    context.destroy(linger=0)
 
 
 @pytest.fixture

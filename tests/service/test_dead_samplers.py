@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
-from support import COMMAND, ar, cli, eventually, push_all
+from support import COMMAND, ar, cli, eventually, push_all, sample_until_stopped
 
 import streamdiag as sd
 from streamdiag.client.observer import Observer
@@ -33,13 +33,6 @@ def kinds(run):
 
 def state(run):
     return next(each.state for each in Observer().runs() if each.id == run.id)
-
-
-def sample_until_stopped(chain):
-    rng = np.random.default_rng(chain.index)
-    with chain:
-        while not chain.push(rng.standard_normal(2)):
-            time.sleep(0.002)
 
 
 def raise_in(chain, values):

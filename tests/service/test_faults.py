@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import anonymous_memory, ar, cli, eventually, monitor_pid, push_all
+from support import anonymous_memory, ar, cli, eventually, monitor_pid, push_all, run_program
 
 import streamdiag as sd
 from streamdiag.client import sender
@@ -25,11 +25,6 @@ from streamdiag.store.home import Home
 AB = ["a", "b"]
 NEVER = sd.Rule(min_draws=10**9)
 KILLS = int(os.environ.get("STREAMDIAG_TEST_KILLS", "5"))
-
-
-def python(script, **options):
-    command = [sys.executable, "-c", "import numpy as np, streamdiag as sd\n" + script]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
 @pytest.fixture
@@ -167,7 +162,7 @@ def test_when_both_disks_fail_sampling_wins_and_no_verdict_spans_the_gap(serve, 
 def test_a_killed_sampler_rejoins_from_its_checkpoint():
     values = np.random.default_rng(1).standard_normal((3000, 2))
     run = sd.start("rejoin", AB, 1, NEVER)
-    python("""
+    run_program("""
 import os
 chain = sd.open("rejoin").chain(0)
 chain.extend(np.random.default_rng(1).standard_normal((700, 2)))
@@ -201,7 +196,7 @@ def test_a_second_writer_is_refused_and_a_displaced_one_is_told():
 
 
 def test_draws_are_delivered_at_exit_without_close():
-    done = python("sd.start('forgetful', ['a'], 1).chain(0).extend(np.arange(9.0))")
+    done = run_program("sd.start('forgetful', ['a'], 1).chain(0).extend(np.arange(9.0))")
     assert (done.returncode, done.stderr) == (0, "")
     assert sd.open("forgetful").draws().ravel().tolist() == list(range(9))
 
@@ -257,14 +252,14 @@ def test_a_damaged_run_says_so_harms_no_other_and_can_go(serve, file):
 
 def test_many_clients_starting_at_once_get_one_monitor(home):
     with ThreadPoolExecutor(6) as pool:
-        starts = list(pool.map(python, [f"sd.start('r{i}', ['a'])" for i in range(6)]))
+        starts = list(pool.map(run_program, [f"sd.start('r{i}', ['a'])" for i in range(6)]))
     assert [done.stderr for done in starts] == [""] * 6
     assert len(json.loads(cli("status", "--json").stdout)) == 6
     assert Home().host_folder.joinpath("monitor.log").read_text().count("Listening") == 1
 
 
 def test_an_on_demand_monitor_leaves_when_idle(home):
-    done = python("""
+    done = run_program("""
 from streamdiag.monitor.launch import Home, Settings, serve
 serve(Home(), Settings(on_demand=True, idle_after=0.3))
 """)

@@ -1,8 +1,6 @@
 """Real samplers' calls against a real monitor."""
 
 import pickle
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +8,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import anonymous_memory, ar, eventually, push_all
+from support import anonymous_memory, ar, eventually, push_all, run_python, sample_until_stopped
 
 import streamdiag as sd
 from streamdiag.stats.rhat import psrf
@@ -47,13 +45,6 @@ def test_the_monitor_agrees_with_replay_whatever_the_batches(seed):
     np.testing.assert_array_equal(everything, values[:, : everything.shape[1]])
 
 
-def endless(chain, seed):
-    rng = np.random.default_rng(seed)
-    with chain:
-        while not chain.push(rng.standard_normal(2)):
-            time.sleep(0.0001)
-
-
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_samplers_in_other_processes_are_stopped(method, tmp_path):
     script = tmp_path / "script.py"
@@ -72,7 +63,7 @@ if __name__ == "__main__":
         [child.join() for child in children]
     assert [child.exitcode for child in children] == [0, 0, 0]
 """)
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=60)
+    done = run_python(script)
     assert done.returncode == 0, done.stderr
     run = sd.open(method)
     assert run.wait(10).status == "converged"
@@ -209,7 +200,7 @@ def test_a_closed_chain_caps_the_others():
 
 def test_max_time_ends_a_run():
     with sd.start("timed", AB, 1, sd.Rule(max_time="0.5s", ess=1e9)) as run:
-        endless(run.chain(0), 0)
+        sample_until_stopped(run.chain(0), 0.0001)
     verdict = run.wait(30)
     assert (verdict.status, verdict.blockers[0].condition) == ("out_of_budget", "max_time")
 
@@ -340,5 +331,5 @@ with sd.start("light", ["a"], 1) as run:
     run.chain(0).push([1.0])
 print(sorted({"numba", "scipy", "rich", "typer", "textual", "pandas"} & set(sys.modules)))
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    done = run_python("-c", script)
     assert done.stdout == "[]\n", done.stderr

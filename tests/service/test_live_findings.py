@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support import ar, cli, eventually
+from support import ar, cli, eventually, troubles
 
 import streamdiag as sd
 
@@ -17,17 +17,13 @@ def late_mode():
     return values
 
 
-def troubles(run):
-    return [(event.kind, event.draws) for event in run.events() if event.type == "trouble"]
-
-
 def test_a_pass_that_stored_draws_refute_is_not_published():
     with sd.start("block", AB) as run:
         run.extend(late_mode())
     verdict = run.wait(60)
     assert (verdict.status, verdict.draws) == ("ended", 20_000)
     assert [(f.kind, f.chains) for f in verdict.findings] == [("separate_modes", [2])]
-    assert troubles(run)[0] == ("refuted", 1024)
+    assert troubles(run.events(), "kind", "draws")[0] == ("refuted", 1024)
 
 
 def test_every_stored_draw_can_be_reached(tmp_path):
@@ -70,7 +66,10 @@ def test_a_give_up_and_its_events_outlive_restarts(serve):
     assert [finding.kind for finding in run.status().findings] == ["separate_modes"]
     run.extend(values[:, 1500:])
     assert run.wait(60) == sd.replay(values, rule, names=AB)
-    assert (run.verdict.status, troubles(run)) == ("failed", [("separate_modes", 1024)])
+    assert (run.verdict.status, troubles(run.events(), "kind", "draws")) == (
+        "failed",
+        [("separate_modes", 1024)],
+    )
     assert run.push(values[:, 0])
 
 

@@ -22,20 +22,6 @@ def bound(serve):
     return serve("--bind", "tcp://127.0.0.1:*")
 
 
-@pytest.fixture
-def dealer():
-    context = zmq.Context()
-    sockets = []
-
-    def connect(address):
-        sockets.append(context.socket(zmq.DEALER))
-        sockets[-1].connect(address)
-        return sockets[-1]
-
-    yield connect
-    context.destroy(linger=0)
-
-
 def address(monitor):
     return json.loads(monitor.file.read_text())["address"]
 

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 import pytest
 from interrupting import interrupted
-from support import ar, cli, eventually
+from support import IMPORTS, ar, cli, eventually
 
 import streamdiag as sd
 from streamdiag.client import buffer
@@ -29,26 +29,21 @@ pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableException
 
 
 @pytest.fixture
-def script(tmp_path):
+def script(tmp_path, spawn):
     """Starts a program whose `main` may use the functions that it defines in other processes."""
 
     def start(body, **options):
-        head = "import multiprocessing as mp, os, sys, time, numpy as np, streamdiag as sd\n"
+        head = IMPORTS + "import multiprocessing as mp\n"
         tail = "\nif __name__ == '__main__':\n    main()\n"
         (file := tmp_path / "program.py").write_text(head + textwrap.dedent(body) + tail)
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(
-            [sys.executable, "-Wignore::DeprecationWarning", file], **pipes, **options
-        )
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return spawn([sys.executable, "-Wignore::DeprecationWarning", file], **pipes, **options)
 
     return start
 
 
 def output(process):
-    try:
-        printed, errors = process.communicate(timeout=60)
-    finally:
-        process.kill()
+    printed, errors = process.communicate(timeout=60)
     assert (process.returncode, errors) == (0, "")
     return printed
 

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import zmq
 from support import ar, cli, eventually
 
 import streamdiag as sd
@@ -40,21 +39,18 @@ def sample(chain, values):
 
 
 @pytest.fixture
-def ask(session_home):
+def ask(dealer):
     """Sends a request as a client with no more than the first protocol page would."""
     Observer().runs()
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.linger, socket.rcvtimeo = 0, 30_000
+    socket = dealer(Observer().locator.info.address)
 
-        def send(*frames, **fields):
-            if not socket.last_endpoint:
-                socket.connect(Observer().locator.info.address)
-            socket.send_multipart([json.dumps({"v": 1, "id": 1} | fields).encode(), *frames])
-            while not (reply := socket.recv_json())["id"]:
-                pass
-            return reply
+    def send(*frames, **fields):
+        socket.send_multipart([json.dumps({"v": 1, "id": 1} | fields).encode(), *frames])
+        while not (reply := socket.recv_json())["id"]:
+            pass
+        return reply
 
-        yield send
+    return send
 
 
 def test_a_changed_rule_gives_the_same_verdict_after_a_kill(serve):

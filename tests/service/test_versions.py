@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import zmq
 from support import ROOT, ar, cli, eventually, monitor_pid, push_all
 
 import streamdiag as sd
@@ -101,7 +100,7 @@ def test_what_a_later_version_stores_is_never_called_damage(serve, change):
         assert ("Upgrade" in shown, "damaged" in shown) == (True, False)
 
 
-def test_the_first_release_meets_nothing_that_it_cannot_read(serve, python):
+def test_the_first_release_meets_nothing_that_it_cannot_read(serve, python, dealer):
     monitor = serve("--silent-after", 1)
     run = sd.start("new", AB, 4, sd.Rule(give_up=False), max_treedepth=12, rejoin_within="2h")
     python(
@@ -115,18 +114,16 @@ def test_the_first_release_meets_nothing_that_it_cannot_read(serve, python):
     true = {getattr(event, "kind", event.type) for event in run.events()}
     assert true >= {"separate_modes", "chain_failed", "abandoned"}
 
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.linger, socket.rcvtimeo = 0, 30_000
-        socket.connect(json.loads(monitor.file.read_text())["address"])
+    socket = dealer(json.loads(monitor.file.read_text())["address"])
 
-        def ask(kind):
-            socket.send(b'{"v":1,"id":0,"run":"new","type":"%s"}' % kind.encode())
-            return socket.recv_json()
+    def ask(kind):
+        socket.send(b'{"v":1,"id":0,"run":"new","type":"%s"}' % kind.encode())
+        return socket.recv_json()
 
-        status, runs, events = (ask(kind)[kind] for kind in ("status", "runs", "events"))
-        opened = ask("open")
-        socket.send(b'{"v":1,"id":0,"run":"new","type":"status","release":2}')
-        assert socket.recv_json()["status"]["state"] == "abandoned"
+    status, runs, events = (ask(kind)[kind] for kind in ("status", "runs", "events"))
+    opened = ask("open")
+    socket.send(b'{"v":1,"id":0,"run":"new","type":"status","release":2}')
+    assert socket.recv_json()["status"]["state"] == "abandoned"
     folder = monitor.home / "runs" / run.id
     stored = list(map(json.loads, (folder / "events.jsonl").read_text().splitlines()))
     assert {event.get("kind", event["type"]) for event in events + stored} <= FIRST_EVENTS

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from support import ar, eventually, shared
+from support import ar, eventually, shared, troubles
 
 import streamdiag as sd
 from streamdiag.client.observer import Observer
@@ -135,10 +135,6 @@ def test_a_backlog_is_no_speed():
     assert times_slower(caught_up, caught_up, streaming)[2] == 1
 
 
-def troubles(run):
-    return [(event.kind, event.chain) for event in run.events() if event.type == "trouble"]
-
-
 def test_status_has_each_chains_own_latest_figures():
     values, lengths = nuts(), [(1000, 300), (1000, 0), (60, 0), (0, 0)]
     with sd.start("uneven", NAMES) as run:
@@ -165,14 +161,16 @@ def test_each_cause_is_one_event_through_a_restart_and_the_end_of_warm_up(serve)
     values[2, :900, [LP, A, B]] = 1.5
     with sd.start("once", NAMES, rule=sd.Rule(auto_stop=False)) as run:
         run.extend(values[:, :256], warmup=True)
-        eventually(lambda: troubles(run) == [("stuck", 2), ("slow_chain", 1)])
+        eventually(
+            lambda: troubles(run.events(), "kind", "chain") == [("stuck", 2), ("slow_chain", 1)]
+        )
         monitor.kill()
         monitor.start()
         run.extend(values[:, 256:400], warmup=True)
         assert [f.kind for f in run.status().findings] == ["stuck", "slow_chain"]
         run.extend(values[:, 400:900])
         assert [f.kind for f in run.status().findings] == ["stuck", "slow_chain"]
-        assert troubles(run) == [("stuck", 2), ("slow_chain", 1)]
+        assert troubles(run.events(), "kind", "chain") == [("stuck", 2), ("slow_chain", 1)]
 
 
 def test_a_finding_is_withdrawn_and_speed_is_in_no_verdict():
@@ -187,7 +185,7 @@ def test_a_finding_is_withdrawn_and_speed_is_in_no_verdict():
                 break
         assert [(f.kind, f.chains) for f in findings] == [("slow_chain", [3])]
         assert "draws a second" in findings[0].message
-        eventually(lambda: troubles(run) == [("slow_chain", 3)])
+        eventually(lambda: troubles(run.events(), "kind", "chain") == [("slow_chain", 3)])
         for chain in range(4):
             run.chain(chain).extend(values[chain, 2000:])
     assert run.wait().findings == run.status().findings == []

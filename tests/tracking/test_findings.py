@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import ar
+from support import ar, troubles
 
 import streamdiag as sd
 from streamdiag.model.names import folded
@@ -87,10 +87,6 @@ def advance(tracker, draws, closed=()):
 
 def named(result):
     return [(finding.kind, finding.parameters, finding.chains) for finding in result.findings]
-
-
-def announced(tracker):
-    return [event.kind for event in tracker.events if event.type == "trouble"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -202,7 +198,7 @@ def test_a_slow_run_gets_a_forecast_and_is_not_given_up(seed):
 def test_without_a_budget_or_leave_findings_are_only_announced(rule, run):
     tracker = advance(tracker_of(run, rule), 4096)
     assert tracker.verdict is None
-    assert 0 < len(announced(tracker)) == len(set(announced(tracker)))
+    assert 0 < len(troubles(tracker.events, "kind")) == len(set(troubles(tracker.events, "kind")))
     progress = running_figures(tracker, [], None).progress
     assert progress.findings[0].kind in ("separate_modes", "unidentified")
     assert (progress.progressing, progress.draws_needed) == (False, None)
@@ -314,7 +310,7 @@ def test_divergences_with_no_place_name_no_parameter(seed):
         "suspect",
         [("divergences", [], [])],
     )
-    assert announced(tracker) == ["divergences"]
+    assert troubles(tracker.events, "kind") == ["divergences"]
 
 
 def test_divergences_may_gather_at_both_ends():
@@ -403,7 +399,7 @@ def test_later_draws_refute_a_pass(change, since):
     assert (verdict.status, verdict.draws) == ("converged", 1024)
     assert [(kind, names) for kind, names, _ in named(verdict)] == [("refuted", ["a"])]
     live = advance(tracker_of(run, stored=lambda: 20_000), 4000)
-    assert (live.verdict, announced(live)) == (None, ["refuted"])
+    assert (live.verdict, troubles(live.events, "kind")) == (None, ["refuted"])
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -412,7 +408,7 @@ def test_a_healthy_run_gets_no_finding(seed, phi, chains):
     run = normal(seed, "abc", phi, chains, 12_000)
     run |= {"a": np.exp(run["a"] / 2), "b": 1.0 * (run["b"] > 1), "fixed": np.ones_like(run["a"])}
     tracker = advance(tracker_of(run), 12_000, [12_000])
-    assert set(announced(tracker)) <= {"slow_mixing"}
+    assert set(troubles(tracker.events, "kind")) <= {"slow_mixing"}
     assert (replay(run).status, replay(run).findings) == ("converged", [])
     assert summary(run).findings == []
 

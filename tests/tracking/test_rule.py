@@ -3,7 +3,7 @@
 import arviz as az
 import numpy as np
 import pytest
-from support import ar
+from support import ar, troubles
 
 import streamdiag as sd
 from streamdiag.model.spec import RunSpec
@@ -23,10 +23,6 @@ def tracked(values, names=None, **rule):
     while tracker.step([draws] * chains, [draws]):
         pass
     return tracker
-
-
-def troubles(tracker):
-    return [(event.kind, event.chain) for event in tracker.events if event.type == "trouble"]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -86,7 +82,7 @@ def test_a_stuck_chain_is_named_and_fails_after_three_doublings():
     values[2] = values[2, 0]
     tracker = tracked(values, min_draws=1024)
     assert (tracker.verdict.status, tracker.verdict.draws) == ("failed", 8192)
-    assert troubles(tracker) == [("stuck", 2)]
+    assert troubles(tracker.events, "kind", "chain") == [("stuck", 2)]
     assert (tracker.verdict.blockers[0].condition, tracker.verdict.blockers[0].chain) == (
         "stuck",
         2,
@@ -103,13 +99,13 @@ def test_a_duplicate_chain_is_named_even_if_it_began_elsewhere(columns):
     values[3, 50:] = values[1, 50:]
     tracker = tracked(values)
     assert tracker.verdict.status == "failed"
-    assert troubles(tracker) == [("duplicate", 3)]
+    assert troubles(tracker.events, "kind", "chain") == [("duplicate", 3)]
 
 
 def test_chains_that_share_only_some_columns_are_no_duplicates():
     values = ar(draws=4000, parameters=20)
     values[..., :18] = 3.0
-    assert troubles(tracked(values)) == []
+    assert troubles(tracked(values).events, "kind", "chain") == []
 
 
 def test_a_rare_event_is_not_stuck_and_is_named():
@@ -118,7 +114,7 @@ def test_a_rare_event_is_not_stuck_and_is_named():
     values[[0, 1, 2, 0], [100, 300, 450, 600], 1] = 1
     tracker = tracked(values, ["a", "event"])
     assert (tracker.verdict.status, tracker.verdict.rare) == ("converged", ["event"])
-    assert troubles(tracker) == []
+    assert troubles(tracker.events, "kind", "chain") == []
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -129,7 +125,7 @@ def test_one_non_finite_value_blocks_its_parameter_alone(bad):
     (blocker,) = [b for b in tracker.verdict.blockers if b.parameter == "b"]
     assert tracker.verdict.status == "ended"
     assert all(words in blocker.message for words in ("chain 2", "draw 77", "ignore='b'"))
-    assert troubles(tracker) == [("non_finite", 2)]
+    assert troubles(tracker.events, "kind", "chain") == [("non_finite", 2)]
     assert sd.replay(values, sd.Rule(ignore="b"), names=["a", "b"]).status == "converged"
 
 

@@ -79,23 +79,21 @@ def mail():
 
 
 @pytest.fixture
-def notify(tmp_path):
+def notify(tmp_path, spawn):
     """Starts the command, and returns once it has logged `ready`."""
     started = []
 
     def start(*arguments, ready="Following"):
         log = tmp_path / f"notify-{len(started)}.log"
         with log.open("w") as file:
-            command = [*COMMAND, "notify", *map(str, arguments)]
-            started.append(process := subprocess.Popen(command, stderr=file, cwd=tmp_path))
+            command = [*COMMAND, "notify", *arguments]
+            started.append(process := spawn(command, stderr=file, cwd=tmp_path))
         process.log = log.read_text
         eventually(lambda: ready in process.log() or process.poll() is not None)
         return process
 
     yield start
     for process in started:
-        process.kill()
-        process.wait()
         assert "Traceback" not in process.log()
         assert "s3cret" not in process.log()
 
@@ -228,26 +226,18 @@ def test_next_passes_over_an_earlier_run_of_the_name(hook, notify):
     assert web.titles() == [f"reused on {HOST}: stopped"]
 
 
-def test_a_monitor_that_is_away_is_waited_for(home):
-    def serve():
-        monitor = subprocess.Popen([*COMMAND, "serve"], stderr=subprocess.DEVNULL)
-        eventually(lambda: (home / "monitor.json").exists() and monitor_pid(home) == monitor.pid)
-        return monitor
-
+def test_a_monitor_that_is_away_is_waited_for(home, serve):
     monitor, got = serve(), []
     run = sd.start("away", AB, monitor=home / "monitor.json")
     observer = Observer(home / "monitor.json", timeout=0.2)
-    monitor.terminate()
-    monitor.wait()
+    monitor.kill(signal.SIGTERM)
     follower = threading.Thread(target=follow_run, args=[observer, "away", got.extend], daemon=True)
     follower.start()
     time.sleep(0.5)
-    monitor = serve()
+    monitor.start()
     run.stop()
     follower.join(30)
     assert [each.kind for each in got] == ["stopped"]
-    monitor.terminate()
-    monitor.wait()
 
 
 def test_a_failing_service_is_retried_and_holds_up_no_other(hook, notify):

@@ -23,21 +23,18 @@ PATIENCE = 120
 
 
 @pytest.fixture
-def following(tmp_path):
+def following(tmp_path, spawn):
     """Start the command on a run, and give its process and its page."""
-    processes, page = [], tmp_path / "live.html"
+    page = tmp_path / "live.html"
 
     def start(run):
         command = [*COMMAND, "report", run.id, "--follow", "--out", page]
         pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-        processes.append(subprocess.Popen(command, text=True, umask=0o022, **pipes))
+        process = spawn(command, umask=0o022, **pipes)
         eventually(page.exists, PATIENCE)
-        return processes[-1], page
+        return process, page
 
-    yield start
-    for process in processes:
-        process.kill()
-        process.communicate()
+    return start
 
 
 def reloads(page):
