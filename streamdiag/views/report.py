@@ -1,6 +1,7 @@
 """A self-contained HTML report on finished draws, and its plots as matplotlib figures."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -212,25 +213,26 @@ def _conclusion(result: Summary, status: RunStatus | None = None) -> tuple[str, 
 def _page(
     result: Summary, shown: Shown, status: RunStatus | None, patterns: list[str], progress: Progress
 ) -> Page:
-    plotted, painter, count = _plotted(result, patterns), Painter(), len(result.names)
-    page = _headed_page(result, status)
-    _add_cards(page, result, findings(result, status), shown, painter)
-    listed = result.worst_first[:MOST_ROWS]
+    plotted, count = _plotted(result, patterns), len(result.names)
+    page, listed = _headed_page(result, status), result.worst_first[:MOST_ROWS]
     page.table = contents.estimates(result, listed, "")
     page.errors = contents.errors(result, listed)
     page.table_note = (
         f"{_selection(len(listed), count)}. "
         f"{FLAG} marks a miss; bulk and tail are effective sample sizes."
     )
-    page.sampler = painter.pictures(sampler_plots(shown))
-    page.warmup = painter.pictures(warmup_plots(shown))
-    rows = contents.estimates(result, plotted, "")
-    places = progress([*range(len(plotted))])
-    page.sections = [painter.section(shown, rows, place, KINDS) for place in places]
     page.sections_note = "As selected." if patterns else f"{_selection(len(plotted), count)}."
     if len(plotted) < count and not patterns:
         page.sections_note += " --parameters selects others."
-    page.tests, page.test_remarks = _classical(result, plotted)
+    # Plotting keeps only one core busy, so the classical tests are worked out meanwhile.
+    with ThreadPoolExecutor(1) as pool:
+        tests, painter = pool.submit(_classical, result, plotted), Painter()
+        _add_cards(page, result, findings(result, status), shown, painter)
+        page.sampler = painter.pictures(sampler_plots(shown))
+        page.warmup = painter.pictures(warmup_plots(shown))
+        rows, places = contents.estimates(result, plotted, ""), progress([*range(len(plotted))])
+        page.sections = [painter.section(shown, rows, place, KINDS) for place in places]
+    page.tests, page.test_remarks = tests.result()
     return page
 
 
