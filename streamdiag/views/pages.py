@@ -6,7 +6,6 @@ import hashlib
 import io
 import secrets
 import shutil
-import warnings
 from importlib import resources
 from pathlib import Path
 
@@ -22,7 +21,7 @@ with needing("plot"):
     from matplotlib.figure import Figure
     from PIL import Image
 
-_DPI = 120
+DPI = 120
 _NEARLY_WHITE = 248
 
 _templates = jinja2.Environment(
@@ -45,16 +44,17 @@ def render(template: str, **values: object) -> bytes:
 
 
 def image_address(figure: Figure) -> str:
-    """A `data:` address. A 128-colour PNG is a third the size of a full one, and looks the same."""
-    figure.set_dpi(_DPI)
-    canvas = (
-        figure.canvas if isinstance(figure.canvas, FigureCanvasAgg) else FigureCanvasAgg(figure)
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # captions have the names
-        pixels, size = canvas.print_to_buffer()  # type: ignore[no-untyped-call]
-    image = Image.frombytes("RGBA", size, pixels).convert("RGB")
-    image = image.quantize(128, Image.Quantize.FASTOCTREE)
+    """The figure as a `data:` address."""
+    figure.set_dpi(DPI)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()  # type: ignore[no-untyped-call]
+    return canvas_address(canvas)
+
+
+def canvas_address(canvas: FigureCanvasAgg) -> str:
+    """What has been drawn, as a 128-colour PNG: a third the size of a full one, and as good."""
+    pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
+    image = Image.fromarray(pixels).convert("RGB").quantize(128, Image.Quantize.FASTOCTREE)
     # That method is the quickest by far, but gives the background a tint.
     palette = np.reshape(image.getpalette() or [], (-1, 3))
     palette[palette.min(axis=1) >= _NEARLY_WHITE] = 255

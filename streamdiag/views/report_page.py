@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from streamdiag.analysis.printing import FLAG, Grid
 from streamdiag.model.errors import needing
 from streamdiag.model.finding import Finding
 from streamdiag.model.verdict import Blocker, Verdict
 from streamdiag.views import evidence
-from streamdiag.views.pages import image_address, render, replace_file
-from streamdiag.views.plots import Plot, UndefinedError, chain_colours, clear, new_axes, plot
+from streamdiag.views.pages import render, replace_file
+from streamdiag.views.plot_images import PlotImages
+from streamdiag.views.plots import Plot, UndefinedError, chain_colours, plot
 from streamdiag.views.run_text import RUNNING
 from streamdiag.views.shown import Shown
 
@@ -105,10 +104,10 @@ class Page:
 
 
 class Painter:
-    """Turns plots into pictures. They share their axes, which are slow to make."""
+    """Makes the pictures, cards and sections of a page."""
 
     def __init__(self) -> None:
-        self._figure, (self._axes,) = new_axes()
+        self._images = PlotImages()
 
     def pictures(self, plots: Iterable[Plot]) -> list[Picture]:
         return [*map(self._picture, plots)]
@@ -141,11 +140,8 @@ class Painter:
         return Section(name, figures, self.pictures(plot(kind, series) for kind in kinds))
 
     def _picture(self, shown: Plot) -> Picture:
-        clear(self._axes)
         try:
-            with np.errstate(all="ignore"):
-                shown.draw(self._axes)
-                return Picture(shown.title, shown.reading, image_address(self._figure))
+            return Picture(shown.title, shown.reading, self._images.address(shown))
         except UndefinedError as why:
             return Picture(shown.title, shown.reading, why_not=str(why))
 

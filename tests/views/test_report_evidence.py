@@ -18,6 +18,7 @@ from streamdiag.model.draws import Draws  # noqa: E402
 from streamdiag.model.finding import Finding, FindingKind  # noqa: E402
 from streamdiag.model.warmup import ThinnedRows  # noqa: E402
 from streamdiag.views import evidence, sampler_plots  # noqa: E402
+from streamdiag.views.pages import image_address  # noqa: E402
 from streamdiag.views.plots import KINDS, new_axes, plot  # noqa: E402
 from streamdiag.views.report import figures, write_report  # noqa: E402
 from streamdiag.views.report_page import Painter  # noqa: E402
@@ -170,13 +171,13 @@ def test_a_trapped_chain_lies_lower_whatever_stands_for_the_log_density(kind, na
 
 def test_a_picture_owes_nothing_to_the_one_before():
     shown = shown_of(funnel() | {"treedepth__": 3 + (noise(2) > 1), "energy__": noise(4)})
-    plots = [plot(kind, shown.series("theta")) for kind in KINDS]
+    plots = [plot(kind, shown.series(name)) for name in ("theta", "tau") for kind in KINDS]
     for kind in ("divergences", "heavy_tails", "low_energy", "tree_depth", "duplicate"):
         finding = Finding(kind=kind, message="", remedy="", parameters=["tau"], chains=[1])
         plots += evidence.evidence(finding, shown)
-    alone = [Painter().pictures([each])[0] for each in plots]
-    painter = Painter()
-    assert painter.pictures(plots) + painter.pictures(plots[::-1]) == alone + alone[::-1]
+    alone = [image_address(drawn(each).figure) for each in plots]
+    pictures = Painter().pictures(plots + plots[::-1])
+    assert [each.address for each in pictures] == alone + alone[::-1]
 
 
 @pytest.mark.parametrize("fill", [np.nan, 0.0, np.inf, -1.0, None, 1.7e308])
