@@ -59,8 +59,7 @@ def test_the_report_in_a_browser(tmp_path, visit):
 
 def test_a_stored_run_is_reported_with_its_verdict(tmp_path):
     with sd.start("reported", names=["a"], chains=2) as run:
-        for chain, draws in enumerate(ar(chains=2, draws=200, parameters=1)):
-            run.chain(chain).extend(draws)
+        run.extend(ar(chains=2, draws=200, parameters=1))
     assert run.wait(60).status == "ended"
     done = cli("report", "reported", "--out", tmp_path / "r.html")
     assert "verdict was ended" in done.stdout, done.stderr

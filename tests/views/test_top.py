@@ -53,8 +53,7 @@ def drive(script, run=None, size=(80, 24)):
 def live(name, draws, names=None):
     names = names or [f"p[{index}]" for index in range(draws.shape[2])]
     with sd.start(name, names=names, chains=len(draws), rule=sd.Rule(auto_stop=False)) as run:
-        for chain, block in enumerate(draws):
-            run.chain(chain).extend(block)
+        run.extend(draws)
         eventually(lambda: Observer().status(run.id, fresh=True).judged == draws.shape[1])
         yield run
 
@@ -223,8 +222,7 @@ def test_a_run_is_followed_from_before_its_first_draw_to_its_removal():
         async def script(top):
             await top.shows(r"fresh +○ waiting")
             await top.shows("Figures appear once", after="enter")
-            for chain, draws in enumerate(ar(0, 2, 5000, 1)):
-                run.chain(chain).extend(draws)
+            run.extend(ar(0, 2, 5000, 1))
             await top.shows(r"(?s)✓ converged.*100%")
             run.close()
             Observer().remove(run.id)

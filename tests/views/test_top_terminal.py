@@ -74,8 +74,7 @@ def test_a_live_demo_is_watched_left_alone_and_stopped(terminal, size):
 
 def test_a_quick_filter_stops_nothing_and_a_quick_stop_does(terminal):
     with sd.start("quick", names=["a", "xy"], chains=2, rule=sd.Rule(auto_stop=False)) as run:
-        for chain, draws in enumerate(ar(chains=2, draws=100, parameters=2)):
-            run.chain(chain).extend(draws)
+        run.extend(ar(chains=2, draws=100, parameters=2))
         terminal.start()
         terminal.shows("quick +● sampling")
         # From the list of runs, the run, a parameter, help and the dialog.
@@ -96,8 +95,7 @@ def test_a_quick_filter_stops_nothing_and_a_quick_stop_does(terminal):
 
 def test_the_wheel_moves_and_no_screen_paints_a_background(terminal):
     with sd.start("plain", names=list("abcdefghij"), chains=2) as run:
-        for chain, draws in enumerate(ar(chains=2, draws=100, parameters=10)):
-            run.chain(chain).extend(draws)
+        run.extend(ar(chains=2, draws=100, parameters=10))
         terminal.start(run.id, environment=["COLORTERM=truecolor"])
         screens = terminal.shows("(?s)1 of 10.*x stop")
         screens += terminal.shows("2 of 10", "-l", "\x1b[<65;9;18M")
@@ -113,8 +111,7 @@ def test_the_wheel_moves_and_no_screen_paints_a_background(terminal):
 def test_no_colour_hostile_names_and_a_monitor_that_hangs_or_restarts(terminal, home):
     names = ["[red]a\x1b[2J", "<script>x</script>"]
     with sd.start("\x1b[31m[b]", names=names, chains=2) as run:
-        for chain, draws in enumerate(ar(chains=2, draws=100)):
-            run.chain(chain).extend(draws)
+        run.extend(ar(chains=2, draws=100))
     run.wait(60)
     terminal.start(run.id, environment=["NO_COLOR=1"])
     screen = terminal.shows("(?s)✗ ended.*1 of 2")
