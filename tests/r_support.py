@@ -1,6 +1,11 @@
-"""What the tests of the R package share."""
+"""What the tests and the benchmarks of the R package share."""
 
-from support import ROOT
+import contextlib
+import os
+import subprocess
+
+import pytest
+from support import CI_R, ROOT, need_program, rscript
 
 import streamdiag as sd
 
@@ -15,3 +20,22 @@ confirm <- function(draws, truth) {{
             table$rhat <= {RULE.rhat}, table$ess_bulk >= {RULE.ess}, table$ess_tail >= {RULE.ess})
 }}
 """
+
+
+@contextlib.contextmanager
+def installed(library, *, newest=False):
+    """The package, installed in this folder as a user would install it, for R to find meanwhile.
+
+    With `newest`, the R on the path is the one that CI installs with Stan, brms and NIMBLE.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if newest and CI_R.exists():
+            activated = [need_program("micromamba"), "run", "-p", CI_R, "env", "-0"]
+            for setting in subprocess.check_output(activated, text=True).split("\0")[:-1]:
+                patch.setenv(*setting.split("=", 1))
+            patch.delenv("R_LIBS", raising=False)  # it may hold packages built for another R
+        patch.setenv("R_LIBS", str(library), prepend=os.pathsep)
+        rscript("", "pbdZMQ", "jsonlite")
+        install = [need_program("R"), "CMD", "INSTALL", "-l", library, PACKAGE]
+        subprocess.run(install, check=True, capture_output=True)
+        yield

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zmq
-from support import ROOT, cli, need_module, need_program, rscript
+from r_support import installed
+from support import cli, need_module
 
 import streamdiag as sd
 
@@ -26,13 +27,7 @@ def command_on_path():
 
 @pytest.fixture(scope="session")
 def r_package(tmp_path_factory):
-    """The R package, installed as a user would install it."""
-    rscript("", "pbdZMQ", "jsonlite")
-    library = tmp_path_factory.mktemp("r-library")
-    install = [need_program("R"), "CMD", "INSTALL", "-l", library, ROOT / "clients/r"]
-    subprocess.run(install, check=True, capture_output=True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("R_LIBS", str(library), prepend=os.pathsep)
+    with installed(tmp_path_factory.mktemp("r-library")):
         yield
 
 

@@ -69,20 +69,22 @@ def test_a_slow_jags_model_is_not_sampled_far_past_an_early_verdict():
 def test_jags_goes_on_from_ess_400_to_4000_as_one_long_call():
     printed = jags("""
     model <- new_model()
-    first <- sd_jags(model, nodes, sd_rule(max_draws = 1100), thin = 2, name = "first")
-    more <- saying(sd_jags(model, rule = sd_rule(ess = 4000), name = "more", continue_from = first))
+    # A fixed length, so that the held draws, and whether they pass, do not depend on timing.
+    rule <- sd_rule(min_draws = 1100, max_draws = 1100)
+    first <- sd_jags(model, nodes, rule, thin = 2, name = "first")
+    reached <- model$iter()
+    again <- saying(sd_jags(model, nodes, name = "again", continue_from = "first"))
+    stopifnot(model$iter() == reached, is_one_call(again, new_model(), 2))
+    more <- saying(sd_jags(model, rule = sd_rule(ess = 4000), name = "more", continue_from = again))
     confirm(more, c(4, 8 / 12))
     stopifnot(is_one_call(more, new_model(), 2), min(summarise_draws(more)$ess_bulk) >= 4000)
-    reached <- model$iter()
-    again <- saying(sd_jags(model, nodes, name = "again", continue_from = "more"))
-    stopifnot(model$iter() == reached, is_one_call(again, new_model(), 2))
     """)
     assert printed == ""
     first, more = sd.open("first"), sd.open("more")
     assert first.verdict.status == more.verdict.status == "converged"
     assert more.verdict.draws > held("first").shape[1] == more.status().held
     assert not any(chain.warmup for chain in more.status().chains)
-    np.testing.assert_array_equal(held("again"), held("more"))
+    np.testing.assert_array_equal(held("again"), held("first"))
 
 
 @pytest.mark.parametrize("model", ["new_model(p = CONJUGATE)", "readRDS(file)"])

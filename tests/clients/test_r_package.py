@@ -236,6 +236,16 @@ def test_a_chain_goes_on_in_a_forked_or_a_separate_worker():
     np.testing.assert_array_equal(sd.open("workers").draws(all=True), [expected, expected])
 
 
+def test_a_condition_without_a_message_fails_the_run():
+    code = """
+    run <- sd_start("wordless", "a", 1, rejoin_within = 0)
+    sd_fail(sd_chain(run, 1), structure(list(), class = c("interrupt", "condition")))
+    print(sd_wait(run))
+    """
+    printed = rscript(code, "streamdiag")
+    assert printed.startswith("failed") and "interrupt" in printed
+
+
 def test_the_credit_example_agrees_with_a_plain_jags_run():
     rscript("", "rjags")
     data = shared("corpus/credit-default-1500.csv")
@@ -316,7 +326,7 @@ def test_a_summary_reads_files_runs_and_statistics_and_names_bad_input(tmp_path)
     stopifnot(
       sd_summary(files)$findings[[1]]$kind == "separate_modes",
       sd_summary(files, rule = sd_rule(ignore = "a"))$judgement$status == "converged",
-      sd_summary(run, 0)$parameters$mean - mean(x[, 1, 1]) < 1e-12,
+      abs(sd_summary(run, 0)$parameters$mean - mean(x[, 1, 1])) < 1e-12,
       sd_summary(divergent)$findings[[1]]$kind == "divergences",
       sd_summary(coda::mcmc(x[, 1, 1]))$parameters$variable == "var1",
       grepl("absent.csv", said("absent.csv")), grepl("of class list", said(list(1))),

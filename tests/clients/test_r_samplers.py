@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from r_support import CONFIRM, PACKAGE
-from support import CI_R, cli, draws_made_in_vain, eventually, need_program, rscript
+from r_support import CONFIRM, PACKAGE, installed
+from support import cli, draws_made_in_vain, eventually, rscript
 
 import streamdiag as sd
 
@@ -34,17 +34,7 @@ pytestmark = pytest.mark.usefixtures("home")
 
 @pytest.fixture(scope="module", autouse=True)
 def samplers_r(tmp_path_factory):
-    library = tmp_path_factory.mktemp("r-library")
-    with pytest.MonkeyPatch.context() as patch:
-        if CI_R.exists():
-            activated = [need_program("micromamba"), "run", "-p", CI_R, "env", "-0"]
-            for setting in subprocess.check_output(activated, text=True).split("\0")[:-1]:
-                patch.setenv(*setting.split("=", 1))
-            patch.delenv("R_LIBS", raising=False)  # it may hold packages built for another R
-        patch.setenv("R_LIBS", str(library), prepend=os.pathsep)
-        rscript("", "pbdZMQ", "jsonlite")
-        install = [need_program("R"), "CMD", "INSTALL", "-l", library, PACKAGE]
-        subprocess.run(install, check=True, capture_output=True)
+    with installed(tmp_path_factory.mktemp("r-library"), newest=True):
         yield
 
 
@@ -218,6 +208,24 @@ def test_cmdstanr_goes_on_to_a_higher_ess_with_its_tuning(stan):
     assert abs(accepted[:, more.held :].mean() - accepted[:, : more.held].mean()) < 0.03
     for change, cause in [("replace(data, 'gap', 1)", "differ in gap"), ("data, thin = 2", "thin")]:
         assert cause in stan.fails(f"sd_cmdstanr(model, {change}, continue_from = first)")
+
+
+def test_cmdstanr_refuses_to_go_on_from_another_sampler(stan):
+    stan("""
+    run <- sd_start("by-jags", "mu", 4, sd_rule(max_draws = 5))
+    for (k in 1:4) sd_push(sd_chain(run, k), matrix(rnorm(5)))
+    streamdiag:::save_with_run(run, "setup", list(program = "JAGS", thin = 1))
+    streamdiag:::save_with_run(run, "state", list(draws = 5))
+    sd_wait(run)
+    """)
+    assert "sampled with JAGS" in stan.fails("sd_cmdstanr(model, data, continue_from = run)")
+
+
+def test_a_fit_without_sampler_statistics_has_a_summary(stan):
+    stan("""
+    fit <- model$sample(data, chains = 2, iter_sampling = 50, fixed_param = TRUE, refresh = 0)
+    stopifnot("mu" %in% sd_summary(fit)$parameters$variable)
+    """)
 
 
 def test_stan_gets_inits_of_any_shape_that_keep_to_their_constraints(stan):

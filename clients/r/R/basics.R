@@ -1,12 +1,19 @@
 # Errors, checks and small conversions that the other files share.
 
-# ?sd_start lists the kinds. The text may quote a user's names.
+BLOCK_VALUES <- 2^20 # that are converted at a time, to bound the memory used
+
+# An error condition. ?sd_start lists the kinds.
 problem <- function(kind, ...) {
   errorCondition(printable(paste0(...)), class = paste0("streamdiag_", c(kind, "error")))
 }
 
 fail <- function(kind, ...) stop(problem(kind, ...))
 
+warn <- function(..., at_once = FALSE) {
+  warning(printable(paste0(...)), call. = FALSE, immediate. = at_once)
+}
+
+# A message may quote a user's names, which must not drive the terminal.
 printable <- function(text) gsub("[[:cntrl:]]", "?", text)
 
 one_line <- function(text) printable(trimws(gsub("[[:space:]]+", " ", text)))
@@ -15,7 +22,7 @@ one_line <- function(text) printable(trimws(gsub("[[:space:]]+", " ", text)))
 
 now <- function() unclass(Sys.time())
 
-# A clock that is set back must not hold up what is due.
+# The absolute value, so that setting the clock back does not delay a timeout.
 since <- function(time) abs(now() - time)
 
 whole <- function(number) sprintf("%.0f", number)
@@ -41,10 +48,12 @@ check_whole <- function(value, what, least, most = Inf) {
   }
 }
 
+is_text <- function(value) {
+  is.character(value) && length(value) == 1L && !is.na(value) && nzchar(value)
+}
+
 check_text <- function(value, what) {
-  if (!(is.character(value) && length(value) == 1L && !is.na(value) && nzchar(value))) {
-    fail("input", what, " is ", shown(value), ". Give one string.")
-  }
+  if (!is_text(value)) fail("input", what, " is ", shown(value), ". Give one string.")
 }
 
 check_flag <- function(value, what) {
@@ -60,5 +69,22 @@ check_class <- function(value, class, what, maker) {
 }
 
 variable_of <- function(names) sub("[[].*", "", names)
+
+# A JSON array, which jsonlite gives as a list.
+as_strings <- function(values) as.character(unlist(values))
+
+# The numbers 1 to `rows`, in consecutive blocks that each cover at most `most` values or one row.
+row_blocks <- function(rows, columns, most = BLOCK_VALUES) {
+  step <- max(1, most %/% columns)
+  firsts <- seq.int(1, by = step, length.out = ceiling(rows / step))
+  lapply(firsts, function(first) first:min(rows, first + step - 1))
+}
+
+# An array of iterations by chains by variables, as a list with a matrix for each chain.
+by_chain <- function(draws) {
+  lapply(seq_len(ncol(draws)), function(chain) {
+    matrix(draws[, chain, ], nrow(draws), dimnames = list(NULL, dimnames(draws)[[3L]]))
+  })
+}
 
 shown <- function(value) strtrim(deparse(value, nlines = 1L), 60L)

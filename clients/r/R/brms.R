@@ -1,11 +1,13 @@
 # Fits a brms model to the verdict, with either of its backends.
 
+BRMS_PROGRAMS <- c(cmdstanr = "CmdStan", rstan = "RStan")
+
 sd_brm <- function(formula, data, ..., chains = NULL, iter = NULL, warmup = NULL, cores = NULL,
                    fit = NA, file = NULL, backend = NULL, rule = sd_rule(), name = NULL,
                    monitor = NULL, progress = interactive(), continue_from = NULL) {
   need_package("brms", "sd_brm")
-  monitor <- monitor_of(continue_from, monitor)
-  earlier <- earlier_run(continue_from, monitor)
+  driver <- new_driver(rule, name %||% unique_name("brms"), monitor, progress, continue_from)
+  earlier <- driver$earlier
   earlier_fit <- if (inherits(continue_from, "brmsfit")) continue_from
   options <- list(...)
   options$thin <- options[["thin"]] %||% earlier$setup$thin
@@ -18,8 +20,7 @@ sd_brm <- function(formula, data, ..., chains = NULL, iter = NULL, warmup = NULL
     fit <- earlier_fit
   }
   is_new <- !inherits(fit, "brmsfit")
-  backend <- backend %||% unname(c(CmdStan = "cmdstanr", RStan = "rstan")[earlier$setup$program])
-  backend <- brm_backend(if (!is_new) fit$backend else if (!anyNA(backend[1L])) backend)
+  backend <- brm_backend(if (is_new) backend else fit$backend, earlier$setup$program)
   if (length(refused <- intersect(names(options), c("algorithm", "future", "empty")))) {
     fail("input", "sd_brm runs all the chains at once, by MCMC. Leave out ", refused[1L], ".")
   }
@@ -29,10 +30,8 @@ sd_brm <- function(formula, data, ..., chains = NULL, iter = NULL, warmup = NULL
   check_whole(warmup, "warmup", 0, (iter %||% Inf) - 1)
   thin <- options[["thin"]] %||% 1
   check_whole(thin, "thin", 1)
-  rule <- capped_rule(rule, if (!is.null(iter)) ceiling((iter - warmup) / thin), earlier$held)
-  check_flag(progress, "progress")
-  name <- name %||% unique_name("brms")
-  check_text(name, "name")
+  driver <- with_cap(driver, if (!is.null(iter)) ceiling((iter - warmup) / thin))
+  if (!is.null(earlier)) check_same_sampler(BRMS_PROGRAMS[[backend]], chains, earlier)
 
   if (is_new) {
     fit <- brms::brm(formula, data, ..., backend = backend, algorithm = "sampling", empty = TRUE)
@@ -46,22 +45,25 @@ sd_brm <- function(formula, data, ..., chains = NULL, iter = NULL, warmup = NULL
     saved <- saved_fit(file, fit, options$file_refit, earlier, progress)
     if (!is.null(saved)) return(saved)
   }
-  new_locator(monitor) # with no monitor to be had, the compiling would be wasted
+  check_monitor(driver)
   options <- c(options[nzchar(names(options))], chains = chains, warmup = warmup)
   sample <- if (backend == "rstan") brm_by_rstan else brm_by_cmdstanr
-  fit <- sample(fit, options, earlier, rule, name, monitor, progress)
+  fit <- sample(fit, options, driver)
   fit$file <- file
   if (!is.null(file)) saveRDS(fit, file, compress = options$file_compress %||% TRUE)
   fit
 }
 
-brm_backend <- function(given) {
+# `earlier_program` is that of the run to go on from, if any.
+brm_backend <- function(given, earlier_program) {
   has_cmdstan <- function() {
     requireNamespace("cmdstanr", quietly = TRUE) &&
       !is.null(cmdstanr::cmdstan_version(error_on_NA = FALSE))
   }
-  backend <- given %||% getOption("brms.backend") %||% if (has_cmdstan()) "cmdstanr" else "rstan"
-  if (!isTRUE(backend %in% c("cmdstanr", "rstan"))) {
+  same <- names(BRMS_PROGRAMS)[BRMS_PROGRAMS %in% earlier_program]
+  backend <- given %||% (if (length(same)) same) %||% getOption("brms.backend") %||%
+    if (has_cmdstan()) "cmdstanr" else "rstan"
+  if (!isTRUE(backend %in% names(BRMS_PROGRAMS))) {
     fail("input", "backend is ", shown(backend), '. Give "cmdstanr" or "rstan".')
   }
   if (backend == "cmdstanr") need_cmdstanr('sd_brm(backend = "cmdstanr")')
@@ -77,8 +79,8 @@ brm_file <- function(file) {
   if (endsWith(tolower(file), ".rds")) file else paste0(file, ".rds")
 }
 
-# The fit in `file` if brm() would return it, or NULL. One that was saved after Ctrl-C, say, must
-# not pass for a good one. The fit that is to be continued is replaced.
+# The fit in `file` if brm() would return it, or NULL. Its verdict is reported again, since it may not
+# have converged. It is NULL too if the file holds the fit that is being continued.
 saved_fit <- function(file, wanted, refit, earlier, progress) {
   refit <- refit %||% getOption("brms.file_refit", "never")
   if (refit == "always" || !file.exists(file)) return(NULL)
@@ -88,8 +90,7 @@ saved_fit <- function(file, wanted, refit, earlier, progress) {
   )
   if (is_outdated || isTRUE(attr(saved, "run") == earlier$run$id)) return(NULL)
   if (is.null(attr(saved, "verdict"))) {
-    warning("The fit in ", file, ' has no verdict. Give file_refit = "always" to sample again.',
-            call. = FALSE)
+    warn("The fit in ", file, ' has no verdict. Give file_refit = "always" to sample again.')
   }
   report_verdict(attr(saved, "verdict"), progress)
   saved
@@ -103,7 +104,7 @@ brm_again <- function(fit, options, ...) {
 }
 
 # brms does all its own work, but is given a model whose `$sample()` is sd_cmdstanr.
-brm_by_cmdstanr <- function(fit, options, earlier, rule, name, monitor, progress) {
+brm_by_cmdstanr <- function(fit, options, driver) {
   model <- attr(fit$fit, "CmdStanModel")
   # A fit that was saved in another session may have outlived its program.
   if (is.null(model) || !all(file.exists(model$exe_file(), model$stan_file()))) {
@@ -111,8 +112,9 @@ brm_by_cmdstanr <- function(fit, options, earlier, rule, name, monitor, progress
   }
   sampled <- NULL
   sample <- function(..., iter_sampling) {
-    sampled <<- sd_cmdstanr(model, ..., rule = rule, name = name, monitor = monitor,
-                            progress = progress, continue_from = earlier$run)
+    sampled <<- sd_cmdstanr(model, ..., rule = driver$rule, name = driver$name,
+                            monitor = driver$monitor, progress = driver$progress,
+                            continue_from = driver$earlier$run)
   }
   fit$fit <- structure(list(), CmdStanModel = list(sample = sample))
   fit <- withCallingHandlers(

@@ -13,120 +13,125 @@ sd_chain <- function(run, index, start = NULL, warmup_start = 0) {
     check_whole(start, "start, the count of draws to keep from those stored,", state$held,
                 stored$draws)
     check_whole(warmup_start, "warmup_start", 0, stored$warmup)
-    state$writers[[key]] <- new_writer(state, index, start, warmup_start)
+    state$buffers[[key]] <- new_buffer(state, index, start, warmup_start)
     if (stored$phase == "failed" || status$state == "abandoned") {
-      report(state$writers[key], NULL) # it is back, however slow its first draw
+      send_state(state$buffers[key], NULL) # now, since its first draw may take long
     }
   }
-  state$writers[[key]] <- state$writers[[key]] %||% new_writer(state, index)
-  structure(list(writer = state$writers[[key]]), class = "streamdiag_chain")
+  state$buffers[[key]] <- state$buffers[[key]] %||% new_buffer(state, index)
+  structure(list(buffer = state$buffers[[key]]), class = "streamdiag_chain")
 }
 
+# Most pushes only copy a draw into the buffer, so that path avoids all but a few calls.
 sd_push <- function(chain, draws, warmup = FALSE) {
   if (!inherits(chain, "streamdiag_chain")) {
     check_class(chain, "streamdiag_chain", "chain", "sd_chain()")
   }
-  writer <- .subset2(chain, "writer")
-  column <- writer$filled + 1L
+  buffer <- .subset2(chain, "buffer")
+  column <- buffer$filled + 1L
   labels <- attributes(draws)
-  plain <- column <= writer$room && is.double(draws) && length(draws) == writer$columns &&
-    (is.null(labels) || identical(labels, list(names = writer$names))) &&
-    identical(warmup, writer$warmup) && writer$pid == Sys.getpid() &&
-    abs(proc.time()[[3L]] - writer$tended) < LISTEN_SECONDS
-  if (!plain) return(push_and_listen(writer, draws, warmup))
-  writer$put(column, draws)
-  writer$filled <- column
-  writer$stop
+  plain <- column <= buffer$room && is.double(draws) && length(draws) == buffer$columns &&
+    (is.null(labels) || identical(labels, list(names = buffer$names))) &&
+    identical(warmup, buffer$warmup) && buffer$pid == Sys.getpid() &&
+    abs(proc.time()[[3L]] - buffer$listened) < LISTEN_SECONDS
+  if (!plain) return(push_and_listen(buffer, draws, warmup))
+  buffer$put(column, draws)
+  buffer$filled <- column
+  buffer$stop
 }
 
-push_and_listen <- function(writer, draws, warmup) {
-  values <- as_columns(writer, draws)
+push_and_listen <- function(buffer, draws, warmup) {
+  values <- as_columns(buffer, draws)
   check_flag(warmup, "warmup")
-  if (!is.null(writer$refusal)) stop(writer$refusal)
-  if (writer$closed) fail("input", label(writer), " is closed, and takes no more draws.")
-  if (warmup && draw_count(writer) > writer$run$held) {
-    fail("input", label(writer), " is past its warm-up. Send warm-up draws first.")
+  if (!is.null(buffer$refusal)) stop(buffer$refusal)
+  if (buffer$closed) fail("input", chain_label(buffer), " is closed, and takes no more draws.")
+  if (warmup && draw_count(buffer) > buffer$run$held) {
+    fail("input", chain_label(buffer), " is past its warm-up. Send warm-up draws first.")
   }
   suspendInterrupts({
-    link <- attach_writer(writer)
-    run <- link$run
-    add_draws(link, writer, values, warmup)
-    tend(link)
-    left <- run$limit - draw_count(writer)
-    if (!writer$stop && (run$stop || left <= 0 || now() > run$deadline)) {
-      writer$stop <- TRUE
-      drain(link, writer) # there may be no further call, and the verdict may need these draws
-      if (left <= 0) { # or a limit that has just been raised would have the run wait for this chain
-        enqueue(link, writer, new_batch(writer, "draws", 0, raw(), stopped_at = run$limit))
-      }
-      pump(link)
+    sender <- attach_buffer(buffer)
+    run <- sender$run
+    add_draws(sender, buffer, values, warmup)
+    send_due(sender)
+    left <- run$limit - draw_count(buffer)
+    if (!buffer$stop && (run$stop || left <= 0 || now() > run$deadline)) {
+      buffer$stop <- TRUE
+      empty_buffer(sender, buffer) # this may be the last push
+      # If the limit has just been raised, the monitor must not wait for more from this chain.
+      if (left <= 0) enqueue(sender, buffer, new_batch(buffer, stopped_at = run$limit))
+      exchange(sender)
     }
-    before_limit <- if (warmup || writer$stop) Inf else left - 1
-    writer$room <- min(writer$capacity, writer$filled + before_limit) * is.null(writer$refusal)
-    writer$tended <- proc.time()[[3L]]
-    news <- link$warnings
-    link$warnings <- character()
+    before_limit <- if (warmup || buffer$stop) Inf else left - 1
+    buffer$room <- min(buffer$capacity, buffer$filled + before_limit)
+    if (!is.null(buffer$refusal)) buffer$room <- 0L # so that the next push raises it
+    buffer$listened <- proc.time()[[3L]]
+    news <- sender$warnings
+    sender$warnings <- character()
   })
-  for (text in news) warning(printable(text), call. = FALSE)
-  writer$stop
+  for (text in news) warn(text)
+  buffer$stop
 }
 
 # One draw, or a matrix with one in each row, as a matrix with one in each column.
-as_columns <- function(writer, draws) {
+as_columns <- function(buffer, draws) {
   if (is.data.frame(draws)) draws <- as.matrix(draws)
   if (!(is.numeric(draws) || is.logical(draws))) {
-    fail("input", label(writer), " was given ", class(draws[0L])[1L], " values. Give real numbers.")
+    fail("input", chain_label(buffer), " was given ", class(draws[0L])[1L],
+         " values. Give real numbers.")
   }
   is_block <- length(dim(draws)) > 1L
   values <- if (length(dim(draws)) == 2L) t(unclass(draws)) else as.matrix(c(unclass(draws)))
-  if (length(dim(draws)) > 2L || nrow(values) != writer$columns) {
+  if (length(dim(draws)) > 2L || nrow(values) != buffer$columns) {
     found <- if (is_block) paste(dim(draws), collapse = " x ") else length(draws)
-    fail("input", label(writer), " was given ", found, " values, but the run has ", writer$columns,
-         " names. Give a value for each name, or a matrix with a column for each.")
+    fail("input", chain_label(buffer), " was given ", found, " values, but the run has ",
+         buffer$columns, " names. Give a value for each name, or a matrix with a column for each.")
   }
   labels <- rownames(values)
-  if (identical(labels, writer$names) || !setequal(labels, writer$names)) return(values)
-  values[writer$names, , drop = FALSE]
+  if (identical(labels, buffer$names) || !setequal(labels, buffer$names)) return(values)
+  values[buffer$names, , drop = FALSE]
 }
 
-sd_flush <- function(x) finish(x, close = FALSE)
+sd_flush <- function(x) flush_chains(x, close = FALSE)
 
-sd_close <- function(x) finish(x, close = TRUE)
+sd_close <- function(x) flush_chains(x, close = TRUE)
 
 sd_fail <- function(x, error) {
-  if (inherits(error, "condition")) error <- conditionMessage(error)
+  if (inherits(error, "condition")) {
+    error <- if (is_text(conditionMessage(error))) conditionMessage(error) else class(error)[1L]
+  }
   check_text(error, "error")
-  writers <- if (inherits(x, "streamdiag_chain")) list(x$writer) else link_of(run_state(x))$writers
+  is_chain <- inherits(x, "streamdiag_chain")
+  buffers <- if (is_chain) list(x$buffer) else sender_of(run_state(x))$buffers
   # An error of ours must not take the place of the sampler's.
-  tryCatch(report(writers, substr(one_line(error), 1L, LONGEST_ERROR)),
-           streamdiag_error = function(own) warning(conditionMessage(own), call. = FALSE))
+  tryCatch(send_state(buffers, substr(one_line(error), 1L, LONGEST_ERROR)),
+           streamdiag_error = function(own) warn(conditionMessage(own)))
   invisible(x)
 }
 
-# Deliver the draws, and then a push with no rows: with an `error` or NULL.
-report <- function(writers, error) {
-  writers <- Filter(function(writer) !writer$closed, writers)
-  for (writer in writers) suspendInterrupts({
-    link <- attach_writer(writer)
-    drain(link, writer)
-    enqueue(link, writer, new_batch(writer, "draws", 0, raw(), error = error))
+# Deliver the draws, and then say that the sampler has died of `error`, or with NULL that it lives.
+send_state <- function(buffers, error) {
+  buffers <- Filter(function(buffer) !buffer$closed, buffers)
+  for (buffer in buffers) suspendInterrupts({
+    sender <- attach_buffer(buffer)
+    empty_buffer(sender, buffer)
+    enqueue(sender, buffer, new_batch(buffer, error = error))
   })
-  if (length(writers)) flush_link(link, writers)
+  if (length(buffers)) flush_sender(sender, buffers)
 }
 
-finish <- function(x, close) {
+flush_chains <- function(x, close) {
   if (inherits(x, "streamdiag_chain")) {
-    writer <- x$writer
-    link <- if (writer$closed) link_of(writer$run) else attach_writer(writer)
-    if (is.null(link)) check_delivered(writer) else flush_link(link, list(writer), close)
-  } else if (!is.null(link <- link_of(run_state(x)))) {
-    flush_link(link, close = close)
+    buffer <- x$buffer
+    sender <- if (buffer$closed) sender_of(buffer$run) else attach_buffer(buffer)
+    if (is.null(sender)) check_delivered(buffer) else flush_sender(sender, list(buffer), close)
+  } else if (!is.null(sender <- sender_of(run_state(x)))) {
+    flush_sender(sender, close = close)
   }
   invisible(x)
 }
 
 print.streamdiag_chain <- function(x, ...) {
-  cat("<", label(x$writer), " of run ", x$writer$run$id, ": ", whole(draw_count(x$writer)),
+  cat("<", chain_label(x$buffer), " of run ", x$buffer$run$id, ": ", whole(draw_count(x$buffer)),
       " draws>\n", sep = "")
   invisible(x)
 }

@@ -9,25 +9,27 @@
 #   state()           what `begin` would need in order to go on from here
 #   hidden            the columns that are sent but not returned
 
-# A verdict is heard a chunk or two late, so a chunk is a small share of the draws so far. Each call
-# of a sampler has a cost of its own, which the quickest chunk shows, and which grows with the number
-# of columns.
+# A verdict is heard a chunk or two late, so a chunk is this share of the draws so far.
 CHUNK_SHARE <- 1 / 16
-CALL_SHARE <- 1 / 20 # of a chunk's time
-CHUNK_SECONDS <- 0.25 # at most
+# But it is long enough for the fixed cost of a call, taken to be the time of the quickest chunk, to
+# be only this share of its time.
+CALL_SHARE <- 1 / 20
+# The longest time of a chunk. A wide model gets more, since that fixed cost grows with its columns.
+CHUNK_SECONDS <- 0.25
 CHUNK_SECONDS_A_SERIES <- 1e-4
-CHUNK_VALUES <- 2^20
+CHUNK_VALUES <- 2^20 # at most
 RESTART_BURN_IN <- 1000 # iterations, for chains that go on without their whole state
 
 # Returns an mcmc.list. Every chunk is kept here, so that the result does not depend on the monitor.
-sample_in_chunks <- function(sampler, earlier, rule, name, monitor, progress) {
+sample_in_chunks <- function(sampler, driver) {
+  earlier <- driver$earlier
   record <- list2env(parent = emptyenv(), list(
     names = earlier$run$names, draws = earlier$held %||% 0,
     chunks = if (!is.null(earlier)) list(held_draws(earlier))
   ))
   if (is.null(earlier)) begin_sampler(sampler, record)
-  run <- sd_start(name, record$names, sampler$chains, rule, monitor = monitor, rejoin_within = 0,
-                  continue_from = earlier$run)
+  run <- sd_start(driver$name, record$names, sampler$chains, driver$rule, monitor = driver$monitor,
+                  rejoin_within = 0, continue_from = earlier$run)
   check_held(run, earlier)
   save_with_run(run, "setup", sampler$setup)
   verdict <- if (run$state$stop) sd_wait(run) # the held draws are enough
@@ -36,11 +38,18 @@ sample_in_chunks <- function(sampler, earlier, rule, name, monitor, progress) {
       end <- function(cause) sd_stop(run)
       withCallingHandlers(begin_sampler(sampler, record), error = end, interrupt = end)
     }
-    verdict <- verdict_if_any(sample_to_verdict(run, sampler, record, progress))
+    verdict <- verdict_if_any(sample_to_verdict(run, sampler, record, driver$progress))
   }
   check_has_draws(verdict$draws %||% record$draws, verdict)
-  report_verdict(verdict, progress)
+  report_verdict(verdict, driver$progress)
   structure(as_mcmc_list(record, sampler, verdict), verdict = verdict, run = run$id)
+}
+
+# The burn-in of chains that go on from their last draws with no saved state.
+restart_burn_in <- function(program, earlier, given) {
+  burn_in <- if (given) given else RESTART_BURN_IN
+  report_new_warmup(program, earlier, burn_in)
+  burn_in
 }
 
 as_mcmc_list <- function(record, sampler, verdict) {
@@ -82,9 +91,9 @@ sample_to_verdict <- function(run, sampler, record, progress) {
   }
   if (inherits(cause, "error")) {
     text <- paste(sampler$setup$program, "failed.", conditionMessage(cause))
-    warning(one_line(text), call. = FALSE)
+    warn(one_line(text))
     sd_fail(run, text)
-    sd_wait(run) # closing would take the error back
+    sd_wait(run) # before closing, which would clear the error
   }
   sd_close(run)
   if (!inherits(cause, "error") && !record$warmup_left) {
@@ -107,7 +116,7 @@ sample_until_stopped <- function(run, chains, sampler, record, progress) {
     count <- max(1, min(count, left))
     # A draw that was made but not kept would leave a gap if the run is continued.
     is_stopped <- suspendInterrupts(push_chunk(chains, record, sampler$more(count)))
-    Sys.sleep(0) # takes up a Ctrl-C, which R might otherwise not look for in many chunks
+    Sys.sleep(0) # R checks for Ctrl-C here; it might otherwise not do so for many chunks
     made <- made + count
     if (progress) show_progress(display, if (record$warmup_left) 0 else record$draws)
     seconds <- max(since(began), 1e-4)
@@ -130,8 +139,8 @@ push_chunk <- function(chains, record, chunk) {
       record$draws <- record$draws + nrow(chunk[[1L]])
     }
     stops <- mapply(sd_push, chains, chunk, MoreArgs = list(warmup = is_warmup))
-    link <- link_of(chains[[1L]]$writer$run)
-    tend(link, at_once = TRUE) # or the draws would wait here for the next chunk
-    all(stops) || link$run$stop
+    sender <- sender_of(chains[[1L]]$buffer$run)
+    send_due(sender, at_once = TRUE) # or the draws would wait here for the next chunk
+    all(stops) || sender$run$stop
   })
 }

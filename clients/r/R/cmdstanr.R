@@ -14,20 +14,18 @@ sd_cmdstanr <- function(model, data = NULL, ..., rule = sd_rule(), name = NULL, 
   if (!isTRUE(file.exists(model$exe_file()))) {
     fail("input", "The model is not compiled. Call its $compile() first.")
   }
-  check_flag(progress, "progress")
-  name <- name %||% unique_name(model$model_name())
-  check_text(name, "name")
-  monitor <- monitor_of(continue_from, monitor)
-  earlier <- earlier_run(continue_from, monitor)
+  driver <- new_driver(rule, name %||% unique_name(model$model_name()), monitor, progress,
+                       continue_from)
+  earlier <- driver$earlier
   options <- sample_options(model, list(data = data, ...), earlier)
   thin <- options$thin %||% 1
   check_whole(thin, "thin", 1)
-  cap <- options$iter_sampling
-  if (!is.null(cap)) check_whole(cap, "iter_sampling", 1)
-  rule <- capped_rule(rule, if (!is.null(cap)) ceiling(cap / thin), earlier$held)
-  most <- if (is.null(cap)) stan_length(rule) else ceiling(cap / thin)
-  options$iter_sampling <- min(thin * max(1, most - sum(earlier$held)), MOST_ITERATIONS)
-  locator <- new_locator(monitor)
+  if (!is.null(options$iter_sampling)) check_whole(options$iter_sampling, "iter_sampling", 1)
+  cap <- if (!is.null(options$iter_sampling)) ceiling(options$iter_sampling / thin)
+  driver <- with_cap(driver, cap)
+  new_draws <- (cap %||% stan_length(driver$rule)) - sum(earlier$held)
+  options$iter_sampling <- min(thin * max(1, new_draws), MOST_ITERATIONS)
+  check_monitor(driver)
 
   folder <- private_folder()
   on.exit(unlink(folder, recursive = TRUE, expand = FALSE))
@@ -43,7 +41,7 @@ sd_cmdstanr <- function(model, data = NULL, ..., rule = sd_rule(), name = NULL, 
     plan$new_warmup <- options$iter_warmup
   }
   began <- now()
-  result <- watch_stan(plan, earlier, folder, rule, name, locator, progress)
+  result <- watch_stan(plan, driver, folder)
   options[c("data", "seed", "init")] <- list(plan$data, plan$seed, plan$init)
   if (!is.null(result$verdict)) {
     options$iter_sampling <- thin * (result$verdict$draws - result$verdict$burn_in)
@@ -52,7 +50,7 @@ sd_cmdstanr <- function(model, data = NULL, ..., rule = sd_rule(), name = NULL, 
   structure(fit, verdict = result$verdict, run = result$run)
 }
 
-need_cmdstanr <- function(driver) need_package("cmdstanr", driver, "https://mc-stan.org/cmdstanr")
+need_cmdstanr <- function(caller) need_package("cmdstanr", caller, "https://mc-stan.org/cmdstanr")
 
 sample_options <- function(model, options, earlier) {
   if (!all(nzchar(names(options)))) {
@@ -79,7 +77,7 @@ sample_options <- function(model, options, earlier) {
 
 # The options with which each chain goes on from its last draw, with its tuning if that was saved.
 resumed_options <- function(options, earlier) {
-  check_chains(options$chains, earlier)
+  check_same_sampler("CmdStan", options$chains, earlier)
   as_file <- function(values) {
     file <- tempfile("streamdiag-", fileext = ".json") # the fit may read it later
     jsonlite::write_json(values, file, auto_unbox = TRUE, digits = NA)
@@ -107,7 +105,8 @@ stan_data <- function(model, file) {
   # Stan also reads a bare NaN or Inf, which is not JSON.
   text <- gsub('(?<![\\w"+-])([+-]?(NaN|Infinity|Inf))(?![\\w"])', '"\\1"',
                readLines(file, warn = FALSE), perl = TRUE)
-  data <- tryCatch(jsonlite::parse_json(text), error = function(for_stan_to_name) list(data = text))
+  # If it is still not JSON, Stan will say what is wrong with it.
+  data <- tryCatch(jsonlite::parse_json(text), error = function(error) list(data = text))
   if (model$has_stan_file()) data[names(data) %in% names(model$variables()$data)] else data
 }
 
@@ -158,8 +157,9 @@ stan_starts <- function(model, init, chains) {
   if (all(parameters %in% names(starts[[1L]]))) lapply(starts, `[`, parameters)
 }
 
-# cmdstanr takes a chain for finished once it has printed its time. That comes first, since cmdstanr
-# may not read a long output to its end. The time of each phase is not known.
+# The second call of `$sample()`, whose script only prints each chain's output again. cmdstanr counts
+# a chain as finished when it sees its total time. The script prints that first, since cmdstanr may
+# not read a long output to its end.
 read_fit <- function(model, options, folder, seconds) {
   chain <- seq_len(options$chains)
   ids <- whole(options$chain_ids %||% chain)

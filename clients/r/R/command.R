@@ -41,4 +41,4 @@ as_flags <- function(settings) {
   }, names(settings), settings))
 }
 
-monitor_flag <- function(locator) if (is.null(locator$command)) c("--monitor", locator$file)
+monitor_flag <- function(locator) if (is.null(locator$command)) paste0("--monitor=", locator$file)

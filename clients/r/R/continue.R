@@ -6,7 +6,7 @@
 LARGEST_STATE <- 32 * 2^20 # bytes
 PACKED_TYPES <- c("double", "integer", "logical")
 
-# A run knows its monitor.
+# The connection file to use: the given one, or else that of a run object's own monitor.
 monitor_of <- function(continue_from, monitor) {
   locator <- if (inherits(continue_from, "streamdiag_run")) continue_from$state$locator
   monitor %||% if (is.null(locator$command)) locator$file
@@ -14,10 +14,10 @@ monitor_of <- function(continue_from, monitor) {
 
 open_earlier <- function(continue_from, monitor) {
   is_run <- inherits(continue_from, "streamdiag_run")
-  if (is_run) catch_up(continue_from)
+  if (is_run) flush_pushed(continue_from)
   name <- attr(continue_from, "run", exact = TRUE) %||% continue_from
   if (is_run) name <- continue_from$id
-  if (!(is.character(name) && length(name) == 1L && !is.na(name) && nzchar(name))) {
+  if (!is_text(name)) {
     fail("input", "continue_from is of class ", class(continue_from)[1L], " and names no run. Give ",
          "a run, its name or id, or a driver's result as it was returned.")
   }
@@ -29,7 +29,7 @@ open_earlier <- function(continue_from, monitor) {
 earlier_run <- function(continue_from, monitor) {
   if (is.null(continue_from)) return(NULL)
   run <- open_earlier(continue_from, monitor)
-  held <- min(vapply(ask_about(run, "status")$status$chains, `[[`, 0, "draws"))
+  held <- shortest_chain(ask_about(run, "status")$status)
   if (!held) {
     fail("input", "Run ", run$id, " has no draws to go on from: not every chain got past its ",
          "warm-up. Leave out continue_from.")
@@ -48,10 +48,7 @@ check_held <- function(run, earlier) {
 
 # A matrix for each chain, of its held draws from number `start` on, counted from 0.
 held_draws <- function(earlier, start = 0) {
-  draws <- read_draws(earlier$run, start, earlier$held - start)
-  lapply(seq_len(ncol(draws)), function(chain) {
-    matrix(draws[, chain, ], nrow(draws), dimnames = list(NULL, earlier$run$names))
-  })
+  by_chain(read_draws(earlier$run, start, earlier$held - start))
 }
 
 last_draws <- function(earlier) lapply(held_draws(earlier, earlier$held - 1), function(row) row[1L, ])
@@ -83,7 +80,7 @@ fresh_seeds <- function(earlier, seed = NULL) {
   }, 0L)
 }
 
-say_restart <- function(program, earlier, iterations) {
+report_new_warmup <- function(program, earlier, iterations) {
   message("Run ", earlier$run$id, " has no tuning that ", program, " can take up, so the chains ",
           "start from their last draws and warm up again for ", whole(iterations), " iterations.")
 }
@@ -103,7 +100,10 @@ refuse_earlier <- function(earlier, ...) {
        "out continue_from.")
 }
 
-check_chains <- function(chains, earlier) {
+check_same_sampler <- function(program, chains, earlier) {
+  if (isTRUE(earlier$setup$program != program)) {
+    refuse_earlier(earlier, "it was sampled with ", earlier$setup$program)
+  }
   if (chains != earlier$run$chains) {
     refuse_earlier(earlier, "it has ", earlier$run$chains, " chains, and not ", chains)
   }
@@ -111,15 +111,14 @@ check_chains <- function(chains, earlier) {
 
 check_setup <- function(setup, earlier) {
   refuse <- function(...) refuse_earlier(earlier, ...)
-  check_chains(setup$chains, earlier)
+  check_same_sampler(setup$program, setup$chains, earlier)
   before <- earlier$setup
-  warn <- function(what) {
-    warning("The ", what, " cannot be checked against run ", earlier$run$id, ". If anything has ",
-            "changed, the result mixes two posteriors.", call. = FALSE, immediate. = TRUE)
+  unchecked <- function(what) {
+    warn("The ", what, " cannot be checked against run ", earlier$run$id, ". If anything has ",
+         "changed, the result mixes two posteriors.", at_once = TRUE)
   }
-  if (is.null(before)) return(warn("model, data and thinning"))
-  if (before$program != setup$program) refuse("it was sampled with ", before$program)
-  if (is.null(before$code) || is.null(setup$code)) warn("model's code")
+  if (is.null(before)) return(unchecked("model, data and thinning"))
+  if (is.null(before$code) || is.null(setup$code)) unchecked("model's code")
   if (isTRUE(before$code != setup$code)) refuse("the model's code has changed")
   changed <- Filter(function(name) !identical(before$data[[name]], setup$data[[name]]),
                     union(names(before$data), names(setup$data)))
@@ -130,7 +129,8 @@ check_setup <- function(setup, earlier) {
   }
 }
 
-# Of text or numbers. Data that are computed again on another machine may differ in their last bits.
+# A hash of text or numbers. Numbers are rounded, since data that are computed again on another
+# machine may differ in their last bits.
 fingerprint <- function(values) {
   file <- tempfile("streamdiag-")
   on.exit(unlink(file, expand = FALSE))
@@ -151,8 +151,7 @@ save_with_run <- function(run, name, value) {
     if (length(payload) > LARGEST_STATE) fail("input", "It takes over 32 MiB.")
     ask_about(run, "save_state", name = paste0("r-", name), payload = payload)
   }, streamdiag_error = function(error) {
-    warning("The sampler's ", name, " is not saved for continue_from. ", conditionMessage(error),
-            call. = FALSE)
+    warn("The sampler's ", name, " is not saved for continue_from. ", conditionMessage(error))
   })
 }
 

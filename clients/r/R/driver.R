@@ -1,36 +1,48 @@
-# What the drivers of all samplers share: the cap, the warnings and the verdict's report.
+# What all the drivers share: their arguments, the cap, the warnings and the verdict's report.
 
 DEFAULT_MAX_DRAWS <- 100000 # unless the rule has a budget of its own
 
-need_package <- function(package, driver, source = "CRAN") {
+need_package <- function(package, caller, source = "CRAN") {
   if (!requireNamespace(package, quietly = TRUE)) {
-    fail("input", driver, " needs the package ", package, ". Install it from ", source, ".")
+    fail("input", caller, " needs the package ", package, ". Install it from ", source, ".")
   }
 }
 
-# `draws` is the sampler's own setting for its length, which serves as a cap. Like `max_draws`, it
-# counts the draws that are `held` from an earlier run.
-capped_rule <- function(rule, draws = NULL, held = NULL) {
+# The arguments that every driver takes, checked. `earlier` is from earlier_run().
+new_driver <- function(rule, name, monitor, progress, continue_from) {
   check_class(rule, "streamdiag_rule", "rule", "sd_rule()")
   if (!is.null(rule$max_draws)) check_whole(rule$max_draws, "max_draws", 1)
-  caps <- c(rule$max_draws, draws)
-  usual <- if (is.null(rule$max_time)) sum(held, DEFAULT_MAX_DRAWS)
-  rule$max_draws <- if (length(caps)) min(caps) else usual
-  rule
+  check_text(name, "name")
+  check_flag(progress, "progress")
+  monitor <- monitor_of(continue_from, monitor)
+  list(rule = rule, name = name, monitor = monitor, progress = progress,
+       earlier = earlier_run(continue_from, monitor))
 }
+
+# The driver with a cap in its rule. `draws` is the sampler's own setting for its length, if given.
+# Like `max_draws`, it counts the draws that are held from an earlier run.
+with_cap <- function(driver, draws = NULL) {
+  caps <- c(driver$rule$max_draws, draws)
+  usual <- if (is.null(driver$rule$max_time)) sum(driver$earlier$held, DEFAULT_MAX_DRAWS)
+  driver$rule$max_draws <- if (length(caps)) min(caps) else usual
+  driver
+}
+
+# Called before a compilation or a burn-in, which would be wasted if there were no monitor.
+check_monitor <- function(driver) invisible(new_locator(driver$monitor))
 
 # `starts` has an element for each chain. The warning is shown at once, as the run may take days.
 warn_if_one_start <- function(starts, remedy) {
   if (length(starts) > 1L && length(unique(starts)) == 1L) {
-    warning("All ", length(starts), " chains start at one point, so they may agree and yet all ",
-            "miss another mode. ", remedy, call. = FALSE, immediate. = TRUE)
+    warn("All ", length(starts), " chains start at one point, so they may agree and yet all ",
+         "miss another mode. ", remedy, at_once = TRUE)
   }
 }
 
 # The verdict that `expression` waits for, or NULL with a warning, since the draws must not be lost.
 verdict_if_any <- function(expression) {
   without <- function(cause) {
-    warning("There is no verdict, so all the draws are returned unchecked. ", cause, call. = FALSE)
+    warn("There is no verdict, so all the draws are returned unchecked. ", cause)
     NULL
   }
   tryCatch(

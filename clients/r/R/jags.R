@@ -5,22 +5,20 @@ sd_jags <- function(model, variable.names, rule = sd_rule(), thin = NULL, name =
                     continue_from = NULL) {
   check_class(model, "jags", "model", "rjags::jags.model()")
   need_package("rjags", "sd_jags")
-  check_flag(progress, "progress")
   check_flag(deviance, "deviance")
   check_whole(n.burnin, "n.burnin", 0)
-  monitor <- monitor_of(continue_from, monitor)
-  earlier <- earlier_run(continue_from, monitor)
+  driver <- with_cap(new_driver(rule, name, monitor, progress, continue_from))
+  earlier <- driver$earlier
   if (missing(variable.names)) variable.names <- unlist(earlier$setup$variables)
   nodes <- c("deviance", jags_nodes(model))
   if (!any(variable_of(variable.names) %in% nodes)) {
     fail("input", "variable.names is ", shown(variable.names), ". Give nodes of the model.")
   }
-  rule <- capped_rule(rule, held = earlier$held)
   thin <- thin %||% earlier$setup$thin %||% 1
   check_whole(thin, "thin", 1)
   if (is.null(earlier)) {
     warn_if_one_start(jags_starts(model), "Give jags.model() different inits for each chain.")
-    new_locator(monitor) # with no monitor to be had, the burn-in would be wasted
+    check_monitor(driver)
   } else {
     deviance <- "loglik__" %in% earlier$run$names
   }
@@ -29,7 +27,7 @@ sd_jags <- function(model, variable.names, rule = sd_rule(), thin = NULL, name =
   setup$first_iteration <- earlier$setup$first_iteration %||%
     (thin + if (is.null(earlier)) model$iter() + n.burnin else 0)
   sampler <- jags_sampler(model, variable.names, setup, deviance, n.burnin, earlier)
-  sample_in_chunks(sampler, earlier, rule, name, monitor, progress)
+  sample_in_chunks(sampler, driver)
 }
 
 # rjags keeps a model's code, data, inits and state in the frame of jags.model(). That is saved with
@@ -42,8 +40,8 @@ jags_nodes <- function(model) {
 
 is_compiled_jags <- function(model) tryCatch(model$iter() >= 0, error = function(gone) FALSE)
 
-# Adaptation has moved the chains by now. JAGS gives a node with no initial value the same one in
-# every chain.
+# From the inits, since adaptation has moved the chains by now. JAGS gives a node with no initial
+# value the same one in every chain.
 jags_starts <- function(model) {
   inits <- jags_frame(model)$init.values %||% vector("list", model$nchain())
   lapply(inits, function(values) {
@@ -66,9 +64,9 @@ jags_sampler <- function(model, variables, setup, deviance, burn_in, earlier) {
   }
   begin <- function() {
     if (!is.null(earlier)) burn_in <- resume_jags(model, earlier, burn_in)
-    # Recording a draw ends the adaptation, so a model that needs more has its burn-in unseen.
-    unseen <- if (rjags::adapt(model, 0)) burn_in %% thin else burn_in
-    if (unseen) stats::update(model, unseen, progress.bar = "none")
+    # Recording a draw ends the adaptation. If that is incomplete, the burn-in is not recorded.
+    unrecorded <- if (rjags::adapt(model, 0)) burn_in %% thin else burn_in
+    if (unrecorded) stats::update(model, unrecorded, progress.bar = "none")
     first <- withCallingHandlers(
       suspendInterrupts(rjags::coda.samples(model, c(variables, added), thin, thin, na.rm = FALSE,
                                             progress.bar = "none")),
@@ -80,7 +78,7 @@ jags_sampler <- function(model, variables, setup, deviance, burn_in, earlier) {
     names <<- colnames(first[[1L]])
     added <<- intersect(added, names)
     list(first = lapply(first, function(chain) as_sent(unclass(chain))),
-         warmup = (burn_in - unseen) / thin)
+         warmup = (burn_in - unrecorded) / thin)
   }
   # coda.samples() would take longer to name and arrange each chunk than a simple model to sample it.
   more <- function(count) {
@@ -96,7 +94,8 @@ jags_sampler <- function(model, variables, setup, deviance, burn_in, earlier) {
        hidden = if (length(added)) "loglik__")
 }
 
-# The model notes each state that is saved from it, and so is known later to have passed through it.
+# The model keeps the fingerprint of each state that is saved from it. By that, resume_jags() knows a
+# model that still has the earlier run's tuning.
 jags_state <- function(model) {
   chains <- model$state(internal = TRUE)
   state <- list(generators = vapply(chains, `[[`, "", ".RNG.name"),
@@ -111,8 +110,7 @@ resume_jags <- function(model, earlier, burn_in) {
   frame <- jags_frame(model)
   state <- earlier$state
   if (is.null(state)) {
-    burn_in <- if (burn_in) burn_in else RESTART_BURN_IN
-    say_restart("JAGS", earlier, burn_in)
+    burn_in <- restart_burn_in("JAGS", earlier, burn_in)
     chains <- Map(function(values, draw, seed) {
       c(with_draw(values[names(values) != ".RNG.state"], draw), .RNG.seed = seed)
     }, model$state(internal = TRUE), last_draws(earlier), fresh_seeds(earlier))
@@ -121,14 +119,14 @@ resume_jags <- function(model, earlier, burn_in) {
   }
   chains <- Map(function(values, generator) c(unpack(values), .RNG.name = generator), state$values,
                 state$generators)
-  mark <- fingerprint(state$values)
-  if (!(is_compiled_jags(model) && mark %in% frame$streamdiag_states)) {
+  saved <- fingerprint(state$values)
+  if (!(is_compiled_jags(model) && saved %in% frame$streamdiag_states)) {
     if (tuned <- recompile_jags(model, chains)) {
       message("JAGS cannot save its tuning, so the chains started from their last state and ",
               "adapted again for ", whole(tuned), " iterations.")
     }
-    frame$streamdiag_states <- mark
-  } else if (fingerprint(jags_state(model)$values) != mark) {
+    frame$streamdiag_states <- saved
+  } else if (fingerprint(jags_state(model)$values) != saved) {
     message("The model has been updated since run ", earlier$run$id, ", so its chains go on from ",
             "where they are now.")
   }
@@ -146,6 +144,6 @@ recompile_jags <- function(model, chains) {
   utils::capture.output(model$recompile())
   is_tuned <- rjags::adapt(model, if (n.adapt > 0) n.adapt else RESTART_BURN_IN,
                            end.adaptation = TRUE, progress.bar = "none")
-  if (!is_tuned) warning("JAGS's adaptation is incomplete. Give a larger n.adapt.", call. = FALSE)
+  if (!is_tuned) warn("JAGS's adaptation is incomplete. Give a larger n.adapt.")
   model$iter()
 }

@@ -7,20 +7,18 @@ sd_nimble <- function(mcmc, niter = NULL, nburnin = 0, thin = NULL, nchains = NU
                       progress = interactive(), continue_from = NULL) {
   need_package("nimble", "sd_nimble")
   model <- nimble_model(mcmc)
-  monitor <- monitor_of(continue_from, monitor)
-  earlier <- earlier_run(continue_from, monitor)
+  driver <- new_driver(rule, name, monitor, progress, continue_from)
+  earlier <- driver$earlier
   thin <- thin %||% earlier$setup$thin %||% mcmc$thinFromConfVec[1L]
   nchains <- nchains %||% earlier$run$chains %||% 4
   check_whole(thin, "thin", 1)
   check_whole(nburnin, "nburnin", 0)
   check_whole(nchains, "nchains", 1)
   if (!is.null(niter)) check_whole(niter, "niter", nburnin + thin)
-  rule <- capped_rule(rule, if (!is.null(niter)) (niter - nburnin) %/% thin, earlier$held)
-  check_text(name, "name")
-  check_flag(progress, "progress")
+  driver <- with_cap(driver, if (!is.null(niter)) (niter - nburnin) %/% thin)
   inits_of <- nimble_inits(inits, nchains)
   seeds <- nimble_seeds(setSeed, nchains)
-  new_locator(monitor) # with no monitor to be had, the burn-in would be wasted
+  check_monitor(driver)
   setup <- new_setup("NIMBLE", deparse(model$getCode()), nimble_data(model), thin, nchains, earlier,
                      variables = sort(plain_mcmc(mcmc)$monitors, method = "radix"))
   setup$first_iteration <- earlier$setup$first_iteration %||% (nburnin + thin)
@@ -29,8 +27,8 @@ sd_nimble <- function(mcmc, niter = NULL, nburnin = 0, thin = NULL, nchains = NU
     switch(request$step,
       start = start_nimble(model, seeds[chain], inits_of(chain)),
       resume = resume_nimble(mcmc, model, chain, thin, request),
-      first = run_nimble(mcmc, request$unseen + thin, nburnin = request$unseen, thin = thin,
-                         chain = chain),
+      first = run_nimble(mcmc, request$unrecorded + thin, nburnin = request$unrecorded,
+                         thin = thin, chain = chain),
       more = run_nimble(mcmc, request$count * thin, reset = FALSE, resetMV = TRUE),
       state = nimble_state(mcmc, model)
     )
@@ -41,10 +39,11 @@ sd_nimble <- function(mcmc, niter = NULL, nburnin = 0, thin = NULL, nchains = NU
     chains = nchains, setup = setup, more = more, unfinished = function() await_workers(workers),
     begin = function() begin_nimble(workers, mcmc, thin, nburnin, earlier, progress),
     state = function() {
-      list(samplers = nimble_samplers_mark(mcmc), chains = ask_workers(workers, list(step = "state")))
+      list(samplers = nimble_samplers_fingerprint(mcmc),
+           chains = ask_workers(workers, list(step = "state")))
     }
   )
-  sample_in_chunks(sampler, earlier, rule, name, monitor, progress)
+  sample_in_chunks(sampler, driver)
 }
 
 begin_nimble <- function(workers, mcmc, thin, burn_in, earlier, progress) {
@@ -53,26 +52,25 @@ begin_nimble <- function(workers, mcmc, thin, burn_in, earlier, progress) {
     # NIMBLE draws a missing value from its prior, afresh for each chain.
     is_given <- length(unlist(starts)) && !anyNA(unlist(starts))
     if (is_given) warn_if_one_start(starts, "Give inits that differ between chains.")
-  } else if (identical(earlier$state$samplers, nimble_samplers_mark(mcmc))) {
+  } else if (identical(earlier$state$samplers, nimble_samplers_fingerprint(mcmc))) {
     ask_workers(workers, list(step = "resume", states = earlier$state$chains, is_tuned = TRUE))
     return(list(first = ask_workers(workers, list(step = "more", count = 1)), warmup = 0))
   } else {
-    burn_in <- if (burn_in) burn_in else RESTART_BURN_IN
-    say_restart("NIMBLE", earlier, burn_in)
+    burn_in <- restart_burn_in("NIMBLE", earlier, burn_in)
     ask_workers(workers, list(step = "resume", states = earlier$state$chains, is_tuned = FALSE,
                               draws = last_draws(earlier), seeds = fresh_seeds(earlier)))
   }
-  # NIMBLE records no burn-in, so it is told of none, unless a sampler such as HMC takes the length
-  # of its warm-up from that.
-  is_told <- any(vapply(nimble_samplers(mcmc), function(sampler) {
+  # NIMBLE does not record a burn-in, so it is run as ordinary iterations and sent as warm-up. The
+  # exception is a sampler such as HMC, which sets the length of its tuning from `nburnin`.
+  needs_nburnin <- any(vapply(nimble_samplers(mcmc), function(sampler) {
     length(body(sampler$before_chain)) > 1L
   }, NA))
-  unseen <- if (is_told) burn_in else burn_in %% thin
-  if (progress && is_told && burn_in) {
+  unrecorded <- if (needs_nburnin) burn_in else burn_in %% thin
+  if (progress && needs_nburnin && burn_in) {
     message("Running a burn-in of ", whole(burn_in), " iterations.")
   }
-  list(first = ask_workers(workers, list(step = "first", unseen = unseen)),
-       warmup = (burn_in - unseen) / thin)
+  list(first = ask_workers(workers, list(step = "first", unrecorded = unrecorded)),
+       warmup = (burn_in - unrecorded) / thin)
 }
 
 # Returns where the chain starts.
@@ -97,8 +95,8 @@ nimble_model <- function(mcmc) {
          "returned for the result of buildMCMC().")
   }
   if (length(plain$monitors2)) {
-    warning("The nodes in monitors2 are neither judged nor returned. Put them in monitors.",
-            call. = FALSE, immediate. = TRUE)
+    warn("The nodes in monitors2 are neither judged nor returned. Put them in monitors.",
+         at_once = TRUE)
   }
   if (nimble::is.Cnf(mcmc)) plain$model$CobjectInterface else plain$model
 }
@@ -117,7 +115,8 @@ nimble_inits <- function(inits, chains) {
 nimble_seeds <- function(setSeed, chains) {
   if (isTRUE(setSeed)) return(seq_len(chains))
   if (isFALSE(setSeed)) return(sample.int(.Machine$integer.max, chains))
-  if (!is.numeric(setSeed) || length(setSeed) != chains || anyDuplicated(c(NA, setSeed))) {
+  fits <- is.numeric(setSeed) && length(setSeed) == chains && !anyNA(setSeed)
+  if (!fits || anyDuplicated(setSeed)) {
     fail("input", "setSeed is ", shown(setSeed), ". Give TRUE, FALSE, or ", chains,
          " different numbers, one for each of nchains.")
   }
@@ -150,15 +149,15 @@ nimble_values <- function(model) {
 
 nimble_samplers <- function(mcmc) plain_mcmc(mcmc)$samplerFunctions$contentsList
 
-nimble_samplers_mark <- function(mcmc) {
+nimble_samplers_fingerprint <- function(mcmc) {
   kinds <- vapply(nimble_samplers(mcmc), function(sampler) {
     toString(c(class(sampler)[1L], if (is.character(sampler[["target"]])) sampler[["target"]]))
   }, "")
   fingerprint(c(nimble::is.Cnf(mcmc), format(utils::packageVersion("nimble")), kinds))
 }
 
-# A function that gets or sets each number or array that these nimbleFunctions keep, themselves or
-# in those that they hold. Their tuning is among them, under no fixed names.
+# An accessor for each numeric field of these nimbleFunctions and of those nested in them. It gets the
+# field, or sets it if given a value. A sampler's tuning is in such fields, under no fixed names.
 nimble_members <- function(functions, is_compiled) {
   unlist(lapply(functions, function(own) {
     compiled <- if (is_compiled) own$.CobjectInterface
@@ -175,12 +174,12 @@ nimble_members <- function(functions, is_compiled) {
       holder <- compiled %||% own
       if (missing(value)) holder[[name]] else holder[[name]] <- value
     })
-    held <- unlist(lapply(fields, function(name) {
+    nested <- unlist(lapply(fields, function(name) {
       field <- own[[name]]
       if (inherits(field, "nimbleFunctionList")) return(field$contentsList)
       if (inherits(field, "nimbleFunctionBase")) list(field)
     }))
-    c(members, nimble_members(held, is_compiled))
+    c(members, nimble_members(nested, is_compiled))
   }))
 }
 

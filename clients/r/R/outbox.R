@@ -13,14 +13,15 @@ KEEP_BYTES <- 16 * 2^20
 new_outbox <- function() {
   list2env(parent = emptyenv(), list(
     batches = new.env(parent = emptyenv()), kept = 1, first = 1, end = 1,
-    held_bytes = 0, kept_bytes = 0, folder = NULL,
+    waiting_bytes = 0, kept_bytes = 0, folder = NULL,
     segments = character(), segments_made = 0, segment_bytes = Inf
   ))
 }
 
-cost <- function(batch) length(batch$payload) + OVERHEAD_BYTES
+batch_bytes <- function(batch) length(batch$payload) + OVERHEAD_BYTES
 
-# R never frees a name, so they are reused; more than this many batches do not fit in memory.
+# A batch's name in `batches`. R never frees a name, so names are reused. MEMORY_BYTES and KEEP_BYTES
+# allow far fewer than 2^17 batches at once.
 slot <- function(number) whole(number %% 2^17)
 
 batch_at <- function(box, number) box$batches[[slot(number)]]
@@ -29,8 +30,8 @@ is_empty <- function(box) box$first == box$end && !length(box$segments)
 
 # FALSE if the batch has to go to disk and cannot.
 outbox_add <- function(box, batch) {
-  if (!length(box$segments) && box$held_bytes < MEMORY_BYTES) {
-    hold(box, batch)
+  if (!length(box$segments) && box$waiting_bytes < MEMORY_BYTES) {
+    keep_in_memory(box, batch)
     return(TRUE)
   }
   if (!make_folder(box)) return(FALSE)
@@ -42,22 +43,22 @@ outbox_add <- function(box, batch) {
   }
   written <- append_batches(box$segments[length(box$segments)], list(batch))
   # Nothing may follow a batch that a full disk cut short.
-  box$segment_bytes <- if (written) box$segment_bytes + cost(batch) else Inf
+  box$segment_bytes <- if (written) box$segment_bytes + batch_bytes(batch) else Inf
   written
 }
 
-hold <- function(box, batch) {
+keep_in_memory <- function(box, batch) {
   box$batches[[slot(box$end)]] <- batch
   box$end <- box$end + 1
-  box$held_bytes <- box$held_bytes + cost(batch)
+  box$waiting_bytes <- box$waiting_bytes + batch_bytes(batch)
 }
 
-# The oldest batch is settled, which makes room for some from the disk.
+# The oldest batch has its reply, which makes room for some from the disk.
 outbox_pop <- function(box) {
-  bytes <- cost(batch_at(box, box$first))
-  box$batches[[slot(box$first)]]$settled <- now()
+  bytes <- batch_bytes(batch_at(box, box$first))
+  box$batches[[slot(box$first)]]$answered <- now()
   box$first <- box$first + 1
-  box$held_bytes <- box$held_bytes - bytes
+  box$waiting_bytes <- box$waiting_bytes - bytes
   box$kept_bytes <- box$kept_bytes + bytes
   forget_old(box)
   refill(box)
@@ -66,16 +67,16 @@ outbox_pop <- function(box) {
 forget_old <- function(box) {
   while (box$kept < box$first) {
     oldest <- batch_at(box, box$kept)
-    if (box$kept_bytes <= KEEP_BYTES && since(oldest$settled) <= KEEP_SECONDS) break
+    if (box$kept_bytes <= KEEP_BYTES && since(oldest$answered) <= KEEP_SECONDS) break
     box$batches[[slot(box$kept)]] <- NULL
     box$kept <- box$kept + 1
-    box$kept_bytes <- box$kept_bytes - cost(oldest)
+    box$kept_bytes <- box$kept_bytes - batch_bytes(oldest)
   }
 }
 
 refill <- function(box) {
-  while (length(box$segments) && box$held_bytes < MEMORY_BYTES / 2) {
-    for (batch in read_batches(box$segments[1L])) hold(box, batch)
+  while (length(box$segments) && box$waiting_bytes < MEMORY_BYTES / 2) {
+    for (batch in read_batches(box$segments[1L])) keep_in_memory(box, batch)
     unlink(box$segments[1L], expand = FALSE)
     box$segments <- box$segments[-1L]
     if (!length(box$segments)) box$segment_bytes <- Inf
@@ -87,21 +88,21 @@ refill <- function(box) {
 }
 
 # Count the acknowledged batches that are still kept as unsent again.
-outbox_put_back <- function(box) {
+outbox_restore <- function(box) {
   box$first <- box$kept
-  box$held_bytes <- box$held_bytes + box$kept_bytes
+  box$waiting_bytes <- box$waiting_bytes + box$kept_bytes
   box$kept_bytes <- 0
 }
 
 # Put on disk what is only in memory. Returns the folder that then has everything, or NULL.
 outbox_save <- function(box) {
   if (!make_folder(box)) return(NULL)
-  held <- lapply(seq(box$first, length.out = box$end - box$first), batch_at, box = box)
+  waiting <- lapply(seq(box$first, length.out = box$end - box$first), batch_at, box = box)
   draft <- file.path(box$folder, "draft")
   on.exit(unlink(draft, expand = FALSE))
-  if (append_batches(draft, held) && file.rename(draft, file.path(box$folder, "first.batches"))) {
-    box$folder
-  }
+  is_saved <- append_batches(draft, waiting) &&
+    file.rename(draft, file.path(box$folder, "first.batches"))
+  if (is_saved) box$folder
 }
 
 # Not under tempdir(), which R deletes at exit.

@@ -10,9 +10,9 @@ ask <- function(locator, type, ..., payload = raw()) {
   header <- encode(list(type = type, ...))
   if (length(header) > LARGEST_FRAME) fail("input", "The names take over 64 MiB. Shorten them.")
   began <- now()
-  greeted <- FALSE
+  listening <- FALSE
   while (since(began) < CONNECT_SECONDS) {
-    outcome <- attempt(locator$info, header, payload, is_read = type == "read")
+    outcome <- try_request(locator$info, header, payload, is_read = type == "read")
     if (is.list(outcome)) {
       if (outcome$type != "error") return(outcome)
       if (outcome$code != "copying") stop(refusal(outcome))
@@ -20,10 +20,10 @@ ask <- function(locator, type, ..., payload = raw()) {
       next
     }
     # pbdZMQ cannot see why a handshake fails, but a monitor that was up throughout refused it.
-    was_greeted <- greeted
-    greeted <- outcome == "no handshake" && !is_local(locator$info) &&
-      is_greeted(locator$info$address)
-    if (was_greeted && greeted) {
+    was_listening <- listening
+    listening <- outcome == "no handshake" && !is_local(locator$info) &&
+      is_listening(locator$info$address)
+    if (was_listening && listening) {
       fail("monitor", "The monitor at ", locator$info$address, " does not accept the keys in ",
            locator$file, ". Copy its current monitor.json or observer.json.")
     }
@@ -33,7 +33,8 @@ ask <- function(locator, type, ..., payload = raw()) {
        ". Start it with `streamdiag serve`, and check that ", locator$file, " is its current file.")
 }
 
-attempt <- function(info, header, payload, is_read) {
+# The reply, or else "no handshake" or "lost".
+try_request <- function(info, header, payload, is_read) {
   socket <- open_socket(info, immediate = TRUE)
   on.exit(close_socket(socket))
   is_ready(socket, POLLOUT, if (is_local(info)) 0.5 else HANDSHAKE_SECONDS)
@@ -51,6 +52,6 @@ attempt <- function(info, header, payload, is_read) {
 }
 
 refusal <- function(failure, preface = "") {
-  users <- failure$code %in% c("invalid", "unknown_run", "gap", "conflict")
-  problem(if (users) "input" else "monitor", preface, failure$message)
+  is_input <- failure$code %in% c("invalid", "unknown_run", "gap", "conflict")
+  problem(if (is_input) "input" else "monitor", preface, failure$message)
 }

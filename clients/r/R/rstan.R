@@ -6,10 +6,11 @@ RSTAN_CHAIN <- paste(
   "quit(status = do.call(rstan::sampling, job$arguments)@mode)"
 )
 
-brm_by_rstan <- function(fit, options, earlier, rule, name, monitor, progress) {
+brm_by_rstan <- function(fit, options, driver) {
+  earlier <- driver$earlier
   setup <- stan_setup("RStan", brms::stancode(fit), brms::standata(fit), options, earlier)
-  if (is.null(fit$fit)) fit$fit <- compile_by_rstan(fit, progress)
-  rule$max_draws <- rule$max_draws %||% sum(earlier$held, RSTAN_MAX_DRAWS)
+  if (is.null(fit$fit)) fit$fit <- compile_by_rstan(fit, driver$progress)
+  driver$rule$max_draws <- driver$rule$max_draws %||% sum(earlier$held, RSTAN_MAX_DRAWS)
   if (is.na(options[["seed"]] %||% NA)) options$seed <- sample.int(.Machine$integer.max, 1L)
   if (!is.null(earlier)) {
     options[c("seed", "init")] <- list(fresh_seeds(earlier, options$seed)[1L], stan_inits(earlier))
@@ -25,13 +26,14 @@ brm_by_rstan <- function(fit, options, earlier, rule, name, monitor, progress) {
   on.exit(unlink(folder, recursive = TRUE, expand = FALSE))
   chains <- seq_len(options$chains)
   files <- file.path(normalizePath(tempdir()), paste0(unique_name("brms"), "-", chains, ".csv"))
+  draws <- max(driver$rule$max_draws, RSTAN_MAX_DRAWS)
   plan <- list(
-    commands = rstan_commands(fit, options, max(rule$max_draws, RSTAN_MAX_DRAWS), files, folder),
+    commands = rstan_commands(fit, options, draws, files, folder),
     brief_commands = function() rstan_commands(fit, options, 1, files, folder),
     files = files, setup = setup, is_tuned = FALSE,
     new_warmup = if (!is.null(earlier)) options$warmup
   )
-  result <- watch_stan(plan, earlier, folder, rule, name, new_locator(monitor), progress)
+  result <- watch_stan(plan, driver, folder)
   keeping_draws(files, {
     fit$fit <- with_parameters_of(trial, rstan::read_stan_csv(files))
     fit$criteria <- list()

@@ -17,7 +17,6 @@ sd_rule <- function(rhat = NULL, ess = NULL, min_draws = NULL, auto_stop = NULL,
 }
 
 sd_set_rule <- function(run, ...) {
-  state <- run_state(run)
   given <- list(...)
   is_whole <- length(given) == 1L && inherits(given[[1L]], "streamdiag_rule")
   is_named <- length(names(given)) && all(names(given) %in% names(formals(sd_rule)))
@@ -26,12 +25,11 @@ sd_set_rule <- function(run, ...) {
          "rule. The settings are ", toString(names(formals(sd_rule))), ".")
   }
   settings <- unclass(if (is_whole) given[[1L]] else sd_rule(...))
-  catch_up(run)
+  flush_pushed(run)
   reply <- ask_about(run, "set_rule", settings = settings, replace = is_whole, key = new_token(),
                      clear = I(as.character(names(Filter(is.null, given)))), interface = "r")
-  for (each in c(state, link_of(state)$run)) obey(each, reply$orders)
-  for (writer in c(state$writers, link_of(state)$writers)) writer$room <- 0L
-  for (text in reply$warnings) warning(printable(text), call. = FALSE)
+  tell_chains(run, reply$orders)
+  for (text in reply$warnings) warn(text)
   message(printable(reply$message))
   invisible(run)
 }

@@ -1,7 +1,5 @@
 # Starting and opening runs, and what can be done with one.
 
-MOST_READ_VALUES <- 2^21
-
 sd_start <- function(name, names, chains = 4, rule = sd_rule(), sequential = FALSE, groups = NULL,
                      monitor = NULL, max_treedepth = NULL, rejoin_within = NULL,
                      continue_from = NULL, most_draws = NULL) {
@@ -37,7 +35,7 @@ sd_start <- function(name, names, chains = 4, rule = sd_rule(), sequential = FAL
     ask_about(run, "remove")
     fail("monitor", "The monitor is too old to go on from a run. Upgrade it, and restart it.")
   }
-  for (text in opened$warnings) warning(printable(text), call. = FALSE)
+  for (text in opened$warnings) warn(text)
   if (!is.null(opened$notice)) message(printable(opened$notice))
   run
 }
@@ -53,13 +51,13 @@ open_run <- function(locator, name) {
 }
 
 new_run <- function(locator, opened, spec) {
-  facts <- list(id = opened$run, name = spec$name, names = as.character(unlist(spec$names)),
+  facts <- list(id = opened$run, name = spec$name, names = as_strings(spec$names),
                 chains = spec$chains, held = opened$held %||% 0)
   state <- list2env(parent = emptyenv(), c(facts, list(
     locator = locator, groups = unlist(spec$groups), max_treedepth = spec$max_treedepth,
-    writers = list(), stop = FALSE, revision = 0, limit = Inf, deadline = Inf
+    buffers = list(), stop = FALSE, revision = 0, limit = Inf, deadline = Inf
   )))
-  obey(state, opened$orders)
+  apply_orders(state, opened$orders)
   structure(c(facts, state = state), class = "streamdiag_run")
 }
 
@@ -70,13 +68,13 @@ run_state <- function(run) {
 
 ask_about <- function(run, type, ...) ask(run_state(run)$locator, type, run = run$id, ...)
 
-# An answer should cover the draws pushed here. A chain's own faults are for it to report.
-catch_up <- function(run) {
-  if (!is.null(link <- link_of(run_state(run)))) flush_link(link, writers = list())
+# So that an answer covers the draws pushed here. It does not raise a chain's refusal or loss.
+flush_pushed <- function(run) {
+  if (!is.null(sender <- sender_of(run_state(run)))) flush_sender(sender, buffers = list())
 }
 
 sd_status <- function(run) {
-  catch_up(run)
+  flush_pushed(run)
   ask_about(run, "status", fresh = TRUE)$status
 }
 
@@ -96,7 +94,7 @@ sd_wait <- function(run, timeout = Inf, keep_waiting = FALSE) {
   }
   check_flag(keep_waiting, "keep_waiting")
   deadline <- now() + timeout
-  catch_up(run)
+  flush_pushed(run)
   repeat {
     verdict <- tryCatch(fetch_verdict(run, max(0, min(2, deadline - now())), !keep_waiting),
                         streamdiag_unreachable = function(away) NULL)
@@ -108,7 +106,7 @@ sd_wait <- function(run, timeout = Inf, keep_waiting = FALSE) {
 }
 
 sd_stop <- function(run) {
-  catch_up(run)
+  flush_pushed(run)
   repeat {
     ask_about(run, "stop") # again each time: a restarted monitor forgets it
     if (!is.null(verdict <- fetch_verdict(run, 2))) return(verdict)
@@ -122,35 +120,44 @@ fetch_verdict <- function(run, seconds, unless_abandoned = FALSE) {
     fail("abandoned", answer$abandoned)
   }
   if (is.null(verdict)) return(NULL)
-  for (state in c(run$state, link_of(run$state)$run)) state$stop <- TRUE
-  for (writer in run$state$writers) writer$room <- 0L
+  tell_chains(run, list(stop = TRUE))
   as_verdict(verdict)
+}
+
+# So that the next push obeys these orders. The sender may belong to another object for this run.
+tell_chains <- function(run, orders) {
+  sender <- sender_of(run$state)
+  for (state in c(run$state, sender$run)) apply_orders(state, orders)
+  for (buffer in c(run$state$buffers, sender$buffers)) buffer$room <- 0L
 }
 
 sd_draws <- function(run, all = FALSE, warmup = FALSE) {
   check_flag(all, "all")
   check_flag(warmup, "warmup")
-  catch_up(run)
+  flush_pushed(run)
   status <- ask_about(run, "status")$status
-  span <- c(0, min(vapply(status$chains, `[[`, 0, if (warmup) "warmup" else "draws")))
+  span <- c(0, shortest_chain(status, warmup))
   if (!(all || warmup || is.null(status$verdict))) {
     span <- c(status$verdict$burn_in, status$verdict$draws)
   }
   read_draws(run, span[1L], diff(span), warmup)
 }
 
+shortest_chain <- function(status, warmup = FALSE) {
+  min(vapply(status$chains, `[[`, 0, if (warmup) "warmup" else "draws"))
+}
+
 read_draws <- function(run, start, count, warmup = FALSE) {
   columns <- length(run$names)
   values <- array(NA_real_, c(count, run$chains, columns),
                   list(iteration = NULL, chain = NULL, variable = run$names))
-  step <- MOST_READ_VALUES %/% columns
   for (chain in seq_len(run$chains)) {
-    for (done in seq(0, by = step, length.out = ceiling(count / step))) {
-      rows <- min(step, count - done)
-      payload <- ask_about(run, "read", chain = chain - 1L, start = start + done, rows = rows,
-                           warmup = warmup)$payload
+    for (block in row_blocks(count, columns)) {
+      rows <- length(block)
+      payload <- ask_about(run, "read", chain = chain - 1L, start = start + block[1L] - 1,
+                           rows = rows, warmup = warmup)$payload
       read <- readBin(payload, "double", rows * columns, 8L, endian = "little")
-      values[done + seq_len(rows), chain, ] <- matrix(read, rows, byrow = TRUE)
+      values[block, chain, ] <- matrix(read, rows, byrow = TRUE)
     }
   }
   values

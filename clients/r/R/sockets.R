@@ -15,7 +15,7 @@ this_process <- function() {
     process$inherited <- as.list(process) # collecting these would close the parent's sockets
     process$pid <- Sys.getpid()
     process$context <- pbdZMQ::zmq.ctx.new()
-    process$links <- new.env(parent = emptyenv())
+    process$senders <- new.env(parent = emptyenv())
   }
   process
 }
@@ -50,7 +50,8 @@ is_ready <- function(socket, event, seconds = 0) {
 send_frames <- function(socket, header, payload = raw()) {
   if (!is_ready(socket, POLLOUT)) return(FALSE)
   more <- length(payload) > 0L
-  pbdZMQ::zmq.msg.send(header, socket, DONTWAIT + SNDMORE * more, serialize = FALSE)
+  flags <- if (more) DONTWAIT + SNDMORE else DONTWAIT
+  pbdZMQ::zmq.msg.send(header, socket, flags, serialize = FALSE)
   if (more) pbdZMQ::zmq.msg.send(payload, socket, DONTWAIT, serialize = FALSE)
   TRUE
 }
@@ -69,8 +70,8 @@ decode <- function(header) {
   jsonlite::parse_json(text)
 }
 
-# Whether a ZeroMQ socket is alive at a TCP address: it greets whoever connects.
-is_greeted <- function(address) {
+# Whether a ZeroMQ socket listens at a TCP address. It sends the byte 0xff to whoever connects.
+is_listening <- function(address) {
   parts <- regmatches(address, regexec("^tcp://(.+):([0-9]+)$", address))[[1L]]
   tryCatch({
     probe <- suppressWarnings(

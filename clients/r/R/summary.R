@@ -1,7 +1,6 @@
 # Exact diagnostics of finished draws, by `streamdiag summary`.
 
 SUMMARY_SETTINGS <- c("rhat", "ess", "within", "mcse", "quantiles", "only", "ignore")
-WRITE_VALUES <- 2^20 # at a time
 
 sd_summary <- function(x, burn_in = "auto", rule = sd_rule(), ..., until = NULL, all = FALSE,
                        max_treedepth = NULL) {
@@ -34,7 +33,7 @@ treedepth_limit <- function(x) {
 # The arguments that name the draws. Those in memory are first written to `folder`.
 summary_source <- function(x, folder) {
   if (inherits(x, "streamdiag_run")) {
-    catch_up(x)
+    flush_pushed(x)
     return(c(monitor_flag(x$state$locator), x$id))
   }
   if (is.character(x)) {
@@ -54,7 +53,8 @@ as_chains <- function(x) {
   if (inherits(x, "mcmc")) x <- structure(list(x), class = "mcmc.list")
   if (inherits(x, "mcmc.list")) return(lapply(x, function(chain) as.matrix(unclass(chain))))
   if (inherits(x, "CmdStanMCMC")) {
-    x <- with_statistics(x$draws(), x$sampler_diagnostics())
+    is_nuts <- x$metadata()$algorithm == "hmc" # or else fixed_param, which has no statistics
+    x <- if (is_nuts) with_statistics(x$draws(), x$sampler_diagnostics()) else x$draws()
   } else if (inherits(x, "brmsfit")) {
     x <- with_statistics(posterior::as_draws_array(x), brms_statistics(x))
   }
@@ -69,9 +69,7 @@ as_chains <- function(x) {
     fail("input", "x is of class ", class(x)[1L], ". Give an mcmc.list, a draws object of package ",
          "posterior, an array of iterations by chains by variables, a fit, a run, or files.")
   }
-  lapply(seq_len(ncol(x)), function(chain) {
-    matrix(x[, chain, ], nrow(x), dimnames = list(NULL, dimnames(x)[[3L]]))
-  })
+  by_chain(x)
 }
 
 with_statistics <- function(draws, statistics) {
@@ -107,11 +105,9 @@ write_npy <- function(chains, path) {
   # The signature, version 1.0 and the header's length, which makes 128 bytes in all.
   writeBin(c(as.raw(0x93), charToRaw("NUMPY"), as.raw(c(1, 0, 118, 0))), file)
   writeBin(charToRaw(sprintf("%-117s\n", header)), file)
-  step <- max(1, WRITE_VALUES %/% shape[3L])
   for (draws in chains) {
-    for (first in seq(1, nrow(draws), by = step)) {
-      block <- draws[first:min(nrow(draws), first + step - 1), , drop = FALSE]
-      writeBin(as.double(t(block)), file, endian = "little")
+    for (block in row_blocks(nrow(draws), ncol(draws))) {
+      writeBin(as.double(t(draws[block, , drop = FALSE])), file, endian = "little")
     }
   }
 }
@@ -125,13 +121,11 @@ as_summary <- function(record) {
   })
   record$judgement$missed <- lapply(record$judgement$missed, unlist)
   for (part in c("thresholds", "trends")) {
-    record$judgement[[part]] <- as.character(unlist(record$judgement[[part]]))
+    record$judgement[[part]] <- as_strings(record$judgement[[part]])
   }
   record$parameters <- data.frame(variable = names(record$parameters), columns, check.names = FALSE)
   record$findings <- lapply(record$findings, as_finding)
-  for (part in c("notes", "capped", "worst_first")) {
-    record[[part]] <- as.character(unlist(record[[part]]))
-  }
+  for (part in c("notes", "capped", "worst_first")) record[[part]] <- as_strings(record[[part]])
   if (!is.null(record$verdict)) record$verdict <- as_verdict(record$verdict)
   structure(record, class = "streamdiag_summary")
 }

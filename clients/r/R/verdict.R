@@ -1,17 +1,17 @@
 # How a run ended, and why.
 
-PASSED_OVER <- c(fixed = "Fixed, so not judged", undefined = "NaN in every draw, so not judged",
-                 rare = "Few draws differ from the rest, so poorly estimated")
+REMARKS <- c(fixed = "Fixed, so not judged", undefined = "NaN in every draw, so not judged",
+             rare = "Few draws differ from the rest, so poorly estimated")
 TREND_TESTS <- c("trend", "slow")
 
 as_verdict <- function(fields) {
-  for (kind in names(PASSED_OVER)) fields[[kind]] <- as.character(unlist(fields[[kind]]))
+  for (kind in names(REMARKS)) fields[[kind]] <- as_strings(fields[[kind]])
   fields$findings <- lapply(fields$findings, as_finding)
   structure(fields, class = "streamdiag_verdict")
 }
 
 as_finding <- function(fields) {
-  fields$parameters <- as.character(unlist(fields$parameters))
+  fields$parameters <- as_strings(fields$parameters)
   fields$chains <- as.integer(unlist(fields$chains))
   fields
 }
@@ -35,8 +35,8 @@ format.streamdiag_verdict <- function(x, ...) {
                       x$draws - x$burn_in, x$burn_in)
   findings <- vapply(x$findings, finding_text, "")
   blockers <- vapply(blockers_to_show(x), function(blocker) blocker$message, "")
-  passed_over <- Filter(length, unclass(x)[names(PASSED_OVER)])
-  remarks <- sprintf("%s: %s.", PASSED_OVER[names(passed_over)],
+  passed_over <- Filter(length, unclass(x)[names(REMARKS)])
+  remarks <- sprintf("%s: %s.", REMARKS[names(passed_over)],
                      vapply(passed_over, toString, "", width = 80))
   printable(c(headline, sprintf("  %s", c(findings, blockers, remarks))))
 }

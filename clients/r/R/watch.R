@@ -1,7 +1,7 @@
 # Runs Stan's chains under `streamdiag watch`, and cuts their files with `streamdiag export`.
 
-WATCH_SECONDS <- 0.1 # between looks at it
-TUNING_SECONDS <- 10 # between looks for the end of warm-up
+WATCH_SECONDS <- 0.1 # between checks on that command
+TUNING_SECONDS <- 10 # between checks for the end of warm-up
 VERDICT_CODES <- c(0L, 3:7) # its exit codes that stand for a verdict
 MOST_ITERATIONS <- 2^30 # Stan counts them, warm-up included, in an int
 STAN_INIT_REMEDY <- "Give an init that differs between chains."
@@ -12,16 +12,20 @@ unique_name <- function(stem) paste0(strtrim(stem, 40L), "-", substr(new_token()
 # since nothing else ends the chains while the monitor is away.
 stan_length <- function(rule) max(1e6, 10 * (rule$max_draws %||% Inf))
 
-# The `plan` has each chain's program and arguments as `commands`, the CSV `files` that they write,
-# and their `setup`. `is_tuned` says that they take up the `earlier` run's tuning, and
-# `new_warmup` counts their iterations if they must tune again. `brief_commands()` make one draw each.
-# The chains' output goes to `folder`. Returns the run's id and its verdict if any, and
-# leaves the files cut to that.
-watch_stan <- function(plan, earlier, folder, rule, name, locator, progress) {
+# Samples to the verdict, and cuts the files to it. Returns the run's id, and its verdict if any.
+# The chains' output goes to `folder`. The `plan` is a list of:
+#   commands, files    each chain's program and arguments, and the CSV file that it writes
+#   brief_commands()   the same commands, for one draw
+#   setup              from stan_setup()
+#   is_tuned           whether the chains are given the earlier run's tuning
+#   new_warmup         their iterations of warm-up, if they go on from a run and must tune again
+watch_stan <- function(plan, driver, folder) {
+  earlier <- driver$earlier
   held <- if (!is.null(earlier)) held_draws(earlier)
-  watch <- start_watch(plan, earlier, folder, rule, name, locator)
+  watch <- start_watch(plan, driver, folder)
   on.exit(end_watch(watch))
-  tryCatch(follow_watch(watch, progress), interrupt = function(interrupt) watch$interrupted <- TRUE)
+  tryCatch(follow_watch(watch, driver$progress),
+           interrupt = function(interrupt) watch$interrupted <- TRUE)
   failure <- chain_failure(folder)
   if (is.null(watch$run)) {
     if (watch$interrupted) fail("sampler", "Stan was interrupted before its first draw.")
@@ -30,9 +34,9 @@ watch_stan <- function(plan, earlier, folder, rule, name, locator, progress) {
   verdict <- verdict_if_any(watched_verdict(watch, !is.null(failure)))
   end_watch(watch)
   check_has_draws(verdict$draws, verdict, failure)
-  if (!is.null(failure)) warning(printable(failure), call. = FALSE)
+  if (!is.null(failure)) warn(failure)
   if (!is.null(verdict)) save_tuning(watch)
-  report_verdict(verdict, progress)
+  report_verdict(verdict, driver$progress)
   if (!is.null(earlier)) keeping_draws(plan$files, {
     # The held draws may be all that is needed, but they must go in a file with Stan's comments.
     if (isTRUE(verdict$draws <= earlier$held) && is.null(stan_state(plan$files))) {
@@ -44,23 +48,25 @@ watch_stan <- function(plan, earlier, folder, rule, name, locator, progress) {
   list(run = watch$run$id, verdict = verdict)
 }
 
-start_watch <- function(plan, earlier, folder, rule, name, locator) {
+start_watch <- function(plan, driver, folder) {
+  locator <- new_locator(driver$monitor)
   script <- file.path(folder, "chains.sh")
   writeLines(chains_script(plan$commands, folder), script)
   unlink(plan$files, expand = FALSE)
   watch <- list2env(parent = emptyenv(), list(
-    plan = plan, earlier = earlier, locator = locator, folder = folder,
+    plan = plan, earlier = driver$earlier, locator = locator, folder = folder,
     log = file.path(folder, "watch.log"), interrupted = FALSE, looked = now(),
     has_saved = plan$is_tuned || plan$setup$program != "CmdStan" # RStan takes no metric
   ))
-  flags <- as_flags(c(unclass(rule), name = name, continue_from = earlier$run$id))
+  flags <- as_flags(c(unclass(driver$rule), name = driver$name,
+                      continue_from = driver$earlier$run$id))
   arguments <- c("watch", plan$files, flags, monitor_flag(locator), "--", "sh", script)
   watch$process <- processx::process$new(find_command(), arguments, stdin = "|", stderr = watch$log,
                                          env = c("current", R_ADVICE))
   watch
 }
 
-# As soon as there is some, since R may not live to see the verdict.
+# The tuning is saved soon after warm-up, since R may be killed before the verdict.
 save_tuning <- function(watch) {
   watch$looked <- now()
   if (watch$has_saved || is.null(state <- stan_state(watch$plan$files))) return()
@@ -118,7 +124,7 @@ find_run <- function(watch) {
   check_held(watch$run, watch$earlier)
   save_with_run(watch$run, "setup", watch$plan$setup)
   if (!is.null(watch$plan$new_warmup) && !watch$run$state$stop) {
-    say_restart(watch$plan$setup$program, watch$earlier, watch$plan$new_warmup)
+    report_new_warmup(watch$plan$setup$program, watch$earlier, watch$plan$new_warmup)
   }
 }
 

@@ -13,12 +13,12 @@ start_workers <- function(count, answer) {
   work <- function(k) {
     suspendInterrupts(repeat {
       while (!file.exists(message_file(workers, "request", k))) {
-        # A forked process would wait for ever to hand its result to a parent that was killed.
+        # A forked process would wait forever to hand its result to a parent that was killed.
         if (!tools::pskill(parent, 0L)) tools::pskill(Sys.getpid(), tools::SIGKILL)
         tryCatch(Sys.sleep(POLL_SECONDS), interrupt = function(ignored) NULL)
       }
-      request <- take(message_file(workers, "request", k))
-      post(message_file(workers, "reply", k), answer(k, request))
+      request <- read_message(message_file(workers, "request", k))
+      write_message(message_file(workers, "reply", k), answer(k, request))
     })
   }
   for (k in seq_len(count)) workers$jobs[[k]] <- parallel::mcparallel(work(k), mc.set.seed = FALSE)
@@ -27,7 +27,7 @@ start_workers <- function(count, answer) {
 
 # All the workers' answers. An error in one of them is raised here.
 ask_workers <- function(workers, request) {
-  for (k in seq_along(workers$jobs)) post(message_file(workers, "request", k), request)
+  for (k in seq_along(workers$jobs)) write_message(message_file(workers, "request", k), request)
   workers$is_asked <- TRUE
   await_workers(workers)
 }
@@ -42,7 +42,7 @@ await_workers <- function(workers) {
     for (k in each) check_worker(workers, k)
   }
   workers$is_asked <- FALSE
-  lapply(replies, take)
+  lapply(replies, read_message)
 }
 
 check_worker <- function(workers, k) {
@@ -58,13 +58,13 @@ stop_workers <- function(workers) {
   unlink(workers$folder, recursive = TRUE, expand = FALSE)
 }
 
-post <- function(path, value) {
+write_message <- function(path, value) {
   draft <- paste0(path, ".draft")
   writeBin(serialize(value, NULL, xdr = FALSE), draft)
   file.rename(draft, path)
 }
 
-take <- function(path) {
+read_message <- function(path) {
   on.exit(unlink(path, expand = FALSE))
   unserialize(readBin(path, "raw", file.size(path)))
 }

@@ -1,4 +1,4 @@
-# What Stan needs to go on from an earlier run, and the joining of its draws to the new ones.
+# Going on from an earlier run in Stan: the inits, the tuning, and the held draws in the new files.
 
 ROUNDING <- 1e-5 # of a value in Stan's files, which have at least six digits
 
@@ -10,7 +10,7 @@ stan_setup <- function(program, code, data, options, earlier) {
               options$control$adapt_delta)
 }
 
-# A list of initial values for each chain: its last draw. Stan passes over what is no parameter.
+# A list of initial values for each chain: its last draw. Stan ignores all but the parameters.
 stan_inits <- function(earlier) {
   lapply(last_draws(earlier), function(draw) {
     draw <- draw[!endsWith(names(draw), "__")]
@@ -26,7 +26,7 @@ stan_value <- function(values, paths) {
   if (identical(paths, "")) return(values)
   if (!any(grepl(".", paths, fixed = TRUE))) {
     places <- places_of(sub("imag]", "2]", sub("real]", "1]", paths, fixed = TRUE), fixed = TRUE))
-    return(unrounded(replace(array(0, apply(places, 2L, max)), places, values)))
+    return(within_constraints(replace(array(0, apply(places, 2L, max)), places, values)))
   }
   first <- as.integer(sub("^.([0-9]+).*", "\\1", paths))
   rest <- sub("^,", "[", sub("^.[0-9]+]?", "", paths))
@@ -36,7 +36,7 @@ stan_value <- function(values, paths) {
 
 # Stan refuses a simplex, a unit vector or a vector that sums to zero if it is off by 1e-8. What is
 # within rounding of one is made exact, which does no harm where that is by chance.
-unrounded <- function(values) {
+within_constraints <- function(values) {
   shape <- dim(values)
   rank <- length(shape)
   exact_rows <- function(values, may_be_unit) {
@@ -49,9 +49,9 @@ unrounded <- function(values) {
     array((rows - shifts) / ifelse(is_simplex, sums, ifelse(is_unit, norms, 1)), dim(values))
   }
   if (rank == 1L) return(exact_rows(values, TRUE))
-  turned <- function(values) aperm(values, c(seq_len(rank - 2L), rank, rank - 1L))
-  if (identical(values, turned(values))) return(values) # it must stay symmetric
-  turned(exact_rows(turned(exact_rows(values, TRUE)), FALSE))
+  transposed <- function(values) aperm(values, c(seq_len(rank - 2L), rank, rank - 1L))
+  if (identical(values, transposed(values))) return(values) # it must stay symmetric
+  transposed(exact_rows(transposed(exact_rows(values, TRUE)), FALSE))
 }
 
 # The comments in which Stan gives its tuning, with the `line` number of the first draw after them.
@@ -78,8 +78,8 @@ stan_state <- function(files) {
   list(metric = metric, inverses = pack(inverses))
 }
 
-# Puts the earlier run's draws before the new ones in each file. If Stan took up its tuning, the
-# file's settings then tell of the warm-up that made it, so that update() of a fit has one too.
+# Puts the held draws before the new ones in each file. If Stan had no warm-up, since it was given the
+# earlier tuning, the file's settings get the earlier `warmup`. update() of a brmsfit reads that.
 insert_held <- function(files, held, warmup) {
   for (chain in seq_along(files)) {
     file <- files[chain]
@@ -105,8 +105,7 @@ first_row <- function(file) {
 write_rows <- function(draws, path) {
   file <- file(path, "w")
   on.exit(close(file))
-  rows <- seq_len(nrow(draws))
-  for (block in split(rows, (rows - 1L) %/% max(1, CHUNK_VALUES %/% ncol(draws)))) {
+  for (block in row_blocks(nrow(draws), ncol(draws))) {
     values <- draws[block, , drop = FALSE]
     cells <- sprintf("%.15g", values)
     inexact <- which(suppressWarnings(as.double(cells)) != values)
