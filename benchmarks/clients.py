@@ -1,15 +1,19 @@
-"""What a row costs through `streamdiag pipe`, and what a push and each driver cost in R."""
+"""What a row costs through `streamdiag pipe`, what R's calls cost, and what going on costs."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from support import CI_R, COMMAND
+from r_support import installed
+from support import COMMAND, rscript
 
+import streamdiag as sd
 from benchmarks.harness import Row, ar, seconds, temporary_home
 
 COLUMNS = 10
@@ -30,8 +34,17 @@ cat(pushing[["elapsed"]], logging[["elapsed"]])
 """
 
 MOST_DRIVER_RATIO = 1.25
+# `compare` prints a line with a call, its peer, the draws, and the best time of each side.
+R_COMPARE = """
+compare <- function(call, peer, ours, bare, draws, repeats = 2) {
+  seconds <- function(sample, draws) system.time(capture.output(sample(draws)))[["elapsed"]]
+  for (sample in c(ours, bare)) seconds(sample, 100)  # loads what each needs
+  times <- replicate(repeats, c(seconds(ours, draws), seconds(bare, draws)))
+  cat("\\ntimes", call, peer, as.integer(draws), apply(times, 1, min), "\\n")
+}
+"""
 # A logistic regression, in one chain so that neither side gains by using more cores.
-R_DRIVER_TIMES = """
+R_MODEL = """
 set.seed(1)
 x <- matrix(rnorm(10000), 1000)
 data <- list(x = x, y = rbinom(1000, 1, plogis(rowSums(x) / 3)))
@@ -39,46 +52,50 @@ bugs <- quote({
   for (i in 1:1000) { y[i] ~ dbern(ilogit(inprod(x[i, 1:10], b[1:10]))) }
   for (j in 1:10) { b[j] ~ dnorm(0, 1) }
 })
-rule <- function(draws) streamdiag::sd_rule(auto_stop = FALSE, max_draws = draws)
-compare <- function(ours, bare, draws) {
-  seconds <- function(sample, draws) system.time(capture.output(sample(draws)))[["elapsed"]]
-  for (sample in c(ours, bare)) seconds(sample, 100)  # loads what each needs
-  times <- replicate(3, c(seconds(ours, draws), seconds(bare, draws)))
-  cat("\\n", draws, apply(times, 1, min))
-}
+rule <- function(draws) sd_rule(auto_stop = FALSE, max_draws = draws)
 """
+# By the package that each needs. The two Stan drivers share a program, as compiling is slow.
 R_DRIVERS = {
-    ("sd_jags", "coda.samples", "rjags"): """
-model <- jags.model(textConnection(c("model", deparse(bugs))), data, n.adapt = 200, quiet = TRUE)
-compare(function(n) sd_jags(model, "b", rule(n)), function(n) coda.samples(model, "b", n), 1000)
+    "rjags": """
+model <- jags.model(textConnection(c("model", deparse(bugs))), data, n.adapt = 100, quiet = TRUE)
+compare("sd_jags", "coda.samples", function(n) sd_jags(model, "b", rule(n)),
+        function(n) coda.samples(model, "b", n), 1000)
 """,
-    ("sd_nimble", "runMCMC", "nimble"): """
+    "nimble": """
 model <- nimbleModel(bugs, data["x"], data["y"])
 mcmc <- compileNimble(model, plain = buildMCMC(model))$plain
-compare(function(n) sd_nimble(mcmc, nchains = 1, rule = rule(n)),
+compare("sd_nimble", "runMCMC", function(n) sd_nimble(mcmc, nchains = 1, rule = rule(n)),
         function(n) runMCMC(mcmc, n), 5000)
 """,
-    ("sd_cmdstanr", "$sample", "cmdstanr"): """
-model <- cmdstan_model(write_stan_file("
-  data { matrix[1000, 10] x; array[1000] int y; } parameters { vector[10] b; }
-  model { b ~ std_normal(); y ~ bernoulli_logit(x * b); }"))
-compare(function(n) sd_cmdstanr(model, data, chains = 1, seed = 1, rule = rule(n)),
-        function(n) model$sample(data, chains = 1, seed = 1, iter_sampling = n), 20000)
-""",
-    ("sd_brm", "brm", "brms"): """
+    "brms": """
 fit <- brm(y ~ ., data.frame(data), bernoulli(), backend = "cmdstanr", chains = 1, iter = 200)
-compare(function(n) sd_brm(fit = fit, chains = 1, seed = 1, rule = rule(n)),
-        function(n) brm(fit = fit, chains = 1, seed = 1, warmup = 1000, iter = 1000 + n), 20000)
+model <- attr(fit$fit, "CmdStanModel")
+data <- unclass(standata(fit))
+compare("sd_cmdstanr", "$sample",
+        function(n) sd_cmdstanr(model, data, chains = 1, seed = 1, rule = rule(n)),
+        function(n) model$sample(data, chains = 1, seed = 1, iter_sampling = n), 20000, 1)
+compare("sd_brm", "brm", function(n) sd_brm(fit = fit, chains = 1, seed = 1, rule = rule(n)),
+        function(n) brm(fit = fit, chains = 1, seed = 1, warmup = 1000, iter = 1000 + n), 20000, 1)
 """,
 }
+SUMMARY_PARAMETERS = 200
+R_SUMMARY = f"""
+x <- as_draws_array(array(rnorm(4000 * 4 * {SUMMARY_PARAMETERS}), c(4000, 4, {SUMMARY_PARAMETERS})))
+compare("sd_summary", "summarise_draws", function(n) sd_summary(x[1:n, , ]),
+        function(n) summarise_draws(x[1:n, , ]), 4000, 1)
+"""
+
+HELD, NEW_DRAWS, WALKERS = 5000, 10, 24
+MOST_CONTINUING_SECONDS = 1.0
 
 
 def rows() -> Iterator[Row]:
     with temporary_home() as home:
         yield _pipe(home)
+        yield _continuing()
         if shutil.which("Rscript"):
-            yield _r_push(home)
-            yield from _r_drivers(home)
+            os.environ["STREAMDIAG_COMMAND"] = str(Path(sys.executable).with_name("streamdiag"))
+            yield from _r_rows()
 
 
 def _pipe(home: Path) -> Row:
@@ -99,47 +116,62 @@ def _pipe(home: Path) -> Row:
     return _row("a row through `pipe`, stored and judged", ours, "np.loadtxt", bare)
 
 
-def _run_r(code: str, home: Path, launcher: tuple[str, ...] = ()) -> str:
-    """What the code prints, with the package installed for the R that `launcher` leads to."""
-    library = home / ("ci-library" if launcher else "library")
-    if not library.exists():
-        library.mkdir()
-        package = Path(__file__).parents[1] / "clients/r"
-        install = [*launcher, "R", "CMD", "INSTALL", "-l", str(library), str(package)]
-        subprocess.run(install, check=True, capture_output=True)
-    others = [] if launcher else [os.environ.get("R_LIBS", "")]
-    environment = os.environ | {
-        "R_LIBS": os.pathsep.join([str(library), *others]),
-        "STREAMDIAG_COMMAND": str(Path(sys.executable).with_name("streamdiag")),
-    }
-    command = [*launcher, "Rscript", "-"]
-    return subprocess.check_output(
-        command, input=code, text=True, env=environment, stderr=subprocess.DEVNULL
+def _continuing() -> Row:
+    """Each call makes only a few steps, so its time is that of starting and ending."""
+    import emcee
+
+    start = np.random.default_rng(0).normal(size=(WALKERS, COLUMNS))
+
+    def sample(steps: int, **options) -> None:
+        sampler = emcee.EnsembleSampler(*start.shape, lambda x: -(x**2).sum(1) / 2, vectorize=True)
+        rule = sd.Rule(ess=1e9, max_draws=steps, give_up=False)
+        sd.adapters.emcee.sample(sampler, rule=rule, progress=False, seed=1, **options)
+
+    sample(HELD, initial_states=start, name="earlier")
+    ours = seconds(lambda: sample(HELD + NEW_DRAWS, continue_from="earlier"))
+    fresh = seconds(lambda: sample(NEW_DRAWS, initial_states=start))
+    return Row(
+        f"emcee, {NEW_DRAWS} steps with `continue_from` {WALKERS} x {HELD:,} x {COLUMNS}",
+        f"{ours:.2f} s",
+        f"a fresh start: {fresh:.2f} s",
+        f"{ours - fresh:+.2f} s",
+        f"<= +{MOST_CONTINUING_SECONDS} s",
+        ours - fresh <= MOST_CONTINUING_SECONDS,
     )
 
 
-def _r_drivers(home: Path) -> Iterator[Row]:
-    """Each in the first R that has its sampler."""
-    launchers = [(), *([("micromamba", "run", "-p", str(CI_R))] if CI_R.exists() else [])]
-    for (driver, peer, package), code in R_DRIVERS.items():
-        attach = f"library(streamdiag); if (!require({package})) quit()"
-        outputs = (_run_r(attach + R_DRIVER_TIMES + code, home, each) for each in launchers)
-        if printed := next(filter(None, outputs), None):
-            draws, ours, bare = map(float, printed.split()[-3:])
-            yield Row(
-                f"`{driver}`, {draws:,.0f} draws of a logistic regression",
-                f"{ours:.2f} s",
-                f"`{peer}`: {bare:.2f} s",
-                f"{ours / bare:.2f}x the peer's time",
-                f"<= {MOST_DRIVER_RATIO}x",
-                ours / bare <= MOST_DRIVER_RATIO,
-            )
+def _r_rows() -> Iterator[Row]:
+    """Each driver runs in the first R that has its sampler."""
+    waiting = dict(R_DRIVERS)
+    for newest in (False, True):
+        with tempfile.TemporaryDirectory() as library, installed(library, newest=newest):
+            if not newest:
+                ours, bare = (float(total) / PUSHES for total in rscript(R_LOOPS).split())
+                yield _row("a push from R, stored", ours, "`cat` to a file", bare)
+                work = f"of 4 chains x {SUMMARY_PARAMETERS} parameters"
+                if _has_package("posterior"):
+                    yield from _compared(R_SUMMARY, "posterior", work, most=1)
+            for package in list(filter(_has_package, waiting)):
+                code = R_MODEL + waiting.pop(package)
+                yield from _compared(code, package, "of a logistic regression", MOST_DRIVER_RATIO)
 
 
-def _r_push(home: Path) -> Row:
-    printed = _run_r(R_LOOPS, home)
-    ours, bare = (float(total) / PUSHES for total in printed.split())
-    return _row("a push from R, stored", ours, "`cat` to a file", bare)
+def _has_package(name: str) -> bool:
+    return bool(rscript(f'cat(system.file(package = "{name}"))'))
+
+
+def _compared(code: str, package: str, work: str, most: float) -> Iterator[Row]:
+    printed = rscript(R_COMPARE + code, "streamdiag", package)
+    for call, peer, *figures in (line.split() for line in re.findall("^times (.*)", printed, re.M)):
+        draws, ours, bare = map(float, figures)
+        yield Row(
+            f"`{call}`, {draws:,.0f} draws {work}",
+            f"{ours:.2f} s",
+            f"`{peer}`: {bare:.2f} s",
+            f"{ours / bare:.2f}x the peer's time",
+            f"<= {most}x",
+            ours / bare <= most,
+        )
 
 
 def _row(work: str, ours: float, peer: str, bare: float) -> Row:

@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ from adapters.confirming import (
     kept,
     once_sampling,
 )
-from support import need_module
+from support import need_module, run_python
 
 import streamdiag as sd
 
@@ -145,7 +143,7 @@ mcmc, verdict = sd.adapters.numpyro.sample(mcmc, jax.random.key(1))
 print(mcmc.chain_method, verdict.status, round(float(mcmc.get_samples()["x"].mean())))
 """
     env = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=3"}
-    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    done = run_python("-c", code, env=env, timeout=600)
     assert done.stdout.split() == ["parallel", "converged", "1"], done.stderr
     assert "Warning" not in done.stderr
 
