@@ -181,7 +181,12 @@ def run_plot_costs(folder):
     def row(work, ours, theirs, peer):
         ratio = theirs / ours
         return Row(
-            work, f"{ours:.2f} s", f"{theirs:.2f} s: {peer}", f"{ratio:.1f}x", ">= 1x", ratio >= 1
+            work,
+            f"{1e3 * ours:.0f} ms",
+            f"{1e3 * theirs:.0f} ms: {peer}",
+            f"{ratio:.1f}x",
+            ">= 1x",
+            ratio >= 1,
         )
 
     single = az.plot_trace_dist, az.plot_autocorr  # three plots, against our six
@@ -191,7 +196,7 @@ def run_plot_costs(folder):
         plot, refresh = _plot_and_refresh_seconds(values, folder / "followed.html")
         theirs = seconds(partial(arviz_plots, [values[..., 7]], *single), 1)
         peer = "az.plot_trace_dist and az.plot_autocorr"
-        yield row(f"run.plot to PNG, live run of {size}", plot, theirs, peer)
+        yield row(f"run.plot to PNG, each plot, live run of {size}", plot / 6, theirs / 3, peer)
         theirs = seconds(partial(arviz_page, values), 1)
         peer = "az.summary of 40, az.plot_trace_dist of 4"
         yield row(f"one refresh of report --follow, {size}", refresh, theirs, peer)
