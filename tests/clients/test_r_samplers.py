@@ -257,6 +257,17 @@ def test_cmdstanr_follows_a_raised_budget(stan):
     """)
 
 
+def test_a_budget_past_stan_s_own_length_is_refused(stan):
+    refusals = []
+
+    def ask_for_more():
+        refusals.append(cli("set", "fixed", "--max-draws", 900).stderr)
+
+    stan.when("fixed", lambda status: True, ask_for_more)
+    stan('sd_cmdstanr(model, data, thin = 1000, iter_sampling = 8e5, chains = 1, name = "fixed")')
+    assert "can make only 800 draws" in eventually(lambda: refusals)[0]
+
+
 def test_cmdstanr_keeps_to_its_own_length_and_files_and_warns_of_one_start(stan, tmp_path):
     (folder := tmp_path / "my $(own) folder").mkdir()
     stan(f"""

@@ -18,7 +18,7 @@ sd_set_rule(run, ...)
 All the drivers follow a budget that is lowered or raised. Stan must be given a length at its start,
 so it cannot pass the \code{iter_sampling} of \code{\link{sd_cmdstanr}}. Without one, it has room for
 a million draws of each chain, or ten times \code{max_draws} if that is more. RStan has room for a
-million, or \code{max_draws}. To get more draws after a verdict, see \link{continue_from}.
+million, or \code{max_draws}. A \code{max_draws} past that length is refused. To get more draws after a verdict, see \link{continue_from}.
 }
 \value{\code{run}, invisibly.}
 \examples{
