@@ -8,8 +8,6 @@ import os
 import signal
 import threading
 import time
-import traceback
-import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -26,7 +24,7 @@ from streamdiag.client.locator import MonitorArgument
 from streamdiag.client.observer import Observer
 from streamdiag.client.run import Run, start
 from streamdiag.model.draws import Array, Indices
-from streamdiag.model.errors import InputError, StreamdiagError, whole_number
+from streamdiag.model.errors import InputError, StreamdiagError, warn_caller, whole_number
 from streamdiag.model.names import folded, is_parameter, log_density, matcher
 from streamdiag.model.rule import Rule, checked_rule
 from streamdiag.model.spec import DrawSpec
@@ -539,14 +537,6 @@ class _Interrupts:
         if self._raises_next:
             raise KeyboardInterrupt
         self._raises_next = True
-
-
-def warn_caller(message: str, category: type[Warning] = RuntimeWarning) -> None:
-    """Warn at the line that called the adapter. A sampler's own code may lie in between."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    packages = [frame.f_globals.get("__package__") for frame, _ in frames]
-    outermost = max(depth for depth, package in enumerate(packages) if package == __package__)
-    warnings.warn(message, category, stacklevel=outermost + 2)
 
 
 def refuse(options: Mapping[str, Any], name: str, remedy: str, *, allowed: object = None) -> None:

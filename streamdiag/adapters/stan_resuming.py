@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from streamdiag.adapters.earlier_run import EarlierRun, State
-from streamdiag.adapters.session import warn_caller
 from streamdiag.formats.delimited import is_comment
 from streamdiag.formats.paths import staged
 from streamdiag.formats.stan import ADAPTED, metric_in
 from streamdiag.model.draws import Array
-from streamdiag.model.errors import needing
+from streamdiag.model.errors import needing, warn_caller
 from streamdiag.model.names import folded
 
 with needing("cmdstan"):

@@ -5,7 +5,7 @@ from functools import reduce
 from types import ModuleType
 from typing import Any
 
-from streamdiag.adapters.session import warn_caller
+from streamdiag.model.errors import warn_caller
 
 _COMBINED_BY = {
     "divergent__": "logical_or",

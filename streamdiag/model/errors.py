@@ -1,6 +1,9 @@
 """Errors whose message names the cause and the remedy; commands print them without a traceback."""
 
 import contextlib
+import inspect
+import traceback
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +30,14 @@ class AbandonedError(StreamdiagError):
 
 class MissingExtraError(InputError, ImportError):
     """An optional dependency is not installed."""
+
+
+def warn_caller(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warn at the line that called streamdiag. A sampler's own code may lie in between."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+    outermost = max(depth for depth, name in enumerate(modules) if name.startswith("streamdiag."))
+    warnings.warn(message, category, stacklevel=outermost + 2)
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:

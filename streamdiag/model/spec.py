@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import shlex
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from contextvars import ContextVar
@@ -15,7 +14,7 @@ import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from streamdiag.model.draws import Array, Indices
-from streamdiag.model.errors import InputError
+from streamdiag.model.errors import InputError, warn_caller
 from streamdiag.model.events import RuleChanged
 from streamdiag.model.names import (
     checked_names,
@@ -86,7 +85,7 @@ class DrawSpec(Record):
         fields |= {"names": checked_names(names), "rule": rule, "interface": INTERFACE.get()}
         spec = validated(cls, **fields)
         for warning in spec.warnings() if warn else ():
-            warnings.warn(warning, stacklevel=3)
+            warn_caller(warning, UserWarning)
         return spec
 
     @cached_property

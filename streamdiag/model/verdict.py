@@ -4,7 +4,7 @@ from typing import Literal
 
 from streamdiag.model.finding import Finding
 from streamdiag.model.record import Figure, Record
-from streamdiag.model.text import brief_html, brief_text, listing
+from streamdiag.model.text import brief_html, brief_text, listing, plural
 
 Status = Literal["converged", "suspect", "out_of_budget", "failed", "stopped", "ended"]
 
@@ -40,6 +40,11 @@ class Blocker(Record):
 
     def __str__(self) -> str:
         return self.message
+
+
+def too_short(count: int, least: int) -> Blocker:
+    message = f"The shortest chain has {plural(count, 'draw')} after warm-up, and needs {least:,}."
+    return Blocker(condition="min_draws", value=count, target=least, message=message)
 
 
 def unexplained(blockers: list[Blocker], findings: list[Finding]) -> list[Blocker]:

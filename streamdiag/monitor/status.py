@@ -15,7 +15,7 @@ from streamdiag.model.status import (
     State,
 )
 from streamdiag.model.text import duration
-from streamdiag.model.verdict import Blocker
+from streamdiag.model.verdict import Blocker, too_short
 from streamdiag.monitor.chain_states import ChainState
 from streamdiag.monitor.run import ServedRun
 
@@ -153,7 +153,15 @@ def _blockers(run: ServedRun) -> list[Blocker]:
     absences = run.absences()
     if abandoned := run.abandoned:  # which says it for every chain
         absences = [Blocker(condition="abandoned", message=abandoned.message)]
-    return run.problems() + absences + run.figures.progress.blockers
+    return run.problems() + absences + _rule_blockers(run)
+
+
+def _rule_blockers(run: ServedRun) -> list[Blocker]:
+    """The figures may be some draws old, but the length must be the one shown beside them."""
+    count, blockers = min(run.states.counts()), run.figures.progress.blockers
+    least = next((int(b.target or 0) for b in blockers if b.condition == "min_draws"), 0)
+    others = [blocker for blocker in blockers if blocker.condition != "min_draws"]
+    return [*others, too_short(count, least)] if count < least else others
 
 
 def _reason(run: ServedRun, findings: list[Finding]) -> str:
@@ -171,7 +179,7 @@ def _reason(run: ServedRun, findings: list[Finding]) -> str:
         return f"This run belongs to the monitor on {run.label.host}."
     if not run.states.common:
         return "Not every chain has finished its warm-up."
-    if not run.figures.draws:
+    if not run.figures.draws or run.figures.progress.blockers:  # at most a length since reached
         return "The first figures are on their way."
     if not run.spec.rule.auto_stop:
         return "The running figures meet the rule; auto_stop is off."

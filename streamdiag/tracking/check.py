@@ -8,7 +8,7 @@ import numpy as np
 
 from streamdiag.model.draws import Array, Figures, Indices
 from streamdiag.model.spec import DrawSpec
-from streamdiag.model.verdict import MOST_BLOCKERS, Blocker
+from streamdiag.model.verdict import MOST_BLOCKERS, Blocker, too_short
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS
 from streamdiag.stats.compute import LONG, column_chunks, joined
@@ -122,7 +122,7 @@ class RuleCheck(DrawsSoFar):
         """
         spec, result = self.spec, CheckResult(burn_in, self.accumulator.count)
         if (kept := result.draws - burn_in) < FEWEST_BLOCKS:
-            result.faults.append(faults.too_short(kept, FEWEST_BLOCKS))
+            result.faults.append(too_short(kept, FEWEST_BLOCKS))
         if not kept:
             return result
         figures = self._kept_figures(burn_in)

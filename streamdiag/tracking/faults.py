@@ -9,7 +9,7 @@ from streamdiag.model.finding import CAUTIONS, Finding
 from streamdiag.model.names import folded
 from streamdiag.model.spec import DrawSpec
 from streamdiag.model.text import chain_list, listing, plural, printable
-from streamdiag.model.verdict import MOST_BLOCKERS, Blocker
+from streamdiag.model.verdict import MOST_BLOCKERS, Blocker, too_short
 from streamdiag.stats.accumulator import Accumulator
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS, SLOTS
 from streamdiag.stats.compute import column_chunks
@@ -105,11 +105,6 @@ def idle(spec: DrawSpec, columns: Indices, *, only_idle: bool) -> list[Blocker]:
         message = f"No watched parameter varies ({listing(names)}). Check the sampler."
         found.append(Blocker(condition="fixed", message=message))
     return found
-
-
-def too_short(count: int, least: int) -> Blocker:
-    message = f"The shortest chain has {plural(count, 'draw')} after warm-up, and needs {least:,}."
-    return Blocker(condition="min_draws", value=count, target=least, message=message)
 
 
 def unmet_limits(spec: DrawSpec, count: int, diverged: int) -> list[Blocker]:

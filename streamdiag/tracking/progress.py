@@ -8,11 +8,10 @@ import numpy as np
 from streamdiag.model.draws import Array, Figures
 from streamdiag.model.status import Condition, Milestone, RuleProgress
 from streamdiag.model.text import short_count
-from streamdiag.model.verdict import Blocker
+from streamdiag.model.verdict import Blocker, too_short
 from streamdiag.stats.checkpoints import FEWEST_BLOCKS
 from streamdiag.tracking.check import CheckResult, length_factor
 from streamdiag.tracking.diagnosis import Diagnosis, draws_needed, energy_start
-from streamdiag.tracking.faults import too_short
 from streamdiag.tracking.measures import missed
 from streamdiag.tracking.running_stats import (
     RunningStats,

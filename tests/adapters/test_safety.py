@@ -180,9 +180,10 @@ def test_a_run_is_deleted_only_once_its_result_is_built(adapter, monkeypatch, tm
 
 
 @pytest.mark.parametrize("adapter", CALLS)
-def test_a_warning_names_the_line_that_called_the_adapter(adapter):
+@pytest.mark.parametrize("store_ignored", [False, True])
+def test_a_warning_names_the_line_that_called_the_adapter(adapter, store_ignored):
     with pytest.warns(UserWarning, match="matches no parameter") as caught:
-        CALLS[adapter](rule=BRIEF.changed(ignore="absent"), store_ignored=False)
+        CALLS[adapter](rule=BRIEF.changed(ignore="absent"), store_ignored=store_ignored)
     assert {each.filename for each in caught if "absent" in str(each.message)} == {__file__}
 
 

@@ -333,3 +333,18 @@ print(sorted({"numba", "scipy", "rich", "typer", "textual", "pandas"} & set(sys.
 """
     done = run_python("-c", script)
     assert done.stdout == "[]\n", done.stderr
+
+
+def test_the_length_that_blocks_a_run_is_the_one_that_is_shown():
+    run, seen = sd.start("counted", ["a"], 1), 0
+    for block in ar(chains=1, draws=60, parameters=1)[0].reshape(30, 2, 1):
+        run.chain(0).extend(block)
+        run.flush()
+        status = run.observer.status(run.id)
+        lengths = [each.value for each in status.blockers if each.condition == "min_draws"]
+        assert lengths in ([], [status.draws])
+        seen += len(lengths)
+        if not seen:
+            run.status()  # waits for the first figures
+    assert seen
+    run.stop()
