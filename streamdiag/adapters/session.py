@@ -29,10 +29,10 @@ from streamdiag.model.names import folded, is_parameter, log_density, matcher
 from streamdiag.model.rule import Rule, checked_rule
 from streamdiag.model.spec import DrawSpec
 from streamdiag.model.text import size
-from streamdiag.model.verdict import Verdict
+from streamdiag.model.verdict import Verdict, worst_of_each_kind
 from streamdiag.stats.normal import normal_quantile_error
 from streamdiag.views.progress import showing_progress
-from streamdiag.views.run_text import console, worst_of_each_kind
+from streamdiag.views.run_text import console
 
 _BATCH_SHARE = 0.03  # the time between two sends, as a share of the time so far
 _BATCH_SECONDS = 0.2, 1.0  # the least and the most time between two sends

@@ -44,6 +44,7 @@ class Judgement:
     sentence: str
     thresholds: list[str]  # how R-hat and ESS stand
     trends: list[str]  # how the two trend tests stand
+    checks: list[tuple[str, bool]]  # the same in sentences, each with whether it is met
     faults: list[Blocker]  # those of the blockers that are no threshold, trend or finding
     findings: list[Finding]
     missed: dict[str, list[str]]  # the parameters that miss each threshold, by its condition
@@ -123,12 +124,17 @@ class KeptDraws:
         status, sentence = _conclusion(result, spec, worst_first, findings, self._counts_warmup)
         if more := self._more_draws(result, diagnosis):
             sentence += f" Each chain needs about {more:,} more draws."
-        lines = [line for each in result.thresholds for line in _threshold_lines(each, spec)]
+        parts = [part for each in result.thresholds for part in _by_target(each, spec)]
+        thresholds = [(_threshold_line(part, spec, scope), part.is_met) for part, scope in parts]
+        thresholds = thresholds or [("no parameter can be judged", False)]
+        trends = [(_trend_line(measure, spec), measure.is_met) for measure in result.trends]
+        tests = [(f"Trend test on {line}", is_met) for line, is_met in trends]
         return Judgement(
             status,
             sentence,
-            lines or ["no parameter can be judged"],
-            [_trend_line(measure, spec) for measure in result.trends] or ["not run"],
+            [line for line, _ in thresholds],
+            [line for line, _ in trends] or ["not run"],
+            thresholds + (tests or [("The trend tests were not run", False)]),
             unexplained(result.faults, findings),
             findings,
             {m.condition: spec.named(m.columns[m.misses()]) for m in missed(result.thresholds)},
@@ -253,17 +259,17 @@ def _conclusion(
     return "converged", f"Converged: {met} and no trend shows{though}."
 
 
-def _threshold_lines(measure: Measure, spec: DrawSpec) -> Iterator[str]:
-    """A line for each target, which names its parameters where the rule goes by pattern."""
+def _by_target(measure: Measure, spec: DrawSpec) -> Iterator[tuple[Measure, str]]:
+    """Where the rule goes by pattern, a measure for each target, and words for its parameters."""
     setting = measure.kind.partition("_")[0]
     if not isinstance(getattr(spec.rule, setting, None), dict):
-        yield _threshold_line(measure, spec, "")
+        yield measure, ""
         return
     targets = np.broadcast_to(measure.target, measure.columns.shape)
     for limit in np.unique(targets).tolist():
         columns, values = measure.columns[targets == limit], measure.values[targets == limit]
         part = measure._replace(columns=columns, values=values, target=limit)
-        yield _threshold_line(part, spec, f" in {folded(spec.named(np.sort(columns)))}")
+        yield part, f" in {folded(spec.named(np.sort(columns)))}"
 
 
 def _threshold_line(measure: Measure, spec: DrawSpec, scope: str) -> str:

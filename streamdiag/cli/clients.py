@@ -73,4 +73,4 @@ def connection(monitor: MonitorOption = None) -> None:
 
     observer = Observer(monitor)
     observer.runs()  # an answer shows that the monitor is up and has written the file
-    print(observer.locator.file or observer.locator.home.host_folder / "monitor.json")
+    print(observer.locator.file or observer.locator.home.host_file)

@@ -1,8 +1,8 @@
 """The `rm` command: which runs its arguments mean, and their deletion."""
 
+import re
 import time
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from typing import Annotated, get_args
 
 import typer
@@ -10,6 +10,7 @@ from typer import Option
 
 from streamdiag.cli.options import MonitorOption, seconds_in
 from streamdiag.model.errors import InputError
+from streamdiag.model.names import glob_regex
 from streamdiag.model.status import RunOverview
 from streamdiag.model.text import listing, plural, printable, size
 from streamdiag.model.verdict import Status
@@ -92,14 +93,13 @@ def meant(
         by_name.setdefault(run.name, []).append(run.id)
     named, matched = set(), set()
     for given in arguments:
-        glob = given.replace("[", "[[]")  # brackets stand for themselves, as in a rule's patterns
         if given in ids:
             named.add(given)
         elif given in by_name and every_of_a_name:
             matched.update(by_name[given])
         elif given in by_name:
             named.add(by_name[given][0])
-        elif names := [name for name in by_name if fnmatchcase(name, glob)]:
+        elif names := [name for name in by_name if re.match(glob_regex(given), name)]:
             matched.update(*(by_name[name] for name in names))
         else:
             choices = f" The latest are {listing([*by_name])}." if by_name else ""

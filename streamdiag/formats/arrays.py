@@ -1,7 +1,7 @@
 """Draws that are already arrays: NumPy files, emcee's backend, JSON, and dicts of variables."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from tokenize import TokenError
@@ -11,7 +11,15 @@ import numpy as np
 
 from streamdiag.formats.interleaving import check_walkers
 from streamdiag.formats.paths import opened
-from streamdiag.model.draws import Array, Draws, as_numbers, as_rows, check_axes, from_array
+from streamdiag.model.draws import (
+    Array,
+    Draws,
+    as_numbers,
+    as_rows,
+    check_axes,
+    cut_notes,
+    from_array,
+)
 from streamdiag.model.errors import InputError, needing
 from streamdiag.model.names import checked_names, column_names, element_names
 from streamdiag.model.text import listing
@@ -126,17 +134,6 @@ def read_json(path: Path) -> Draws:
     variables = {name: [chain[name][: min(lengths)] for chain in chains] for name in chains[0]}
     draws = from_variables(variables, len(chains))
     return replace(draws, notes=(*draws.notes, *cut_notes(lengths)))
-
-
-def cut_notes(lengths: Sequence[int], shortest: str = "") -> list[str]:
-    """A note that chains of these lengths are cut to the shortest, if they differ."""
-    least, which = min(lengths), f" ({shortest})" if shortest else ""
-    if least == max(lengths):
-        return []
-    return [
-        f"Chains have {least:,}{which} to {max(lengths):,} draws; "
-        f"the first {least:,} of each are used."
-    ]
 
 
 def from_variables(variables: Mapping[Any, Any], chains: int | None = None) -> Draws:

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from streamdiag.formats import coda, queso
-from streamdiag.formats.arrays import cut_notes, in_ensembles, read_emcee, read_json, read_npy
+from streamdiag.formats.arrays import in_ensembles, read_emcee, read_json, read_npy
 from streamdiag.formats.delimited import CHUNK, Advance, Lines, damaged, is_content, no_progress
 from streamdiag.formats.netcdf import read_netcdf
 from streamdiag.formats.nonmem import NONMEM_TITLE, NonmemReader
@@ -24,8 +24,9 @@ from streamdiag.formats.reader import Block, FileChain, Label, Reader
 from streamdiag.formats.roles import role_notes
 from streamdiag.formats.stan import StanReader, is_stan
 from streamdiag.formats.tables import FrameReader, TableReader
-from streamdiag.model.draws import Array, Draws
+from streamdiag.model.draws import Array, Draws, cut_notes
 from streamdiag.model.errors import InputError
+from streamdiag.model.names import numbered
 from streamdiag.model.record import LARGEST_FRAME
 from streamdiag.model.text import listing, plural, size
 from streamdiag.model.warmup import ThinnedRows, WarmupColumns, padded
@@ -334,8 +335,7 @@ def ensemble_numbers(ensembles: Sequence[object | None]) -> tuple[int, ...] | No
     """Each chain's group, from its ensemble; None if no chain is a walker."""
     if not any(ensembles):
         return None
-    numbers: dict[object, int] = {}
-    groups = tuple(numbers.setdefault(each or object(), len(numbers)) for each in ensembles)
+    groups = tuple(numbered(each or object() for each in ensembles))
     if len(sizes := set(np.bincount(groups).tolist())) > 1:
         raise InputError(
             f"The ensembles have {listing(sorted(sizes))} walkers, and only those of one size can "

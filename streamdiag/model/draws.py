@@ -92,11 +92,7 @@ def from_array(
     if isinstance(draws, list | tuple) and draws and not np.isscalar(draws[0]):
         each = [np.atleast_1d(as_numbers(chain, "Draws")) for chain in draws]
         lengths = [len(chain) for chain in each]
-        if min(lengths) < max(lengths):
-            notes = (
-                f"Chains have {min(lengths):,} to {max(lengths):,} draws; "
-                f"the first {min(lengths):,} of each are used.",
-            )
+        notes = tuple(cut_notes(lengths))
         draws = [chain[: min(lengths)] for chain in each]
     values = as_numbers(draws, "Draws")  # type: ignore[arg-type]
     shape = values.shape
@@ -114,3 +110,14 @@ def from_array(
             "(chains, draws, parameters), with one name for each parameter."
         )
     return Draws(values, named, notes=notes)
+
+
+def cut_notes(lengths: Sequence[int], shortest: str = "") -> list[str]:
+    """A note that chains of these lengths are cut to the shortest, if they differ."""
+    least, which = min(lengths), f" ({shortest})" if shortest else ""
+    if least == max(lengths):
+        return []
+    return [
+        f"Chains have {least:,}{which} to {max(lengths):,} draws; "
+        f"the first {least:,} of each are used."
+    ]

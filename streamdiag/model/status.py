@@ -151,9 +151,14 @@ class RunStatus(RuleProgress, RunOverview):
             lead += f", ~{duration(self.seconds_left)} left"
         ending = [self.verdict.headline] if self.verdict else []
         causes = [str(finding) for finding in self.findings]
-        is_stated = any(self.reason.startswith(finding.message) for finding in self.findings)
-        reason = [] if is_stated or self.reason in ("", *ending) else [self.reason]
+        reason = [line for line in reason_unless_finding(self) if line not in ("", *ending)]
         return [lead, *ending, *causes, *reason]
+
+
+def reason_unless_finding(status: RunStatus) -> list[str]:
+    """The status's reason, unless that is a finding, which is shown as such."""
+    remedies = tuple(finding.remedy for finding in status.findings)
+    return [] if status.reason.endswith(remedies) else [status.reason]
 
 
 SortKey = Literal["worst", "column", "name", "mean", "sd", "rhat", "ess", "geweke"]

@@ -1,5 +1,6 @@
 """How a run ended, and why."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from streamdiag.model.finding import Finding
@@ -51,6 +52,22 @@ def unexplained(blockers: list[Blocker], findings: list[Finding]) -> list[Blocke
     """The blockers to show under the findings: those that no finding has stated already."""
     stated = {"ebfmi" if finding.kind == "low_energy" else finding.kind for finding in findings}
     return [b for b in blockers if b.condition not in stated or b.is_max_divergences]
+
+
+def worst_of_each_kind(blockers: Iterable[Blocker]) -> list[Blocker]:
+    """The first blocker of each condition, which is its worst."""
+    worst: dict[str, Blocker] = {}
+    for blocker in blockers:
+        worst.setdefault(blocker.condition, blocker)
+    return list(worst.values())
+
+
+def beside_findings(blockers: list[Blocker], findings: list[Finding]) -> list[Blocker]:
+    """As `unexplained`. With any finding, the worst miss of each threshold is enough."""
+    blockers = unexplained(blockers, findings)
+    if not findings:
+        return blockers
+    return worst_of_each_kind([b for b in blockers if b.condition not in _TREND_TESTS] or blockers)
 
 
 class Verdict(Record):
@@ -106,9 +123,5 @@ class Verdict(Record):
 
     def lines(self) -> list[str]:
         """The headline, and then a sentence for each finding, unmet condition and remark."""
-        blockers = unexplained(self.blockers, self.findings)
-        if self.findings:  # beside them, the worst miss of each threshold is enough
-            blockers = [b for b in blockers if b.condition not in _TREND_TESTS] or blockers
-            worst = list({b.condition: b for b in reversed(blockers)}.values())
-            blockers = [blocker for blocker in blockers if blocker in worst]
+        blockers = beside_findings(self.blockers, self.findings)
         return [self.headline, *map(str, self.findings), *map(str, blockers), *self.remarks]

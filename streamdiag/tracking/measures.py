@@ -60,6 +60,10 @@ class Measure(NamedTuple):
         """NaN never does."""
         return self.values >= self.target if self.at_least else self.values <= self.target
 
+    @property
+    def is_met(self) -> bool:
+        return bool(self.meets.all())
+
     def misses(self) -> Indices:
         """The places that miss the target, worst first."""
         places = np.flatnonzero(~self.meets)
@@ -103,7 +107,7 @@ class Measure(NamedTuple):
             value=float(self.values[place]),
             target=self._target(place),
             at_least=self.at_least,
-            met=bool(self.meets.all()),
+            met=self.is_met,
             estimate=self.estimate,
         )
 
@@ -116,7 +120,7 @@ class Measure(NamedTuple):
 
 
 def missed(measures: list[Measure]) -> list[Measure]:
-    return [measure for measure in measures if not measure.meets.all()]
+    return [measure for measure in measures if not measure.is_met]
 
 
 def where_targeted(

@@ -16,7 +16,13 @@ from streamdiag.model.warmup import WarmupTrace
 from streamdiag.stats.autocorrelation import autocorrelation
 from streamdiag.stats.classical import CRITICAL, geweke_by_start
 from streamdiag.stats.degenerate import is_fixed, units_for
-from streamdiag.stats.distribution import central_range, discrete_levels, envelope, rank_shares
+from streamdiag.stats.distribution import (
+    central_range,
+    discrete_levels,
+    envelope,
+    quantiles,
+    rank_shares,
+)
 from streamdiag.stats.rhat import psrf
 from streamdiag.views.palette import CHAIN_COLOURS
 
@@ -304,8 +310,7 @@ def _density(axes: Axes, series: Series) -> None:
 
 def _bandwidth(values: Array) -> float:
     """Silverman's rule, with the spread of the densest quarter so that narrow modes stay narrow."""
-    # Sorting is several times quicker than `np.quantile` for so many quantiles.
-    marks = np.interp(np.linspace(0, values.size - 1, 41), np.arange(values.size), np.sort(values))
+    marks = quantiles(values, np.linspace(0, 1, 41))
     spread = min(values.std(), (marks[10:] - marks[:-10]).min() / _NORMAL_QUARTER)
     return float(1.06 * spread * values.size**-0.2)
 

@@ -249,7 +249,8 @@ def _headed_page(result: Summary, status: RunStatus | None) -> Page:
         if blocker.condition in OUTSIDE_THE_DRAWS or blocker.is_max_divergences
     ]
     details = [*unmet[:3], *qualifiers, *(each for each in opening if each not in notes)]
-    page = Page(title, state, headline, result.chains, details, notes=notes, checks=_checks(result))
+    checks = [Check(*each) for each in result.judgement.checks]
+    page = Page(title, state, headline, result.chains, details, notes=notes, checks=checks)
     page.remarks = [
         each for each in contents.overall(result) if not (verdict and verdict.headline in each)
     ]
@@ -276,15 +277,6 @@ def _add_cards(
     elif result.judgement.status == "converged":
         page.cards.insert(0, _health(result, page.checks, shown, painter))
         page.checks = []
-
-
-def _checks(result: Summary) -> list[Check]:
-    judgement = result.judgement
-    trends = [f"Trend test on {line}" for line in judgement.trends if line != "not run"]
-    return [
-        Check(line, "fails for" not in line and ("holds" in line or "passes" in line))
-        for line in [*judgement.thresholds, *(trends or ["The trend tests were not run"])]
-    ]
 
 
 def _health(result: Summary, checks: list[Check], shown: Shown, painter: Painter) -> Card:

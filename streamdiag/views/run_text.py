@@ -25,7 +25,7 @@ from streamdiag.model.text import (
     short_count,
     target,
 )
-from streamdiag.model.verdict import PASSED, Blocker, unexplained
+from streamdiag.model.verdict import PASSED, Blocker
 from streamdiag.views.palette import BAD, STATES, WARN
 
 RUNNING = ("waiting", "warmup", "sampling")
@@ -138,31 +138,9 @@ def troubled_first(status: RunStatus) -> list[ChainStatus]:
     )
 
 
-def worst_of_each_kind(blockers: Iterable[Blocker]) -> list[Blocker]:
-    """The first blocker of each condition, which is its worst."""
-    worst: dict[str, Blocker] = {}
-    for blocker in blockers:
-        worst.setdefault(blocker.condition, blocker)
-    return list(worst.values())
-
-
 def outside_the_draws(blockers: Iterable[Blocker]) -> list[Blocker]:
     """Those that no figure or finding shows, such as a silent chain or a full disk."""
     return [blocker for blocker in blockers if blocker.condition in OUTSIDE_THE_DRAWS]
-
-
-def other_blockers(status: RunStatus) -> list[Blocker]:
-    """The blockers that no finding states. With any finding, only the worst of each threshold."""
-    blockers = unexplained(status.blockers, status.findings)
-    if not status.findings:
-        return blockers
-    return [each for each in worst_of_each_kind(blockers) if each.condition not in _TREND_TESTS]
-
-
-def reason_unless_finding(status: RunStatus) -> list[str]:
-    """The status's reason, unless that is a finding, which is shown as such."""
-    remedies = tuple(finding.remedy for finding in status.findings)
-    return [] if status.reason.endswith(remedies) else [status.reason]
 
 
 def finding_text(finding: Finding) -> Text:

@@ -13,6 +13,7 @@ from streamdiag.model.status import (
     ParameterTable,
     RunOverview,
     RunStatus,
+    reason_unless_finding,
 )
 from streamdiag.model.text import (
     date,
@@ -25,6 +26,7 @@ from streamdiag.model.text import (
     short_count,
     size,
 )
+from streamdiag.model.verdict import beside_findings, worst_of_each_kind
 from streamdiag.views.palette import QUIET, STATES
 from streamdiag.views.run_text import (
     MOST_CAUSES,
@@ -39,15 +41,12 @@ from streamdiag.views.run_text import (
     known_headings,
     line,
     marked_list,
-    other_blockers,
-    reason_unless_finding,
     rhat_cell,
     settings_lines,
     share_done,
     time_left_cell,
     troubled_first,
     words_and_style,
-    worst_of_each_kind,
 )
 
 _MOST_CHAINS = 16
@@ -221,7 +220,7 @@ def _parameters(table: ParameterTable, final: bool) -> RenderableType:
 
 
 def _blockers(status: RunStatus) -> Text:
-    blockers = other_blockers(status)
+    blockers = beside_findings(status.blockers, status.findings)
     worst = worst_of_each_kind(blockers)
     others = [blocker for blocker in blockers if blocker not in worst]
     shown = worst + others[: max(_MOST_BLOCKERS - len(worst), 0)]

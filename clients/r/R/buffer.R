@@ -85,8 +85,9 @@ new_batch <- function(buffer, kind = "draws", rows = 0, payload = raw(), close =
                       error = NULL, stopped_at = NULL) {
   flags <- tolower(c(kind == "warmup", buffer$resume, close))
   header <- sprintf(
-    '{"v":%d,"type":"push",%s,"start":%.0f,"rows":%.0f,"warmup":%s,"resume":%s,"close":%s%s}',
-    PROTOCOL_VERSION, buffer$address, buffer$batched[[kind]], rows, flags[1L], flags[2L], flags[3L],
+    '{%s,"type":"push",%s,"start":%.0f,"rows":%.0f,"warmup":%s,"resume":%s,"close":%s%s}',
+    sprintf('"v":%d,"release":%d', PROTOCOL_VERSION, RELEASE),
+    buffer$address, buffer$batched[[kind]], rows, flags[1L], flags[2L], flags[3L],
     paste0("", if (!is.null(error)) paste0(',"error":', jsonlite::toJSON(error, auto_unbox = TRUE)),
            if (!is.null(stopped_at)) paste0(',"stopped_at":', whole(stopped_at)))
   )

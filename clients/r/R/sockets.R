@@ -1,6 +1,7 @@
 # All use of pbdZMQ, and the state that belongs to one process.
 
 PROTOCOL_VERSION <- 1L
+RELEASE <- 2L
 LARGEST_FRAME <- 64 * 2^20
 POLLIN <- 1L
 POLLOUT <- 2L
@@ -59,8 +60,8 @@ send_frames <- function(socket, header, payload = raw()) {
 receive_frame <- function(socket) pbdZMQ::zmq.msg.recv(socket, DONTWAIT, unserialize = FALSE)
 
 encode <- function(message) {
-  text <- jsonlite::toJSON(c(v = PROTOCOL_VERSION, message), auto_unbox = TRUE, digits = NA,
-                           null = "null", na = "string")
+  text <- jsonlite::toJSON(c(v = PROTOCOL_VERSION, release = RELEASE, message), auto_unbox = TRUE,
+                           digits = NA, null = "null", na = "string")
   charToRaw(enc2utf8(text))
 }
 

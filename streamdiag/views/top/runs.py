@@ -21,9 +21,10 @@ from streamdiag.model.status import (
     Condition,
     RunOverview,
     RunStatus,
+    reason_unless_finding,
 )
 from streamdiag.model.text import duration, plural, printable, short_count, size
-from streamdiag.model.verdict import PASSED
+from streamdiag.model.verdict import PASSED, beside_findings, worst_of_each_kind
 from streamdiag.views import run_text
 from streamdiag.views.palette import ACCENT, BAD, GOOD, QUIET, STATES, WARN
 from streamdiag.views.run_text import SAMPLER_HEADINGS, UNFINISHED, Cells, line
@@ -341,9 +342,9 @@ def _sentences(run: RunOverview) -> list[Text]:
     if not isinstance(run, RunStatus):
         cause = [line((run.cause, f"bold {WARN}"))] if run.cause else []
         return cause + ([] if cause and run.reason.startswith(run.cause) else [line(run.reason)])
-    blockers = run_text.worst_of_each_kind(run_text.other_blockers(run))
+    blockers = worst_of_each_kind(beside_findings(run.blockers, run.findings))
     first = [*map(str, run_text.outside_the_draws(blockers))]
-    rest = [*run_text.reason_unless_finding(run), *([run.verdict.headline] if run.verdict else [])]
+    rest = [*reason_unless_finding(run), *([run.verdict.headline] if run.verdict else [])]
     rest = [each for each in dict.fromkeys([*rest, *map(str, blockers)]) if each not in first]
     leading = [*map(line, first), *map(run_text.finding_text, run.findings)]
     return leading + [line((each, QUIET if leading or n else "")) for n, each in enumerate(rest)]
@@ -371,8 +372,9 @@ def _rule(status: RunStatus, width: int, height: int) -> Drawing:
 
 def _reasons(status: RunStatus, width: int) -> Lines:
     verdict, lines = status.verdict, []
-    sentences = [*map(str, run_text.other_blockers(status)), *(verdict.remarks if verdict else ())]
-    for lead in [verdict.headline] if verdict else run_text.reason_unless_finding(status):
+    blockers = beside_findings(status.blockers, status.findings)
+    sentences = [*map(str, blockers), *(verdict.remarks if verdict else ())]
+    for lead in [verdict.headline] if verdict else reason_unless_finding(status):
         if lead not in sentences:
             lines += [*wrapped(line((lead, "bold")), width), line()]
     for finding in status.findings:
