@@ -10,7 +10,6 @@ import numpy as np
 
 from streamdiag.model.draws import Array, Indices, Mask
 from streamdiag.model.errors import InputError
-from streamdiag.stats.autocorrelation import autocorrelation, autocovariance
 
 _FIRST_TEST = 256  # rows; each later test has twice those of the last
 _MOST_ROWS, _MOST_COLUMNS, _MOST_VALUES = 1 << 16, 128, 1 << 19
@@ -69,7 +68,7 @@ def _closest_lags(series: Array) -> Indices:
         sums = np.cumsum(terms, axis=1, dtype=np.float64)
         return np.asarray(sums[:, -2::-1][:, : len(lags)] + sums[:, -1:] - sums[:, : len(lags)])
 
-    products = count * autocovariance(series, len(lags))[:, 1:]
+    products = _lagged_products(series)[:, lags]
     distance = (of_both_ends(series**2) - 2 * products) / pairs
     # A long lag pairs only the two ends, where the chain may happen to be still.
     adjacent = of_both_ends(steps**2) / (2 * (pairs - 1))
@@ -85,8 +84,16 @@ def _is_antithetic(series: Array, lag: int) -> bool:
     if 8 * lag > len(series):
         return False
     turns = series[: len(series) // lag * lag].reshape(-1, lag)
-    correlation = autocorrelation((turns - turns.mean(axis=0)).ravel(), lag)
-    return bool(correlation[1:lag].min() < -max(0.4 * correlation[lag], 3 / len(series) ** 0.5))
+    products = _lagged_products((turns - turns.mean(axis=0)).ravel())
+    limit = max(0.4 * products[lag], 3 * products[0] / len(series) ** 0.5)
+    return bool(products[1:lag].min() < -limit)
+
+
+def _lagged_products(centred: Array) -> Array:
+    """Their sum at each lag. `stats.autocorrelation` would load numba, which reading need not."""
+    length = centred.shape[-1]
+    spectrum = np.fft.rfft(centred, 2 << (length - 1).bit_length())
+    return np.fft.irfft(spectrum.real**2 + spectrum.imag**2)[..., :length]
 
 
 def _are_end_to_end(rows: Array, walkers: int) -> bool:

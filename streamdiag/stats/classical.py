@@ -8,7 +8,7 @@ from scipy.special import gamma, kv
 
 from streamdiag.model.draws import Array, Figures, Indices, Mask
 from streamdiag.stats.autocorrelation import autocorrelation, autocovariance
-from streamdiag.stats.compute import EVEN_VALUES, column_chunks, joined, parallel_map
+from streamdiag.stats.compute import EVEN_VALUES, column_chunks, joined, kernel, parallel_map
 from streamdiag.stats.degenerate import is_fixed, units_for
 from streamdiag.stats.rhat import psrf
 from streamdiag.stats.series import series_of
@@ -37,16 +37,24 @@ def spectrum_at_zero(series: Array) -> Array:
 def _yule_walker(correlation: Array) -> tuple[Array, Array]:
     """Levinson's recursion: each order's share of unexplained variance and sum of coefficients."""
     innovation, totals = np.ones_like(correlation), np.zeros_like(correlation)
-    coefficients = np.zeros_like(correlation)
-    for order in range(1, len(correlation)):
-        earlier = coefficients[1:order]
-        explained = np.einsum("ij,ij->j", earlier, correlation[order - 1 : 0 : -1])
-        partial = (correlation[order] - explained) / innovation[order - 1]
-        earlier -= partial * earlier[::-1]
-        coefficients[order] = partial
-        innovation[order] = innovation[order - 1] * (1 - partial**2)
-        totals[order] = totals[order - 1] * (1 - partial) + partial
+    _levinson(correlation, innovation, totals)
     return innovation, totals
+
+
+@kernel
+def _levinson(correlation: Array, innovation: Array, totals: Array) -> None:
+    now, before = np.zeros(len(correlation)), np.zeros(len(correlation))
+    for series in range(correlation.shape[1]):
+        for order in range(1, len(correlation)):
+            unexplained = correlation[order, series]
+            for lag in range(1, order):
+                before[lag] = now[lag]
+                unexplained -= now[lag] * correlation[order - lag, series]
+            partial = now[order] = unexplained / innovation[order - 1, series]
+            for lag in range(1, order):
+                now[lag] -= partial * before[order - lag]
+            innovation[order, series] = innovation[order - 1, series] * (1 - partial**2)
+            totals[order, series] = totals[order - 1, series] * (1 - partial) + partial
 
 
 LEVEL, CRITICAL = 0.05, 1.96  # of a test, and its two-sided z

@@ -59,7 +59,9 @@ def even_chunks(columns: int, values_each: int, target: int = EVEN_VALUES) -> li
 
     They are wide, to spread the cost of Python's calls, but so many that no thread is left idle.
     """
-    count = len(column_chunks(columns, values_each, target))
+    count = len(chunks := column_chunks(columns, values_each, target))
+    if count >= 8 * THREADS:  # an uneven end costs little, and these widths suit cache lines
+        return chunks
     if columns * values_each > _SHARED_VALUES:
         count = min(columns, -(-count // THREADS) * THREADS)
     return [slice(columns * n // count, columns * (n + 1) // count) for n in range(count)]

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from streamdiag.model.draws import Array, Mask
+from streamdiag.stats.autocorrelation import growing_autocovariance, pooled_autocovariance
 from streamdiag.stats.compute import LONG, kernel, scaled_gap, summing_kernel
 from streamdiag.stats.indicators import Words, count_ones, from_bits, from_jumps, packed
-from streamdiag.stats.pooled_lags import growing_autocovariance, pooled_autocovariance
 
 _UNFINISHED = -1.0  # Geyer's sum needs more lags than it was given
 _PASS_LAGS = 16  # that one pass of lagged products gives
