@@ -109,6 +109,7 @@ LONG_FORM = (
 )
 
 # One '#' only: CosmoSIS copies the settings of samplers that it did not use after '##'.
+ENSEMBLE = re.compile(r"\.ensemble")  # in an export, where each chain is one walker
 WALKER_COUNT = re.compile(r"#(?!#).*\b(?:n_?|num_)?walkers\s*[=:]\s*([1-9]\d*)\b", re.IGNORECASE)
 
 # Signs of output that is no Markov chain of the posterior.

@@ -60,9 +60,8 @@ class Roles:
             label or f"column {column + 1}"
             for column, label in enumerate(layout.labels or numbered_names(layout.width))
         ]
-        self._roles = dict.fromkeys(
-            layout.empty_columns, "empty"
-        )  # of each column that holds no draws
+        # Of each column that holds no draws.
+        self._roles = dict.fromkeys(layout.empty_columns, "empty")
         self._whole: Mask = _are_whole(rows)
         refuse_approximations(path, self.labels, layout.comments)
         self._refuse_tempering()
@@ -73,6 +72,11 @@ class Roles:
         self.walker = self._assign("walker", self._labelling(programs.WALKER))
         if options.chain_column is None:
             self.chain = self._assign("chain", self._chain_column())
+        if self.walker is None and (ensemble := self._labelling(programs.ENSEMBLE)) is not None:
+            self.walker, self.chain = (
+                self._assign("walker", self.chain),
+                self._assign("chain", ensemble),
+            )
         # How many walkers take turns, where no column labels them.
         self.walkers = None if self.walker is not None else self._walker_count()
         self.long_form = long_form(layout)

@@ -402,17 +402,18 @@ def _getdist_labels(path: Path, width: int) -> list[str]:
 
 def write_csv(draws: Draws, path: Path) -> None:
     """As posterior lays out a `draws_df`, with the digits that read back to the same numbers."""
-    length = draws.values.shape[1]
+    length, groups = draws.values.shape[1], draws.groups
     with path.open("w", encoding="utf-8", newline="") as file:
         heading = [".chain", ".iteration", ".draw", *map(_as_plain_text, draws.names)]
+        heading += [".ensemble"] if groups else []  # or walkers would pass for independent chains
         csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL).writerow(heading)
         for chain, values in enumerate(draws.values):
-            is_finite = np.isfinite(values).all()
+            is_finite, end = np.isfinite(values).all(), f",{groups[chain] + 1}" if groups else ""
             for draw, row in enumerate(values, 1):
                 cells = ",".join(map(repr, row.tolist()))
                 if not is_finite:
                     cells = re.sub("nan|inf", lambda word: _R_SPELLING[word[0]], cells)
-                file.write(f"{chain + 1},{draw},{chain * length + draw},{cells}\n")
+                file.write(f"{chain + 1},{draw},{chain * length + draw},{cells}{end}\n")
 
 
 def _as_plain_text(name: str) -> str:

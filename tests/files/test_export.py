@@ -15,6 +15,7 @@ import streamdiag as sd
 from streamdiag.analysis.export import export
 from streamdiag.analysis.sources import load
 from streamdiag.formats.netcdf import write_netcdf
+from streamdiag.formats.tables import write_csv
 from streamdiag.model.draws import Draws
 from streamdiag.model.errors import InputError
 
@@ -60,6 +61,15 @@ def test_netcdf_keeps_walkers_in_their_ensemble_and_the_limit_on_depth(tmp_path)
     assert (again.groups, again.max_treedepth) == ((0, 0, 1, 1), 7)
     with pytest.raises(InputError, match="not 3"):
         load([str(tmp_path / "a.nc")], chains=3)
+
+
+@pytest.mark.parametrize("groups", [(0,) * 12, (0,) * 6 + (1,) * 6, tuple(range(12))])
+def test_a_csv_keeps_walkers_in_their_ensemble(tmp_path, groups):
+    values = np.random.default_rng(0).normal(size=(12, 150, 2))
+    write_csv(Draws(values, ("a", "b"), groups=groups), tmp_path / "a.csv")
+    again = load([str(tmp_path / "a.csv")])
+    assert (again.names, again.groups) == (("a", "b"), groups)
+    np.testing.assert_array_equal(again.values, values)
 
 
 def test_posterior_reads_the_csv(tmp_path):

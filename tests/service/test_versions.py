@@ -144,3 +144,7 @@ def test_the_first_release_can_read_a_precise_run_only_once_it_cannot_misjudge_i
     eventually(lambda: json.loads(file.read_text())["rule"].keys() < FIRST_RULE.keys())
     monitor.kill(), monitor.start()
     assert sd.open("precise").rule == run.status().rule == rule
+
+
+def test_the_r_package_names_the_same_release():
+    assert f"RELEASE <- {RELEASE}L" in (ROOT / "clients/r/R/sockets.R").read_text()
