@@ -23,6 +23,7 @@ from streamdiag.stats.distribution import (
     quantiles,
     rank_shares,
 )
+from streamdiag.stats.ess import mixing
 from streamdiag.stats.rhat import psrf
 from streamdiag.views.palette import CHAIN_COLOURS
 
@@ -378,12 +379,11 @@ def gelman_history(chains: Array) -> tuple[Indices, Array, Array]:
     length = chains.shape[1]
     chains = chains / units_for(np.abs(chains[:, -1]).max(keepdims=True))  # so that squares fit
     ends = np.unique(np.linspace(min(50, length // 2), length, 40).astype(np.intp))
-    halves = [chains[:, (end + 1) // 2 : end] for end in ends]
-    with np.errstate(invalid="ignore"):
-        factors = [
-            psrf(half.mean(axis=1)[:, None], half.var(axis=1, ddof=1)[:, None], half.shape[1])
-            for half in halves
-        ]
+    moments = (mixing(chains[None, :, (end + 1) // 2 : end], moments_only=True) for end in ends)
+    factors = [
+        psrf(each.means, each.variances, end // 2)
+        for each, end in zip(moments, ends.tolist(), strict=True)
+    ]
     point, upper = np.array(factors)[:, :, 0].T
     return ends, point, upper
 
