@@ -50,11 +50,12 @@ cat(system.time({
   gelman.diag(m, autoburnin = FALSE); autocorr.diag(m, c(1, 5, 10, 50)); rejectionRate(m)
 })[["elapsed"]])
 """
-PEAK = """
-import resource, sys
+# Not ru_maxrss, which starts from that of the parent process.
+PEAK = r"""
+import pathlib, re, sys
 from streamdiag.analysis.sources import load
 load(sys.argv[1:])
-print(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(1024 * int(re.search(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1]))
 """
 
 
