@@ -1,4 +1,4 @@
-FROM python:3.13-slim
+FROM python:3.14-slim
 
 COPY pyproject.toml README.md LICENSE /tmp/source/
 COPY streamdiag /tmp/source/streamdiag

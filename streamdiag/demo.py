@@ -36,7 +36,7 @@ class Model:
     defaults: Array
 
     @classmethod
-    def of(cls, predictors: Array, defaults: Array) -> "Model":
+    def of(cls, predictors: Array, defaults: Array) -> Model:
         spread = predictors.std(axis=0)
         standard = (predictors - predictors.mean(axis=0)) / np.where(spread > 0, spread, 1)
         return cls(np.column_stack([np.ones(len(defaults)), standard]), defaults)

@@ -19,7 +19,6 @@ def interrupted(step, call):
                 raise KeyboardInterrupt  # which also ends the tracing
         return trace
 
-    sys._getframe().f_trace_opcodes = True  # Python 3.12 needs it before `settrace`
     sys.settrace(trace)
     try:
         call()

@@ -42,7 +42,7 @@ class Checkpoint(NamedTuple):
         return found | {"paths": np.array(list(leaves))}
 
     @staticmethod
-    def saved(earlier: EarlierRun, sampler: str, like: Tree) -> "Checkpoint | None":
+    def saved(earlier: EarlierRun, sampler: str, like: Tree) -> Checkpoint | None:
         """None unless the run has a state of the same form."""
         saved, leaves = earlier.state(sampler), _leaves(like)
         if not saved or saved["paths"].tolist() != list(leaves) or saved["draws"] > earlier.held:

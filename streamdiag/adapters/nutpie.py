@@ -147,7 +147,7 @@ def _drop_position(tree: Any) -> None:
             tree[name] = group.drop_vars([_POSITION, *group[_POSITION].dims[2:]], errors="ignore")
 
 
-def _sampled(session: Session, reader: "_ArrowReader", model: Any, options: dict[str, Any]) -> Any:
+def _sampled(session: Session, reader: _ArrowReader, model: Any, options: dict[str, Any]) -> Any:
     """None if some chain has no draw after warm-up."""
     sampler = nutpie_sample(model, **options | {"blocking": False})
     try:
@@ -175,7 +175,7 @@ def _trial(model: Any, chains: int, options: dict[str, Any]) -> list[tuple[Any, 
 
 
 def _at_last_draws(
-    earlier: EarlierRun, reader: "_ArrowReader", model: Any, positions: Array | None, seed: int
+    earlier: EarlierRun, reader: _ArrowReader, model: Any, positions: Array | None, seed: int
 ) -> tuple[Any, tuple[Any, Any]]:
     """The model with each chain starting at its last draw, and a `_trial` of its first chain."""
     if not (field := _start_field(model)):
@@ -210,7 +210,7 @@ def _start_field(model: Any) -> str | None:
     return next((field for field in _START_FIELDS if hasattr(model, field)), None)
 
 
-def _follow(session: Session, sampler: Any, reader: "_ArrowReader") -> None:
+def _follow(session: Session, sampler: Any, reader: _ArrowReader) -> None:
     """Send the draws until the sampler has reached its own end, or is to be stopped."""
     pace = _Pace(session)
     while True:

@@ -17,7 +17,7 @@ def signal_named(name: str) -> signal.Signals:
         if name.isdecimal():
             return signal.Signals(int(name))
         return signal.Signals["SIG" + name.upper().removeprefix("SIG")]
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise InputError(f"There is no signal {name!r}. Give one such as TERM or INT.") from None
 
 
@@ -102,7 +102,7 @@ def _process(pid: int) -> psutil.Process:
         raise InputError(
             f"Process {pid} belongs to another user. Run watch as that user."
         ) from None
-    except (ProcessLookupError, OverflowError, psutil.NoSuchProcess):
+    except ProcessLookupError, OverflowError, psutil.NoSuchProcess:
         raise InputError(
             f"There is no process {pid}. Check --pid; for a run that has ended, use summary."
         ) from None

@@ -261,7 +261,7 @@ def _allocate(trace: Any, length: int) -> None:
 
 
 def _receive_fairly(
-    reader: "_TraceReader",
+    reader: _TraceReader,
     counts: Counter[Any],
     receive: Callable[..., Any],
     workers: list[Any],

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from datetime import timedelta
 from functools import cached_property
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import psutil
@@ -51,10 +51,9 @@ id: the chains go on from its last draws, and the result has the old draws and t
 """
 
 Duration = float | str | timedelta
-F = TypeVar("F", bound=Callable[..., Any])
 
 
-def with_shared_options(sample: F) -> F:
+def with_shared_options[F: Callable[..., Any]](sample: F) -> F:
     """Describe the options that go to `Session`, in an adapter's docstring."""
     sample.__doc__ = f"{inspect.cleandoc(sample.__doc__ or '')}\n{_SHARED_OPTIONS}"
     return sample

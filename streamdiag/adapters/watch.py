@@ -497,7 +497,7 @@ def watch(
         _pass_on_interrupts(samplers)
     try:
         run, verdict = watcher.verdict(name, rule, monitor)
-    except (StreamdiagError, OSError):
+    except StreamdiagError, OSError:
         # A fault of ours, or one bad line, must not cost a long run.
         if samplers.child and samplers.command_runs():
             say(f"The command is left running; to end it: kill -- -{samplers.child.pid}")

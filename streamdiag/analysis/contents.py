@@ -63,7 +63,7 @@ def _located(summary: Diagnostics, shown: Indices, headings: dict[str, str]) -> 
     sd, quarter = summary["sd"][shown], (summary["q97.5"][shown] - summary["q2.5"][shown]) / 4
     scales = np.where(quarter > 0, np.fmin(sd, quarter), sd).tolist()
     return [
-        Column(heading, list(map(estimate, summary[key][shown].tolist(), scales)))
+        Column(heading, list(map(estimate, summary[key][shown].tolist(), scales, strict=True)))
         for key, heading in headings.items()
     ]
 

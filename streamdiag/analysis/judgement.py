@@ -214,7 +214,7 @@ def _whole(number: int | str) -> int:
     """Or -1, for what is no whole number."""
     try:
         return int(number) if isinstance(number, str) else operator.index(number)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return -1
 
 

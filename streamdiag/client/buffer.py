@@ -64,7 +64,7 @@ class RunRef:
         self._take_limit(orders.revision, orders.rule, limit)
         self.notice = orders.notice
 
-    def adopt(self, other: "RunRef") -> None:
+    def adopt(self, other: RunRef) -> None:
         """Take the orders that another reference to the same run has had."""
         if other.stop:
             self.stop = True
@@ -128,7 +128,7 @@ class ChainBuffer:
         chains: range,
         start: int | None,
         warmup_start: int,
-        notify: Callable[["ChainBuffer", bool], None],
+        notify: Callable[[ChainBuffer, bool], None],
     ) -> None:
         """`notify` tells the sender that there are draws, and whether they are to go at once."""
         self.run, self.chains, self._notify = run, chains, notify

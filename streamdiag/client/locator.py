@@ -113,7 +113,7 @@ class Locator:
             dealer.curve_secretkey = self.info.keys.secret.encode()
         return dealer
 
-    def revive(self) -> "subprocess.Popen[bytes] | None":
+    def revive(self) -> subprocess.Popen[bytes] | None:
         """Start the user's own monitor if it is the one in use and is not up, and return it."""
         if self.file or 0 <= time.monotonic() - self._spawned < _STARTUP_SECONDS:
             return None
@@ -130,7 +130,7 @@ class Locator:
         ):
             time.sleep(0.02)
 
-    def check_started(self, monitor: "subprocess.Popen[bytes]") -> None:
+    def check_started(self, monitor: subprocess.Popen[bytes]) -> None:
         """If this monitor could not start, raise an error with the last line of its log."""
         if (monitor.returncode or 0) > 0:
             cause = "".join(self.log.read_text(errors="replace").splitlines()[-1:])
@@ -149,7 +149,7 @@ class Locator:
         info = published(self.home.host_file)
         return info if info and info.on_demand and info.release < RELEASE else None
 
-    def _spawn(self) -> "subprocess.Popen[bytes]":
+    def _spawn(self) -> subprocess.Popen[bytes]:
         self._spawned = time.monotonic()
         environment = {"STREAMDIAG_HOME": str(self.home.root), "OPENBLAS_NUM_THREADS": "1"}
         with self.log.open("ab") as log:

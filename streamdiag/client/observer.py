@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from numbers import Real
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 import zmq
@@ -21,6 +21,7 @@ from streamdiag.model.events import Event, VerdictReached
 from streamdiag.model.record import LARGEST_FRAME, validated
 from streamdiag.model.spec import INTERFACE, RunSpec
 from streamdiag.model.status import (
+    RUNNING,
     ParameterDetail,
     ParameterTable,
     RunOverview,
@@ -31,9 +32,6 @@ from streamdiag.model.text import printable
 from streamdiag.model.verdict import Verdict
 from streamdiag.wire import messages as m
 
-T = TypeVar("T")
-R = TypeVar("R", bound=m.Reply)
-
 TIMEOUT = 10.0
 _ONCE_CONNECTED = 6  # times the timeout; a monitor that is there may be at work on the reply
 _RECONNECT_SECONDS = 1.0
@@ -42,7 +40,6 @@ _NEXT_RUN_SECONDS = 0.2  # between two looks for it
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _WATCHED = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _REFUSED
 _HANG_UPS = 5  # a monitor with another key hangs up in the handshake without a word
-_UNFINISHED = ("waiting", "warmup", "sampling")
 _START_IT = "Start it with `streamdiag serve`."
 _CHECK_VERSION = "Is it the same version of streamdiag?"
 
@@ -63,7 +60,9 @@ class Observer:
         self.locator = monitor if isinstance(monitor, Locator) else Locator(monitor)
         self._timeout, self._start = timeout, start
 
-    def ask(self, request: m.Request, expected: type[R], timeout: float = math.inf) -> R:
+    def ask[R: m.Reply](
+        self, request: m.Request, expected: type[R], timeout: float = math.inf
+    ) -> R:
         """Send any request, and return its reply or raise its refusal."""
         return self.exchange(request, expected, timeout)[0]
 
@@ -107,9 +106,7 @@ class Observer:
         """
         deadline = _deadline(timeout)
         before = {
-            run.id
-            for run in self.runs(name)
-            if run.seconds >= since or run.state not in _UNFINISHED
+            run.id for run in self.runs(name) if run.seconds >= since or run.state not in RUNNING
         }
         while True:
             with contextlib.suppress(Unreachable):
@@ -256,7 +253,7 @@ class Observer:
             return values
         return values[..., np.searchsorted(asked, columns)]
 
-    def exchange(
+    def exchange[R: m.Reply](
         self, request: m.Request, expected: type[R], timeout: float = math.inf, payload: bytes = b""
     ) -> tuple[R, memoryview]:
         """As `ask`, with draws. Each request has its own socket, and is resent on a restart."""
@@ -335,7 +332,7 @@ def _deadline(timeout: float | None) -> float:
     return time.monotonic() + timeout
 
 
-def _checked(reply: m.Reply, expected: type[R]) -> R:
+def _checked[R: m.Reply](reply: m.Reply, expected: type[R]) -> R:
     if isinstance(reply, m.Failure):
         raise reply.error()
     if not isinstance(reply, expected):
@@ -343,7 +340,7 @@ def _checked(reply: m.Reply, expected: type[R]) -> R:
     return reply
 
 
-def _present(field: T | None) -> T:
+def _present[T](field: T | None) -> T:
     if field is None:
         raise MonitorError(f"The monitor's answer is empty. {_CHECK_VERSION}")
     return field

@@ -55,10 +55,10 @@ def start(
     max_treedepth: int | None = None,
     rejoin_within: float | str | timedelta = REJOIN_SECONDS,
     keep: bool = True,
-    continue_from: "str | Run | None" = None,
+    continue_from: str | Run | None = None,
     most_draws: int | None = None,
     monitor: MonitorArgument = None,
-) -> "Run":
+) -> Run:
     """Start a run whose draws have a value for each of `names`.
 
     `rule` says when the draws are good enough; the default is `Rule()`. `sequential` declares
@@ -88,7 +88,7 @@ def start(
     return Run(observer, opened, opened.spec or spec, started_here=True, keep=keep)
 
 
-def open(name: str, *, monitor: MonitorArgument = None) -> "Run":
+def open(name: str, *, monitor: MonitorArgument = None) -> Run:
     """An existing run, live or finished: the newest with this name, or the one with this id."""
     observer = Observer(monitor)
     opened = observer.open(name)

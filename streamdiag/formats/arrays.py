@@ -105,7 +105,7 @@ def read_emcee(path: Path) -> Draws | None:
             unread = [run for run in runs if run != name]
             if "blobs" in file[name]:
                 unread.append("blobs")
-    except (OSError, KeyError, RuntimeError):
+    except OSError, KeyError, RuntimeError:
         return None  # reading it as NetCDF reports the damage
     notes = (f"Left out of {path.name}: {listing(unread)}.",) if unread else ()
     names = (*element_names("x", [values.shape[2] - 1]), "lp__")

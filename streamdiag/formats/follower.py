@@ -35,12 +35,12 @@ class Prefix(NamedTuple):
     tail: bytes = b""
 
     @staticmethod
-    def of(file: BinaryIO, size: int) -> "Prefix":
+    def of(file: BinaryIO, size: int) -> Prefix:
         length, descriptor = min(size, _END_BYTES), file.fileno()
         ends = (os.pread(descriptor, length, place) for place in (0, size - length))
         return Prefix(size, *ends)
 
-    def plus(self, data: bytes) -> "Prefix":
+    def plus(self, data: bytes) -> Prefix:
         head = self.head + data[: _END_BYTES - len(self.head)]
         return Prefix(self.size + len(data), head, (self.tail + data[-_END_BYTES:])[-_END_BYTES:])
 
@@ -93,7 +93,7 @@ class Follower(Parser):
             with path.open("rb") as file:
                 self._old = OldContents(Prefix.of(file, size), file.read(min(size, _KEPT_BYTES)))
 
-    def afresh(self) -> "Follower":
+    def afresh(self) -> Follower:
         """A follower of the same file from its start, which still skips what this one skips."""
         follower = Follower(self.path, self.options)
         follower._old, follower._file, follower._is_gone = self._old, self._file, self._is_gone
@@ -161,7 +161,7 @@ class Follower(Parser):
             if not stat.S_ISREG(self.path.stat().st_mode):
                 raise InputError(f"{self.path} is not a regular file. Name each chain's own file.")
             found = _OpenFile(self.path)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             found = None
         old = self._file if self.position or self._is_gone else None
         # Log rotation leaves an empty file in the old one's place.

@@ -80,7 +80,7 @@ class LayoutSearch:
             self._found = self._table(end)
         return self._found.layout() if self._found else None
 
-    def _table(self, end: int) -> "_Table | None":
+    def _table(self, end: int) -> _Table | None:
         span = range(max(end - FEWEST_ROWS, 0), end)
         texts = [self.content[place].text for place in span]
         dialect = Dialect(_delimiter([text[:1000] for text in texts], self._options))

@@ -45,7 +45,7 @@ class ReadOptions:
                     "a number, or the word tab or space."
                 )
 
-    def for_each_of(self, files: int) -> "ReadOptions":
+    def for_each_of(self, files: int) -> ReadOptions:
         """`chains` describes a lone file. With several files, it only confirms their total."""
         return self if files == 1 else replace(self, chains=None)
 

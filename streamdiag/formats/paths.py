@@ -11,11 +11,10 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from streamdiag.model.errors import InputError
 
-T = TypeVar("T")
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # In a zip archive: folders, absolute paths and hidden files, such as those that macOS adds.
 _PASSED_OVER = re.compile(r"/$|^/|(^|/)\.(?!/)")
@@ -91,7 +90,7 @@ def _unpacking(path: Path) -> Iterator[None]:
         ) from None
 
 
-def in_natural_order(labels: Iterable[T]) -> list[T]:
+def in_natural_order[T](labels: Iterable[T]) -> list[T]:
     """Chain 2 before chain 10."""
     return sorted(labels, key=lambda label: re.sub(r"\d+", lambda n: n[0].zfill(20), str(label)))
 

@@ -298,7 +298,10 @@ class TableReader(RowReader):
         keys, firsts, elements = np.unique(
             rows[:, columns].astype(np.intp), axis=0, return_index=True, return_inverse=True
         )
-        names = [_element_name([*map(list.__getitem__, texts, key)]) for key in keys.tolist()]
+        names = [
+            _element_name([*map(list.__getitem__, texts, key, strict=True)])
+            for key in keys.tolist()
+        ]
         order = np.argsort(firsts).tolist()
         for chain, of_chain in self._by_label(roles.chain, rows, lines):
             for walker, of_walker in self._by_label(roles.walker, rows[of_chain], lines[of_chain]):

@@ -61,7 +61,7 @@ def look_up(page: Path, answer_file: Path | None = None) -> LineupAnswer:
         known = [
             LineupAnswer.model_validate_json(line) for line in answer_file.read_bytes().splitlines()
         ]
-    except (FileNotFoundError, ValidationError):
+    except FileNotFoundError, ValidationError:
         raise InputError(f"{answer_file} is missing, or is not an answer file. {remedy}") from None
     for answer in known:
         if answer.page_sha256 == sha256:

@@ -260,7 +260,7 @@ def matcher(patterns: Iterable[str]) -> re.Pattern[str]:
     """Matches any of these globs. `beta` also means each of its elements."""
     choices = []
     for pattern in patterns:
-        whole = glob_regex(compact(pattern))[:-2].replace(",", ", *")  # without its final \Z
+        whole = glob_regex(compact(pattern))[:-2].replace(",", ", *")  # without its final \z
         # `z[1]` also means a complex element's parts, `z[1,real]` and `z[1,imag]`.
         choices.append(re.sub(r"\\\]\)$", r"(?:,real|,imag)?\\])", whole))
     return re.compile(f"(?:{'|'.join(choices) or '(?!)'}){_PARTS}")

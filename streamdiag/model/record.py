@@ -1,7 +1,7 @@
 """The base of every record, and the limits that the protocol states."""
 
 import math
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
@@ -28,10 +28,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-R = TypeVar("R", bound=Record)
-
-
-def validated(model: type[R], /, **fields: Any) -> R:
+def validated[R: Record](model: type[R], /, **fields: Any) -> R:
     """A record from a user's values, or an `InputError` that names the first problem."""
     try:
         return model(**fields)

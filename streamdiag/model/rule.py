@@ -190,11 +190,11 @@ class Rule(Record):
         """The draws that the budget allows. For a time it is a guess, made without the clock."""
         return self.max_draws or (_DRAWS_ASSUMED_IN_MAX_TIME if self.max_time else math.inf)
 
-    def changed(self, /, **settings: Any) -> "Rule":
+    def changed(self, /, **settings: Any) -> Rule:
         """A rule like this one, but for these settings."""
         return Rule(**self.model_dump() | _with_implied(settings))
 
-    def edited(self, settings: Mapping[str, Any], clear: Iterable[str] = ()) -> "Rule":
+    def edited(self, settings: Mapping[str, Any], clear: Iterable[str] = ()) -> Rule:
         """As `changed`, but patterns, and values for patterns, are added to those that it has.
 
         The settings in `clear` first go back to their defaults.
@@ -227,7 +227,7 @@ class Rule(Record):
             return f"{value / _SECONDS[unit]:.15g}{unit}"
         return f"{value:.15g}"
 
-    def differences_from(self, other: "Rule") -> list[str]:
+    def differences_from(self, other: Rule) -> list[str]:
         """A phrase for each setting that differs. The order of its patterns counts."""
         return [
             f"{name} is {self._brief(name)} (was {other._brief(name)})"

@@ -292,7 +292,7 @@ class RunSpec(DrawSpec):
             return self
         return self.model_copy(update={"rule": self.rule.changed(max_draws=most)})
 
-    def continuing(self, earlier: "RunSpec", earlier_id: str, held: int) -> Self:
+    def continuing(self, earlier: RunSpec, earlier_id: str, held: int) -> Self:
         """For a run that begins with `held` draws a chain of an earlier one."""
         if difference := self._difference_from(earlier):
             raise InputError(
@@ -316,7 +316,7 @@ class RunSpec(DrawSpec):
             update={"rule": rule, "continued_from": earlier_id, "held": held, "judged_from": held}
         )
 
-    def _difference_from(self, earlier: "RunSpec") -> str | None:
+    def _difference_from(self, earlier: RunSpec) -> str | None:
         if self.chains != earlier.chains:
             return f"has {plural(earlier.chains, 'chain')}, and this one {self.chains:,}"
         for ours, theirs, whose in (

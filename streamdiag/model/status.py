@@ -11,6 +11,7 @@ from streamdiag.model.text import brief_html, brief_text, duration, plural
 from streamdiag.model.verdict import Blocker, Status, Verdict
 
 State = Literal["waiting", "warmup", "sampling", "idle", "abandoned", "newer", "damaged"] | Status
+RUNNING = ("waiting", "warmup", "sampling")  # states
 Phase = Literal["waiting", "warmup", "sampling", "silent", "failed", "closed"]
 # The conditions of blockers that no figure or finding shows.
 OUTSIDE_THE_DRAWS = (

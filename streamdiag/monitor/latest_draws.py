@@ -35,7 +35,7 @@ _LONGEST_PAUSE = 10.0  # a first reading's cost says little about the next
 
 
 class Reading(NamedTuple):
-    reader: "ChainReader"
+    reader: ChainReader
     figures: dict[int, dict[str, Any]]
     findings: list[Finding]
     troubles: list[Trouble]
@@ -47,7 +47,7 @@ class ReadingJob(NamedTuple):
 
     spec: RunSpec
     files: ChainFiles
-    reader: "ChainReader | None"
+    reader: ChainReader | None
     lengths: list[tuple[int, int]]  # in warm-up and after
     running: list[bool]
     arrivals: list[Arrivals]

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from streamdiag.model.record import MOST_LIVE_RUNS
 from streamdiag.model.spec import RunSpec
@@ -26,7 +26,6 @@ from streamdiag.store.home import Home
 from streamdiag.store.index import Entry, RunIndex, Scan, unreadable
 from streamdiag.wire.messages import Refusal, Start, run_deleted
 
-T = TypeVar("T")
 Retry = Callable[[BaseException | None], object]  # is given the error, if the work failed
 
 _SAVE_SECONDS, _SAVE_INDEX_SECONDS = 5.0, 60.0
@@ -251,7 +250,7 @@ class Registry:
         self._save_index()
         self._workers.finish_saving()
 
-    def _job(
+    def _job[T](
         self,
         key: str,
         submit: Callable[[Callable[[], T], Callback[T]], None],

@@ -43,7 +43,7 @@ _IDLE_WITH_RUNS = 20  # times as long, while a run has work left
 class _Later(NamedTuple):
     """A reply that the loop makes once `ready`, or `seconds` after the request came."""
 
-    make: Callable[[], "_Response"]
+    make: Callable[[], _Response]
     ready: Callable[[], bool]
     seconds: float = _LONG_POLL
 

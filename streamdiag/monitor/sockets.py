@@ -105,7 +105,7 @@ class Listener:
                 host = socket.gethostbyname(host)
         return f"tcp://{host}:{port}" if tcp_host(address) else address
 
-    def receive(self) -> tuple["Peer", list[memoryview], bool] | None:
+    def receive(self) -> tuple[Peer, list[memoryview], bool] | None:
         """A peer, its frames and whether it may write; None if nothing has come."""
         try:
             identity = self.socket.recv(zmq.NOBLOCK)

@@ -158,7 +158,7 @@ def _blockers(run: ServedRun) -> list[Blocker]:
 
 def _rule_blockers(run: ServedRun) -> list[Blocker]:
     """The figures may be some draws old, but the length must be the one shown beside them."""
-    count, blockers = min(run.states.counts()), run.figures.progress.blockers
+    count, blockers = run.states.common, run.figures.progress.blockers
     least = next((int(b.target or 0) for b in blockers if b.condition == "min_draws"), 0)
     others = [blocker for blocker in blockers if blocker.condition != "min_draws"]
     return [*others, too_short(count, least)] if count < least else others

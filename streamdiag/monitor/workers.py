@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
@@ -28,8 +28,7 @@ from streamdiag.wire.messages import RELEASE
 if TYPE_CHECKING:
     from streamdiag.tracking.tracker import Tracker, TrackerState
 
-T = TypeVar("T")
-Callback = Callable[[Future[T]], object]
+type Callback[T] = Callable[[Future[T]], object]
 
 _THREADS = 16  # far more than cores, so that a small run's work never queues behind big ones
 # Work on a small run is mostly Python. More threads of it would only keep the socket loop from
@@ -72,11 +71,11 @@ class Workers:
         """No work for `track` or `read` begins before this."""
         self._may_load.set()
 
-    def open(self, work: Callable[[], T], done: Callback[T]) -> None:
+    def open[T](self, work: Callable[[], T], done: Callback[T]) -> None:
         """For work that needs no kernels, and that a client is waiting for."""
         self._submit(self._openers, work, done)
 
-    def save(self, work: Callable[[], T], done: Callback[T] | None = None) -> None:
+    def save[T](self, work: Callable[[], T], done: Callback[T] | None = None) -> None:
         """For caches, and for work that must see them: one piece at a time, in order."""
         if done:
             self._submit(self._saver, work, done)
@@ -86,7 +85,7 @@ class Workers:
     def finish_saving(self) -> None:
         self._saver.shutdown()
 
-    def track(self, work: Callable[[], T], done: Callback[T], values: int) -> None:
+    def track[T](self, work: Callable[[], T], done: Callback[T], values: int) -> None:
         """`values` is how many the run has stored."""
         if values > _SMALL_VALUES:
             self._submit(self._trackers, work, done)
@@ -104,10 +103,10 @@ class Workers:
         self._small_jobs += 1
         self._submit(self._small_trackers, after_the_loop, count_done)
 
-    def read(self, work: Callable[[], T], done: Callback[T]) -> None:
+    def read[T](self, work: Callable[[], T], done: Callback[T]) -> None:
         self._submit(self._readers, work, done)
 
-    def sync(self, work: Callable[[], T], done: Callback[T]) -> None:
+    def sync[T](self, work: Callable[[], T], done: Callback[T]) -> None:
         self._submit(self._syncers, work, done)
 
     def collect(self) -> None:
@@ -115,7 +114,9 @@ class Workers:
         for _ in range(self._finished.qsize()):
             self._finished.get()()
 
-    def _submit(self, pool: ThreadPoolExecutor, work: Callable[[], T], done: Callback[T]) -> None:
+    def _submit[T](
+        self, pool: ThreadPoolExecutor, work: Callable[[], T], done: Callback[T]
+    ) -> None:
         def put(outcome: Future[T]) -> None:
             self._finished.put(partial(done, outcome))
             with contextlib.suppress(BlockingIOError):
@@ -163,13 +164,13 @@ class RunFigures(NamedTuple):
 
 
 class TrackingResult(NamedTuple):
-    tracker: "Tracker"
+    tracker: Tracker
     figures: RunFigures
     refresh_at: float
     events: tuple[Event, ...]
     caught_up: bool
     verdict: Verdict | None
-    state: "TrackerState | None"  # to save once the events are written
+    state: TrackerState | None  # to save once the events are written
 
 
 class TrackingJob(NamedTuple):
@@ -178,7 +179,7 @@ class TrackingJob(NamedTuple):
     spec: RunSpec
     folder: RunFolder
     files: ChainFiles
-    tracker: "Tracker | None"
+    tracker: Tracker | None
     figures: RunFigures
     counts: tuple[int, ...]
     caps: tuple[int, ...]
@@ -228,7 +229,7 @@ class TrackingJob(NamedTuple):
         narrow = min(_NARROW_DUTY * cost, _NARROW_SECONDS)
         return max(_REFRESH_SECONDS, _REFRESH_DUTY * min(cost, most), narrow)
 
-    def _tracker(self) -> "Tracker":
+    def _tracker(self) -> Tracker:
         from streamdiag.tracking.tracker import Tracker, TrackerState
 
         if self.tracker:
@@ -237,13 +238,13 @@ class TrackingJob(NamedTuple):
         resume = self.folder.load_record(tracker_cache(self.spec), TrackerState)
         return Tracker(self.spec, self.files, stored, resume, self.spec.judged_from)
 
-    def _figures(self, tracker: "Tracker", burn_in: int | None) -> RunFigures:
+    def _figures(self, tracker: Tracker, burn_in: int | None) -> RunFigures:
         from streamdiag.tracking.progress import running_figures
 
         return RunFigures(*running_figures(tracker, self.figures.progress.history, burn_in))
 
 
-def _finish(tracker: "Tracker", status: Status, blockers: tuple[Blocker, ...]) -> Verdict:
+def _finish(tracker: Tracker, status: Status, blockers: tuple[Blocker, ...]) -> Verdict:
     """Like a person's stop, a sampler's death stands even if the draws pass."""
     tracker.finish("stopped" if status == "failed" else status, blockers)
     assert tracker.verdict

@@ -27,7 +27,7 @@ class Blocks:
     def __len__(self) -> int:
         return len(self.counts)
 
-    def __getitem__(self, kept: slice) -> "Blocks":
+    def __getitem__(self, kept: slice) -> Blocks:
         parts = (self.means[kept], self.squares[kept], self.low[kept], self.high[kept])
         return Blocks(self.counts[kept], *parts, self.unit)
 

@@ -4,29 +4,25 @@ import contextlib
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import ParamSpec, TypeVar, cast
+from typing import cast
 
 import numba
 import numpy as np
 
 from streamdiag.model.draws import Figures
 
-P = ParamSpec("P")
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-def kernel(function: Callable[P, R]) -> Callable[P, R]:
+def kernel[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Compile with every operation in the order written, so results repeat bit for bit."""
     return _compiled(function, fastmath=set())
 
 
-def summing_kernel(function: Callable[P, R]) -> Callable[P, R]:
+def summing_kernel[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Compile with sums free to be regrouped into vector lanes."""
     return _compiled(function, fastmath={"reassoc", "contract"})
 
 
-def _compiled(function: Callable[P, R], fastmath: set[str]) -> Callable[P, R]:
+def _compiled[**P, R](function: Callable[P, R], fastmath: set[str]) -> Callable[P, R]:
     compiled = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath)(function)
     # With a read-only install and no writable home, each process compiles for itself.
     with contextlib.suppress(RuntimeError):
@@ -40,9 +36,8 @@ def scaled_gap(value: float, centre: float, scale: float) -> float:
     return (value - centre) * scale
 
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Each thread holds several copies of a column, and memory bandwidth runs out anyway.
-THREADS = min(CORES, 8)
+THREADS = min(os.process_cpu_count() or 1, 8)
 CHUNK_VALUES = 1 << 17  # a chunk and its working copies stay in cache
 EVEN_VALUES = 1 << 19
 _SHARED_VALUES = 1 << 16  # fewer are done before a second thread has started
@@ -67,7 +62,7 @@ def even_chunks(columns: int, values_each: int, target: int = EVEN_VALUES) -> li
     return [slice(columns * n // count, columns * (n + 1) // count) for n in range(count)]
 
 
-def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def parallel_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """A pool a call: one run's work never queues behind another's, and a fork inherits none."""
     if len(items) < 2 or THREADS < 2:
         return [function(item) for item in items]

@@ -32,7 +32,7 @@ class Movement:
 
     draws: Array
 
-    def __getitem__(self, columns: Indices | Mask) -> "Movement":
+    def __getitem__(self, columns: Indices | Mask) -> Movement:
         return Movement(self.draws[columns])
 
     @cached_property

@@ -16,7 +16,7 @@ import zipfile
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
@@ -34,12 +34,11 @@ from streamdiag.wire.messages import FLOAT, RELEASE, Refusal, drop_later_setting
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-M = TypeVar("M", bound=BaseModel)
 Unsynced = dict[str, int]  # for each file, the first byte that a power cut could still lose
 _BYTES_AT_ONCE = 1 << 20
 # Any other error in reading a file may pass, as a shortage of memory or of descriptors does.
 _DAMAGE = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EACCES, errno.EIO)
-_MOST_MAPS = 32
+_MOST_MAPS = 1024  # for one reader; Linux allows a process about 65,000
 
 
 class LaterVersion(Refusal):
@@ -253,7 +252,7 @@ class RunFolder:
                 np.savez(packed := io.BytesIO(), allow_pickle=False, **content)
                 write_private(self.path / f"{name}.npz", packed.getvalue())
 
-    def load_record(self, name: str, model: type[M]) -> M | None:
+    def load_record[M: BaseModel](self, name: str, model: type[M]) -> M | None:
         with contextlib.suppress(OSError, ValidationError):
             return model.model_validate_json((self.path / f"{name}.json").read_bytes())
         return None
@@ -262,13 +261,13 @@ class RunFolder:
         try:
             with np.load(self.path / f"{name}.npz", allow_pickle=False) as arrays:
                 return dict(arrays)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        except OSError, ValueError, EOFError, zipfile.BadZipFile:
             return {}
 
     def _state_path(self, name: str) -> Path:
         return self.path / f"state-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
 
-    def _copy_from(self, earlier: "RunFolder", spec: RunSpec) -> None:
+    def _copy_from(self, earlier: RunFolder, spec: RunSpec) -> None:
         try:
             for state in earlier.path.glob("state-*"):
                 write_private(self.path / state.name, state.read_bytes(), durable=True)
@@ -277,13 +276,13 @@ class RunFolder:
             for chain, start in itertools.product(range(spec.chains), range(0, spec.held, step)):
                 rows = source.read(range(chain, chain + 1), start, min(start + step, spec.held))
                 files.append(chain, False, start, rows.data.cast("B"))
-        except (Refusal, FileNotFoundError):
+        except Refusal, FileNotFoundError:
             if earlier.path.exists():
                 raise
             raise run_deleted(earlier.id) from None
         self.sync(self.unsynced)
 
-    def _read(self, file: str, parse: Callable[[bytes], M]) -> M:
+    def _read[M: BaseModel](self, file: str, parse: Callable[[bytes], M]) -> M:
         try:
             return parse((self.path / file).read_bytes())
         except OSError as error:
@@ -348,11 +347,11 @@ class ChainFiles:
         """What reads any columns of these draws, as (columns, chains, draws).
 
         To map a wide file costs more than to copy a few of its columns, so the maps are kept for
-        as long as the reader is. Each holds a file handle, so those of many chains are not.
+        as long as the reader is. They hold no file handles.
         """
         from streamdiag.stats.series import copy_series  # late, as samplers must not load numba
 
-        @lru_cache(chains if chains <= _MOST_MAPS else 0)
+        @lru_cache(_MOST_MAPS)
         def mapped(chain: int) -> Array:
             return self._mapped(chain, False, draws)[None]
 
@@ -382,8 +381,9 @@ class ChainFiles:
     def _mapped(self, chain: int, warmup: bool, draws: range) -> Array:
         """One or more draws. Only the pages that are used get read; the map goes with the array."""
         stop = draws[-1] + 1
+        size = stop * self.row_bytes
         with Path(self._checked(chain, warmup, stop)).open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), stop * self.row_bytes, prot=mmap.PROT_READ)
+            mapped = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ, trackfd=False)
         if self.row_bytes > 16 * mmap.PAGESIZE:  # reading ahead would fetch other columns
             mapped.madvise(mmap.MADV_RANDOM)
         return np.frombuffer(mapped, FLOAT).reshape(stop, -1)[draws.start :: draws.step]

@@ -133,7 +133,7 @@ class RunIndex:
         try:
             entries = map(Entry.model_validate_json, self._file.read_bytes().splitlines())
             return {entry.overview.id: entry for entry in entries}
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return {}
 
     def _read(self, run_id: str, known: Entry | None) -> Entry:

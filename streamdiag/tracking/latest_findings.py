@@ -45,7 +45,7 @@ class Length(NamedTuple):
     def of(self, warmup: bool) -> int:
         return self.warmup if warmup else self.draws
 
-    def latest(self, fewest: int) -> "Window":
+    def latest(self, fewest: int) -> Window:
         """The latest draws; those of warm-up until `fewest` have followed it."""
         warmup = self.draws < fewest and self.warmup > 0
         stop = self.of(warmup)

@@ -80,7 +80,7 @@ class Follower:
         self._page: Page | None = None  # the last, while it is the file's content
         self._trouble = ""
 
-    def __enter__(self) -> "Follower":
+    def __enter__(self) -> Follower:
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:

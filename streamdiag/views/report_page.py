@@ -9,12 +9,12 @@ from typing import NamedTuple
 from streamdiag.analysis.printing import FLAG, Grid
 from streamdiag.model.errors import needing
 from streamdiag.model.finding import Finding
+from streamdiag.model.status import RUNNING
 from streamdiag.model.verdict import Blocker, Verdict
 from streamdiag.views import evidence
 from streamdiag.views.pages import render, replace_file
 from streamdiag.views.plot_images import PlotImages
 from streamdiag.views.plots import Plot, UndefinedError, chain_colours, plot
-from streamdiag.views.run_text import RUNNING
 from streamdiag.views.shown import Shown
 
 with needing("plot"):

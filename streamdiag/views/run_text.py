@@ -9,6 +9,7 @@ from rich.text import Text
 from streamdiag.model.finding import Finding
 from streamdiag.model.status import (
     OUTSIDE_THE_DRAWS,
+    RUNNING,
     ChainStatus,
     Condition,
     ParameterRow,
@@ -28,7 +29,6 @@ from streamdiag.model.text import (
 from streamdiag.model.verdict import PASSED, Blocker
 from streamdiag.views.palette import BAD, STATES, WARN
 
-RUNNING = ("waiting", "warmup", "sampling")
 UNFINISHED = (*RUNNING, "idle", "abandoned")
 MOST_CAUSES = 5
 # The headings of a chain's figures that describe its latest draws.

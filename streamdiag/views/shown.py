@@ -32,7 +32,7 @@ class Shown:
     lengths: Sequence[int] = ()  # all that each chain of a run has stored, warm-up included
 
     @classmethod
-    def of(cls, kept: KeptDraws, worst_first: Sequence[str] = ()) -> "Shown":
+    def of(cls, kept: KeptDraws, worst_first: Sequence[str] = ()) -> Shown:
         return cls(kept.stored, kept.burn_in, kept.source.values.shape[1], worst_first)
 
     @cached_property

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from streamdiag.model.status import (
+    RUNNING,
     ParameterRow,
     ParameterTable,
     RunOverview,
@@ -30,7 +31,6 @@ from streamdiag.model.verdict import beside_findings, worst_of_each_kind
 from streamdiag.views.palette import QUIET, STATES
 from streamdiag.views.run_text import (
     MOST_CAUSES,
-    RUNNING,
     SAMPLER_HEADINGS,
     UNFINISHED,
     Cells,

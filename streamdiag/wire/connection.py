@@ -55,7 +55,7 @@ def only_ipv6(host: str) -> bool:
     """Whether this address or name needs ZeroMQ's IPv6 option, with which it would not use IPv4."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         return ":" in host
     return all(family == socket.AF_INET6 for family, *_ in found)
 

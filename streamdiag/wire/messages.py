@@ -292,7 +292,7 @@ def decode_reply(header: bytes) -> Reply:
         fields = json.loads(header)
         drop_later_settings(fields.get("spec") or fields.get("status") or {})
         return _replies.validate_python(fields)
-    except (ValueError, TypeError, AttributeError):
+    except ValueError, TypeError, AttributeError:
         remedy = _which_to_upgrade(version_and_id(header))
         raise MonitorError(f"The monitor's reply cannot be read. {remedy}") from None
 

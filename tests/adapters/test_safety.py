@@ -124,14 +124,14 @@ def test_every_private_name_in_an_adapter_is_among_those_checked():
 
 
 def test_every_lower_bound_and_named_release_is_one_that_ci_runs():
-    def pinned(file, marker=""):
-        return dict(re.findall(rf"^(\S+)==(\S+){marker}", (ROOT / file).read_text(), re.MULTILINE))
+    def pinned(file):
+        return dict(re.findall(r"^(\S+)==(\S+)", (ROOT / file).read_text(), re.MULTILINE))
 
     def bare(release):
         return re.sub(r"(\.0)+$", "", release)
 
     oldest = pinned(".ci/oldest.txt")
-    newest = pinned("constraints.txt", ' ; python_version >= "3.12"')
+    newest = pinned("constraints.txt")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = [project["dependencies"], *project["optional-dependencies"].values()]
     bounds = re.findall(r"'([\w-]+)[^' ]*>=([\d.]+)", str(lines))

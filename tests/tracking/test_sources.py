@@ -27,13 +27,13 @@ def test_series_are_the_draws_of_the_columns_asked_for(tmp_path, seed):
         np.testing.assert_array_equal(source.series_reader(len(values), draws)(columns), expected)
 
 
-@pytest.mark.parametrize(("chains", "kept"), [(4, 4), (100, 0)])
-def test_a_reader_holds_few_file_handles_and_gives_them_back(tmp_path, chains, kept):
-    def handles():
-        return sum(file.path.startswith(str(tmp_path)) for file in psutil.Process().open_files())
+def test_a_reader_holds_no_file_handle_and_gives_its_maps_back(tmp_path):
+    def in_use(files):
+        return sum(file.path.startswith(str(tmp_path)) for file in files)
 
-    read = stored(tmp_path, np.zeros((chains, 10, 3))).series_reader(chains, range(10))
+    process = psutil.Process()
+    read = stored(tmp_path, np.zeros((100, 10, 3))).series_reader(100, range(10))
     read(np.arange(3))
-    assert handles() == kept
+    assert (in_use(process.open_files()), in_use(process.memory_maps())) == (0, 100)
     del read
-    assert handles() == 0
+    assert in_use(process.memory_maps()) == 0
