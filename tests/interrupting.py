@@ -1,5 +1,6 @@
 """Ctrl-C at a chosen bytecode."""
 
+import gc
 import sys
 
 
@@ -19,6 +20,7 @@ def interrupted(step, call):
                 raise KeyboardInterrupt  # which also ends the tracing
         return trace
 
+    gc.disable()  # a collection would run JAX's callback, which cannot pass an exception on
     sys.settrace(trace)
     try:
         call()
@@ -26,4 +28,5 @@ def interrupted(step, call):
         return True
     finally:
         sys.settrace(previous)
+        gc.enable()
     return left < 0

@@ -38,7 +38,9 @@ def confirm(idata, verdict, truth, chains=4, ess=400):
     assert (posterior.sizes["chain"], posterior.sizes["draw"]) == (chains, kept(verdict))
     table = az.summary(idata, round_to="none")
     assert table["ess_bulk"].min() >= ess
-    assert table["ess_tail"].min() >= ess
+    # From ArviZ 1.4, the summary's own tails are the ends of its 89% interval.
+    tails = az.ess(idata, method="tail", prob=0.05)
+    assert np.nanmin([tail.min() for tail in tails.data_vars.values()]) >= ess
     assert chains == 1 or table["r_hat"].max() <= 1.01
     errors = az.mcse(idata, method="mean")
     for name, mean in truth.items():

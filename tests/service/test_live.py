@@ -45,7 +45,7 @@ def test_the_monitor_agrees_with_replay_whatever_the_batches(seed):
     np.testing.assert_array_equal(everything, values[:, : everything.shape[1]])
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_samplers_in_other_processes_are_stopped(method, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(f"""

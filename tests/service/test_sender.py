@@ -268,7 +268,7 @@ def test_a_forked_childs_exit_neither_stops_the_run_nor_closes_a_chain(leave, sc
     assert run.wait(30).status == "ended"
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 @pytest.mark.parametrize("pool", ["context.Pool(2)", "ProcessPoolExecutor(2, context)"])
 def test_pool_workers_that_return_without_close_deliver(method, pool, script):
     output(
