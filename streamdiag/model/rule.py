@@ -15,6 +15,7 @@ from pydantic import (
     Field,
     Tag,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -48,13 +49,6 @@ def _as_shares(value: object) -> object:
     return (value,) if isinstance(value, Real) else () if value is None else value
 
 
-def _small_enough(count: int) -> int:
-    if count > 1e300:  # the checks and the forecasts work in floats
-        raise ValueError("It is too large")
-    return count
-
-
-_Count = Annotated[int, AfterValidator(_small_enough)]
 _Pattern = Annotated[str, Field(max_length=LONGEST_NAME)]
 _Positive = Annotated[float, Field(gt=0)]
 _Share = Annotated[float, Field(gt=0, lt=1)]
@@ -108,7 +102,7 @@ class Rule(Record):
     quantiles: Quantiles = Field(
         default=(), description="Hold these quantiles, such as 0.975, to within and mcse too."
     )
-    min_draws: _Count = Field(default=1024, ge=0, description="Least draws a chain.")
+    min_draws: int = Field(default=1024, ge=0, description="Least draws a chain.")
     count_warmup: bool = Field(
         default=True, description="Count warm-up towards min_draws. Off if you give min_draws."
     )
@@ -118,11 +112,11 @@ class Rule(Record):
     geweke: float | None = Field(default=None, gt=0, description="Largest Geweke |z| of a chain.")
     only: Patterns = Field(default=(), description="Judge only parameters matching this pattern.")
     ignore: Patterns = Field(default=(), description="Leave out parameters matching this pattern.")
-    max_draws: _Count | None = Field(default=None, ge=1, description="Most draws a chain.")
+    max_draws: int | None = Field(default=None, ge=1, description="Most draws a chain.")
     max_time: Annotated[float | None, BeforeValidator(as_seconds)] = Field(
         default=None, gt=0, description="Longest run: seconds, or a time such as 90m, 12h or 7d."
     )
-    max_divergences: _Count | None = Field(
+    max_divergences: int | None = Field(
         default=None, ge=0, description="Most divergences after warm-up, over all chains."
     )
 
@@ -133,6 +127,13 @@ class Rule(Record):
                 super().__init__(**settings)
             except ValidationError as error:
                 raise InputError(_explain(error)) from None
+
+    @field_validator("min_draws", "max_draws", "max_divergences")
+    @classmethod
+    def _check_size(cls, count: int | None) -> int | None:
+        if count and count > 1e300:  # the checks and the forecasts work in floats
+            raise ValueError("It is too large")
+        return count
 
     @model_validator(mode="before")
     @classmethod
