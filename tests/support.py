@@ -23,6 +23,8 @@ ROOT = Path(__file__).parents[1]
 CI_R = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "streamdiag-ci/r")
 COMMAND = [sys.executable, "-m", "streamdiag"]
 IMPORTS = "import os, sys, time, numpy as np, streamdiag as sd\n"  # for a program given as text
+RUNS_SLOW = bool(os.environ.get("STREAMDIAG_TEST_SLOW"))
+slow = pytest.mark.skipif(not RUNS_SLOW, reason="it is slow; set STREAMDIAG_TEST_SLOW=1")
 
 
 def missing(what):

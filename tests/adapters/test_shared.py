@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 from stan_support import EIGHT_SCHOOLS, compiled
-from support import ROOT, need_module, run_python
+from support import ROOT, need_module, run_python, slow
 
 import streamdiag as sd
 from streamdiag.adapters.session import Session
@@ -18,6 +18,7 @@ def python(*arguments):
 
 
 @pytest.mark.parametrize("sampler", sd.adapters.__all__)
+@slow  # .ci/installs runs each of them too
 def test_the_example_converges(sampler):
     need_module("arviz")
     need_module({"cmdstan": "cmdstanpy"}.get(sampler, sampler))

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 from r_support import CONFIRM, PACKAGE, installed
-from support import cli, draws_made_in_vain, eventually, rscript
+from support import cli, draws_made_in_vain, eventually, rscript, slow
 
 import streamdiag as sd
 
@@ -416,6 +416,7 @@ def test_brms_keeps_to_iter_and_a_saved_fit_warns_again(brms, tmp_path):
     assert "Leave out algorithm" in brms.fails("sd_brm(formula, rows, algorithm = 'meanfield')")
 
 
+@slow
 def test_brms_needs_no_cmdstanr_with_rstan_and_has_the_draws_of_a_plain_run():
     with session("brms", BRMS) as r:
         r("""

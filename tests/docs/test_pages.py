@@ -28,7 +28,7 @@ from urllib.parse import unquote
 import pytest
 from markdown_it import MarkdownIt
 from platformdirs import user_cache_dir
-from support import ROOT, missing, need_module, need_program
+from support import ROOT, RUNS_SLOW, missing, need_module, need_program
 
 PAGES = [
     str(path.relative_to(ROOT))
@@ -62,7 +62,7 @@ def without_marked_lines(code, marks):
             path, test = ROOT / found["path"], found["test"]
             assert path.is_file(), f"no such file: {mark}"
             assert not test or f"def {test}(" in path.read_text(), f"no such test: {mark}"
-        if mark.startswith("slow") and os.environ.get("STREAMDIAG_TEST_SLOW"):
+        if mark.startswith("slow") and RUNS_SLOW:
             continue
         text = found["text"] or ""
         assert any(text in line for line in lines), f"no line matches: {mark}"
