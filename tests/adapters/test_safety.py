@@ -175,6 +175,7 @@ def test_a_run_is_deleted_only_once_its_result_is_built(adapter, monkeypatch, tm
     assert {"x[0]", "x[2]"} & set(run.names)
     assert run._spec.rejoin_within == 7200
     if adapter == "emcee":
+        need_module("h5netcdf")
         assert cli(*command.split(), cwd=tmp_path).returncode == 0
         assert (tmp_path / "draws.nc").exists()
 

@@ -33,6 +33,7 @@ def write_chains(folder, names=NAMES):
 
 
 def test_arviz_opens_netcdf_with_variables_in_their_shapes(tmp_path):
+    need_module("h5netcdf")
     az = need_module("arviz")
     x, paths = write_chains(tmp_path)
     assert cli("export", *paths, "--out", tmp_path / "a.nc", "--burn-in", 10).returncode == 0
@@ -46,7 +47,7 @@ def test_arviz_opens_netcdf_with_variables_in_their_shapes(tmp_path):
 
 
 def test_netcdf_loses_no_column_whatever_its_name(tmp_path):
-    need_module("xarray")
+    need_module("h5netcdf")
     names = ["a/b", "a_b", "L[1,1]", "L[2,1]", "L[2,2]", "t[x]", "t[y]", "t_dim_0", "s", "s[1]"]
     x, paths = write_chains(tmp_path, [*names, "draw", "v[1]", "v[01]"])
     export(paths, tmp_path / "a.nc")
@@ -55,7 +56,7 @@ def test_netcdf_loses_no_column_whatever_its_name(tmp_path):
 
 
 def test_netcdf_keeps_walkers_in_their_ensemble_and_the_limit_on_depth(tmp_path):
-    need_module("xarray")
+    need_module("h5netcdf")
     write_netcdf(Draws(ar(), ("a", "b"), groups=(0, 0, 1, 1), max_treedepth=7), tmp_path / "a.nc")
     again = load([str(tmp_path / "a.nc")])
     assert (again.groups, again.max_treedepth) == ((0, 0, 1, 1), 7)

@@ -248,6 +248,7 @@ def test_npy(tmp_path):
 
 
 def test_netcdf_from_arviz(tmp_path):
+    need_module("h5netcdf")
     xarray, path = need_module("xarray"), tmp_path / "a.nc"
     theta = np.random.default_rng(0).normal(size=(2, 30, 2, 3))
     theta[1, 25:] = np.nan  # as nutpie pads an interrupted chain
@@ -277,6 +278,7 @@ def test_tables_that_r_writes(tmp_path):
 
 
 def test_the_corpus_matches_its_reference_values():
+    need_module("h5netcdf")
     folder = sys.executable.rpartition("/")[0]
     done = subprocess.run(
         [sys.executable, shared("tools/check-corpus")],

@@ -44,6 +44,7 @@ def labelled():
 
 
 def test_adapters_trees_and_files_name_elements_as_arviz_does(tmp_path):
+    need_module("h5netcdf")
     az = need_module("arviz")
     tree, variables, dims, coords = labelled()
     tree.to_netcdf(tmp_path / "a.nc")
@@ -77,6 +78,7 @@ def test_labels_that_cannot_name_elements_give_way_in_a_tree(labels):
 
 
 def test_an_export_keeps_shapes_and_labels(tmp_path):
+    need_module("h5netcdf")
     az, (tree, *_) = need_module("arviz"), labelled()
     tree.to_netcdf(tmp_path / "a.nc")
     export([str(tmp_path / "a.nc")], tmp_path / "b.nc")
@@ -100,7 +102,7 @@ def test_an_export_keeps_shapes_and_labels(tmp_path):
     ],
 )
 def test_an_export_reads_back_with_the_same_names(tmp_path, write, names):
-    need_module("xarray")
+    need_module("h5netcdf")
     values = ar(chains=2, draws=30, parameters=len(names))
     write(Draws(values, tuple(names)), tmp_path / "out")
     again = load([str(tmp_path / "out")])
@@ -109,6 +111,7 @@ def test_an_export_reads_back_with_the_same_names(tmp_path, write, names):
 
 
 def test_statistics_go_out_by_arviz_names_and_come_back_by_stans(tmp_path):
+    need_module("h5netcdf")
     az = need_module("arviz")
     ours = ["lp__", "divergent__", "energy__", "accept_stat__", "stepsize__", "treedepth__"]
     ours.append("n_leapfrog__")

@@ -217,6 +217,7 @@ def test_stans_saved_warmup_reaches_the_report(tmp_path):
 
 
 def test_a_trees_warmup_is_read_from_memory_and_from_its_file(tmp_path):
+    need_module("h5netcdf")
     xarray = need_module("xarray")
     groups = {"posterior": noise(1), "warmup_posterior": noise(2)[:, :300]}
     sets = {key: xarray.Dataset({"a": (("chain", "draw"), x)}) for key, x in groups.items()}
